@@ -1,0 +1,1 @@
+"""Optimisers over flat parameter buffers, and their schedule."""

@@ -1,0 +1,1 @@
+"""The Zipformer2 encoder, its front ends and its regularisers."""
