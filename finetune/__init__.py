@@ -1,0 +1,1 @@
+"""Tokens, heads, losses, decoding and export."""

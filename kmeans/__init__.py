@@ -1,0 +1,1 @@
+"""Features, the codebook, labels and their quality."""

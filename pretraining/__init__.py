@@ -1,0 +1,1 @@
+"""Masked prediction of k-means labels."""

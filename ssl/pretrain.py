@@ -1,0 +1,6 @@
+"""`python -m ssl.pretrain`."""
+
+import runpy
+
+if __name__ == "__main__":
+    runpy.run_module("pretraining.train", run_name="__main__", alter_sys=True)

@@ -1,0 +1,1 @@
+"""The foundation: audio, features, the Zipformer, optimisers, the training loop and checkpoints."""

@@ -1,0 +1,237 @@
+"""Frozen, typed dataclasses as command-line flags and TOML files."""
+
+import argparse
+import dataclasses
+import difflib
+import math
+import tomllib
+import types
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any, Literal, NoReturn, Union, get_args, get_origin, get_type_hints
+
+from zipcore.errors import UserError
+
+REQUIRED: Any = dataclasses.MISSING
+_BOOLEANS = dict.fromkeys(["1", "true", "t", "yes", "y", "on"], True)
+_BOOLEANS |= dict.fromkeys(["0", "false", "f", "no", "n", "off"], False)
+_KINDS = {bool: "0 or 1", int: "a whole number", float: "a number", str: "text", Path: "a path"}
+_METAVARS = {bool: "0|1", int: "N", float: "X", str: "TEXT", Path: "PATH"}
+
+
+def option(
+    default: Any,
+    help: str,
+    group: str = "common",
+    positional: bool = False,
+    *,
+    at_least: float | None = None,
+    above: float | None = None,
+    at_most: float | None = None,
+    aliases: Sequence[str] = (),
+) -> Any:
+    """A dataclass field that is also a flag. The bounds apply to numbers, and to each number of a list."""
+    metadata = {"help": help, "group": group, "positional": positional, "aliases": aliases}
+    metadata |= {"at_least": at_least, "above": above, "at_most": at_most}
+    return dataclasses.field(default=default, metadata=metadata, kw_only=True)
+
+
+def flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def flatten(settings: Any) -> dict[str, Any]:
+    """Every setting by name, those of nested dataclasses included."""
+    values = {}
+    for field in dataclasses.fields(settings):
+        value = getattr(settings, field.name)
+        values |= flatten(value) if dataclasses.is_dataclass(value) else {field.name: value}
+    return values
+
+
+@dataclasses.dataclass(frozen=True)
+class Parsed:
+    settings: Any
+    as_json: bool
+    ignored: list[str]
+
+
+def parse(cls: type, argv: Sequence[str], prog: str, ignored_flags: Mapping[str, str]) -> Parsed:
+    """Read `--config FILE` and then the flags, which win."""
+    leaves = {field.name: (field, hint) for field, hint in _leaves(cls)}
+    parser = _build_parser(cls, prog, ignored_flags)
+    namespace, unknown = parser.parse_known_intermixed_args([_dashed(word) for word in argv])
+    known = [*(name for name, (field, _) in leaves.items() if not field.metadata["positional"]), "config", "json"]
+    if unknown:
+        raise _unknown(next((word for word in unknown if word.startswith("--")), unknown[0]), known, prog)
+    given = {name: raw for name, raw in vars(namespace).items() if raw not in (None, [])}
+    as_json = given.pop("json", False)
+    if "config" in given:
+        given = _read_toml(Path(given.pop("config"))) | given
+    ignored = [name for name in given if name not in leaves]
+    for name in ignored:
+        if flag(name) not in ignored_flags:
+            raise _unknown(flag(name), known, prog)
+    values = {name: _checked(given[name], *leaves[name]) for name in given if name in leaves}
+    for name, (field, _) in leaves.items():
+        if field.default is REQUIRED and name not in values:
+            raise UserError(f"{_label(field)} is missing ({field.metadata['help']})", f"See `{prog} --help`")
+    return Parsed(build(cls, values), as_json, [flag(name) for name in ignored])
+
+
+def build(cls: type, values: Mapping[str, Any]) -> Any:
+    """The inverse of `flatten`."""
+    hints = get_type_hints(cls)
+    arguments = {}
+    for field in dataclasses.fields(cls):
+        if dataclasses.is_dataclass(hints[field.name]):
+            arguments[field.name] = build(hints[field.name], values)
+        elif field.name in values:
+            arguments[field.name] = values[field.name]
+    return cls(**arguments)
+
+
+def _leaves(cls: type) -> Iterator[tuple[dataclasses.Field[Any], Any]]:
+    hints = get_type_hints(cls)
+    for field in dataclasses.fields(cls):
+        if dataclasses.is_dataclass(hints[field.name]):
+            yield from _leaves(hints[field.name])
+        else:
+            yield field, hints[field.name]
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise UserError(message, f"See `{self.prog} --help`")
+
+
+def _build_parser(cls: type, prog: str, ignored_flags: Mapping[str, str]) -> _Parser:
+    leaves = list(_leaves(cls))
+    operands = "".join(
+        f" {_label(field)}{'...' * _is_list(hint)}" for field, hint in leaves if field.metadata["positional"]
+    )
+    parser = _Parser(prog, f"%(prog)s [flags]{operands}", cls.__doc__, allow_abbrev=False, add_help=False)
+    groups = {"common": parser.add_argument_group("common")}
+    for field, hint in leaves:
+        title = field.metadata["group"]
+        group = groups[title] if title in groups else groups.setdefault(title, parser.add_argument_group(title))
+        text = (field.metadata["help"] + _default_note(field.default)).replace("%", "%%")
+        if field.metadata["positional"]:
+            group.add_argument(field.name, nargs="*" if _is_list(hint) else "?", metavar=_label(field), help=text)
+        else:
+            bare: dict[str, Any] = {"nargs": "?", "const": "1"} if bool in _alternatives(hint) else {}
+            group.add_argument(flag(field.name), *field.metadata["aliases"], metavar=_metavar(hint), help=text, **bare)
+    groups["common"].add_argument("--config", metavar="FILE.toml", help="read settings from a file; flags win")
+    groups["common"].add_argument("--json", action="store_true", help="print the result as one JSON object")
+    groups["common"].add_argument("-h", "--help", action="help", help="show this text")
+    for name in ignored_flags:
+        parser.add_argument(name, nargs="?", const="1", help=argparse.SUPPRESS)
+    return parser
+
+
+def _dashed(word: str) -> str:
+    name, equals, value = word.partition("=")
+    return name.replace("_", "-") + equals + value if word.startswith("--") else word
+
+
+def _unknown(word: str, known: Sequence[str], prog: str) -> UserError:
+    if not word.startswith("-"):
+        return UserError(f"unexpected argument {word!r}", f"See `{prog} --help`")
+    name = word.partition("=")[0]
+    nearest = difflib.get_close_matches(name, [flag(each) for each in known], n=1, cutoff=0.6)
+    return UserError(f"unknown flag {name}", f"Did you mean {nearest[0]}?" if nearest else f"See `{prog} --help`")
+
+
+def _read_toml(path: Path) -> dict[str, Any]:
+    try:
+        raw = path.read_bytes()
+        table = tomllib.loads(raw.decode("utf-16" if raw[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"))
+    except (OSError, UnicodeError, tomllib.TOMLDecodeError) as error:
+        raise UserError(f"cannot read {path}: {error}", "Give a TOML file of `flag-name = value` lines") from error
+    # Tables only group settings for the reader.
+    sections = [value if isinstance(value, dict) else {key: value} for key, value in table.items()]
+    return {key.replace("-", "_"): value for section in sections for key, value in section.items()}
+
+
+def _checked(raw: Any, field: dataclasses.Field[Any], hint: Any) -> Any:
+    try:
+        value = _convert(raw, hint)
+    except ValueError:
+        raise UserError(f"{_label(field)} cannot be {raw!r}", f"Give {_expected(hint)}") from None
+    limits = {"at_least": float.__ge__, "above": float.__gt__, "at_most": float.__le__}
+    for number in value if isinstance(value, tuple) else [value]:
+        for name, holds in limits.items():
+            limit = field.metadata[name]
+            if limit is not None and isinstance(number, int | float) and not holds(float(number), float(limit)):
+                raise UserError(f"{_label(field)} cannot be {raw}", f"It must be {name.replace('_', ' ')} {limit:g}")
+    return value
+
+
+def _convert(raw: Any, hint: Any) -> Any:
+    for kind in _alternatives(hint):
+        try:
+            return _convert_to(raw, kind)
+        except (ValueError, KeyError):
+            continue
+    raise ValueError(raw)
+
+
+def _convert_to(raw: Any, kind: Any) -> Any:
+    if get_origin(kind) is tuple:
+        parts = raw if isinstance(raw, list) else str(raw).split(",")
+        return tuple(_convert(part, get_args(kind)[0]) for part in parts)
+    if isinstance(raw, list | dict):
+        raise ValueError(raw)
+    text = str(raw)
+    if get_origin(kind) is Literal:
+        return {str(choice): choice for choice in get_args(kind)}[text]
+    if kind is bool:
+        return _BOOLEANS[text.lower()]
+    if kind is Path:
+        return Path(text).expanduser()
+    if kind in (int, float):
+        number = float(text)
+        if not math.isfinite(number) or (kind is int and not number.is_integer()):
+            raise ValueError(raw)
+        return int(text) if kind is int and text.isdigit() else kind(number)
+    return text
+
+
+def _alternatives(hint: Any) -> list[Any]:
+    kinds = get_args(hint) if get_origin(hint) in (Union, types.UnionType) else [hint]
+    return [kind for kind in kinds if kind is not type(None)]
+
+
+def _is_list(hint: Any) -> bool:
+    return any(get_origin(kind) is tuple for kind in _alternatives(hint))
+
+
+def _spell(hint: Any, names: Mapping[Any, str], separator: str, list_form: str) -> str:
+    words = []
+    for kind in _alternatives(hint):
+        if get_origin(kind) is Literal:
+            words += map(str, get_args(kind))
+        elif get_origin(kind) is tuple:
+            words.append(list_form.format(_spell(get_args(kind)[0], names, separator, list_form)))
+        else:
+            words.append(names[kind])
+    return separator.join(words)
+
+
+def _expected(hint: Any) -> str:
+    return _spell(hint, _KINDS, " or ", "a list with commas, each {}")
+
+
+def _metavar(hint: Any) -> str:
+    return _spell(hint, _METAVARS, "|", "{},...")
+
+
+def _label(field: dataclasses.Field[Any]) -> str:
+    return field.name.upper() if field.metadata["positional"] else flag(field.name)
+
+
+def _default_note(default: Any) -> str:
+    if default is REQUIRED or default is None or default == ():
+        return ""
+    shown = ",".join(map(str, default)) if isinstance(default, tuple) else default
+    return f" (default: {int(shown) if isinstance(shown, bool) else shown})"

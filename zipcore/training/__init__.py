@@ -1,0 +1,1 @@
+"""The one training loop, which pretraining and fine-tuning plug into."""

@@ -1,0 +1,1 @@
+"""zipssl: self-supervised speech, from audio to a deployed model."""
