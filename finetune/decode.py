@@ -1,0 +1,158 @@
+"""Score a fine-tuned model on transcribed cuts."""
+
+import json
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from finetune.search.settings import SearchSettings
+from finetune.source import ModelSource
+from zipcore.cli import Command, progress, warn
+from zipcore.errors import AudioError, UserError
+from zipcore.files import atomic_write
+from zipcore.rates import SAMPLE_RATE
+from zipcore.settings import option
+
+if TYPE_CHECKING:
+    import numpy as np
+
+    from manifests.corpus import Corpus
+
+FORMAT_VERSION = 1
+_ERRORS_SHOWN = 5
+
+
+@dataclass(frozen=True)
+class DecodeSettings:
+    """Decode transcribed cuts, and report the word, character and mixed error rates with the aligned errors."""
+
+    source: ModelSource = field(default_factory=ModelSource)
+    manifest_dir: Path = option(Path("data/manifests"), "its dev cuts are decoded")
+    cuts: Path | None = option(None, "decode this cuts file instead")
+    out: Path | None = option(None, "folder for the results (default: decode/ beside the checkpoint)")
+    max_duration: float = option(60.0, "padded seconds in a batch; it changes memory, never the text", above=0)
+    search: SearchSettings = field(default_factory=SearchSettings)
+
+
+def run(settings: DecodeSettings) -> dict[str, Any]:
+    from finetune import scoring
+    from finetune.recognizer import Recognizer
+    from finetune.saved import load_model
+    from manifests.corpus import Corpus
+
+    saved = load_model(settings.source.checkpoint, settings.source.avg)
+    recognizer = Recognizer(saved, settings.search, max_duration_s=settings.max_duration)
+    corpus = Corpus.open(settings.cuts) if settings.cuts else Corpus.of_split(settings.manifest_dir, "dev")
+    rows = corpus.has_text.nonzero()[0].tolist()
+    references = [saved.normalisation(corpus.text(row) or "") for row in rows]
+    if not any(references):
+        raise UserError(
+            f"No cut in {corpus.cuts_path} has a transcript to score against.",
+            "Give --cuts with transcribed cuts, or use `python -m finetune.transcribe` for the text alone.",
+        )
+    stem = (settings.out or saved.path.parent / "decode") / _results_name(settings, saved.path, corpus, recognizer.head)
+    stem.parent.mkdir(parents=True, exist_ok=True)  # A folder that cannot be written should fail before the work.
+
+    started, unreadable = time.perf_counter(), []
+    transcripts = recognizer.recognize_all(_recordings(corpus, rows, unreadable))
+    hypotheses = [transcript.text for transcript in progress(transcripts, "Decoding", len(rows))]
+    elapsed_s, audio_s = time.perf_counter() - started, int(corpus.num_samples[rows].sum()) / SAMPLE_RATE
+    if len(unreadable) == len(rows):
+        raise unreadable[0]
+    if unreadable:
+        warn(f"{len(unreadable)} cut(s) could not be read, and count as all deleted. The first: {unreadable[0]}")
+
+    records = [_record(corpus, *utterance) for utterance in zip(rows, references, hypotheses, strict=True)]
+    records.sort(key=lambda record: record["id"])
+    commonest = scoring.commonest_errors([record["alignment"] for record in records])
+    result = {
+        **scoring.score(references, hypotheses),
+        "utterances": len(rows),
+        "untranscribed": len(corpus) - len(rows),
+        "unreadable": len(unreadable),
+        "audio_seconds": audio_s,
+        "audio_seconds_per_second": audio_s / elapsed_s,
+        "checkpoint": str(saved.path),
+        "cuts": str(corpus.cuts_path),
+        "head": recognizer.head,
+        "decoding_method": settings.search.decoding_method,
+        "commonest_errors": dict(commonest[:_ERRORS_SHOWN]),
+        "results_file": f"{stem}.jsonl",
+        "errors_file": f"{stem}.errors.txt",
+    }
+    _write_results(result, records, commonest)
+    return result
+
+
+def _recordings(corpus: "Corpus", rows: list[int], unreadable: list[AudioError]) -> Iterator[list["np.ndarray"]]:
+    for row in rows:
+        try:
+            yield [corpus.load_audio(row)]
+        except AudioError as error:
+            unreadable.append(error)
+            yield []
+
+
+def _results_name(settings: DecodeSettings, checkpoint: Path, corpus: "Corpus", head: str) -> str:
+    parts = [checkpoint.stem, corpus.cuts_path.name.removesuffix(".gz").removesuffix(".jsonl").removeprefix("cuts_")]
+    parts += [head, settings.search.decoding_method]
+    parts += ["lm"] if settings.search.lm else []
+    parts += [f"avg{settings.source.avg}"] if settings.source.avg > 1 else []
+    return "-".join(parts)
+
+
+def _record(corpus: "Corpus", row: int, reference: str, hypothesis: str) -> dict[str, Any]:
+    from finetune import scoring
+
+    *edits, words = scoring.count_errors(reference.split(), hypothesis.split())
+    return {
+        "format_version": FORMAT_VERSION,
+        "id": corpus.cut_id(row),
+        "duration": int(corpus.num_samples[row]) / SAMPLE_RATE,
+        "reference": reference,
+        "hypothesis": hypothesis,
+        "errors": sum(edits),
+        "words": words,
+        "alignment": scoring.align(reference, hypothesis),
+    }
+
+
+def _write_results(result: dict[str, Any], records: list[dict[str, Any]], commonest: list[tuple[str, int]]) -> None:
+    from finetune.scoring import show_pair
+
+    with atomic_write(Path(result["results_file"]), "w") as file:
+        file.writelines(json.dumps(record, ensure_ascii=False) + "\n" for record in records)
+    lines = [*_rate_lines(result), "", "Utterances, with errors as (said->heard):"]
+    lines += [f"{each['id']}: {' '.join(show_pair(*pair) for pair in each['alignment'])}" for each in records]
+    lines += ["", "Errors by count:", *(f"{count:7} {error}" for error, count in commonest)]
+    with atomic_write(Path(result["errors_file"]), "w") as file:
+        file.write("\n".join(lines) + "\n")
+
+
+def _rate_lines(result: dict[str, Any]) -> Iterator[str]:
+    for name, units in (("wer", "words"), ("cer", "characters"), ("mer", "words and CJK characters")):
+        details = result[f"{name}_details"]
+        if name != "mer" or details != result["wer_details"]:
+            low, high = details["interval"]
+            yield (
+                f"{name.upper()} {result[name]:.2f}% (95% interval {low:.2f} to {high:.2f}): "
+                f"{details['substitutions']} substituted, {details['deletions']} deleted, "
+                f"{details['insertions']} inserted, of {details['reference_length']} {units}"
+            )
+
+
+def describe(result: dict[str, Any]) -> str:
+    left_out = f"; {result['untranscribed']} without transcripts left out" if result["untranscribed"] else ""
+    lines = [f"{result['utterances']} utterances, {result['head']} head, {result['decoding_method']}{left_out}"]
+    lines += _rate_lines(result)
+    if commonest := result["commonest_errors"]:
+        lines.append("Commonest errors: " + ", ".join(f"{error} x{count}" for error, count in commonest.items()))
+    return "\n".join([*lines, f"Aligned errors: {result['errors_file']}"])
+
+
+COMMAND = Command(DecodeSettings, run, describe)
+
+if __name__ == "__main__":
+    COMMAND.main()

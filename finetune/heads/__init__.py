@@ -1,0 +1,1 @@
+"""The networks on top of the encoder, and their losses."""

@@ -1,0 +1,148 @@
+"""A fine-tuned model and a search, from audio of any length to text."""
+
+import itertools
+import os
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from finetune.saved import SavedModel
+from finetune.search import attention, ctc
+from finetune.search.fusion import read_fusion
+from finetune.search.hypothesis import Hypothesis
+from finetune.search.settings import SearchSettings
+from finetune.search.transducer import TransducerSearch
+from finetune.tokens import BLANK_ID
+from finetune.transcript import Transcript, Word, join_texts, timed_words
+from finetune.waveforms import batches, encoder_inputs
+from zipcore.audio import resample, stream_audio
+from zipcore.errors import AudioError
+from zipcore.pauses import split_at_pauses
+from zipcore.rates import FRAME_RATE_HZ, SAMPLE_RATE
+
+Audio = str | os.PathLike[str] | np.ndarray | Tensor
+
+MIN_SPEECH_S = 0.05  # No word is shorter, so whatever a model makes of less is noise.
+MAX_WHOLE_S = 30.0  # Longer audio is cut at pauses.
+DEFAULT_BATCH_S = 60.0
+
+
+class Recognizer:
+    def __init__(
+        self,
+        saved: SavedModel,
+        search: SearchSettings,
+        device: str | torch.device | None = None,
+        max_duration_s: float = DEFAULT_BATCH_S,
+    ) -> None:
+        self.device = torch.device(device or ("cuda" if torch.cuda.is_available() else "cpu"))
+        self.model, self.tokenizer = saved.model.to(self.device), saved.tokenizer
+        self.head = search.choose_head(saved.model.heads.names)
+        self._search, self._max_duration_s = search, max_duration_s
+        self._frame_s = self.model.encoder.config.output_downsampling_factor / FRAME_RATE_HZ
+        self._fusion = None
+        if search.lm:
+            lm = Path(search.lm)
+            self._fusion = read_fusion(lm, saved.tokenizer, saved.normalisation, search.lm_scale, search.lm_bonus)
+
+    def transcribe(self, audio: Audio, sample_rate: int = SAMPLE_RATE) -> str:
+        """The text of a file, or of samples at `sample_rate`."""
+        return self.recognize(audio, sample_rate).text
+
+    def recognize(self, audio: Audio, sample_rate: int = SAMPLE_RATE) -> Transcript:
+        """The same with word times. A file is read a block at a time, so its length does not matter."""
+        is_file = isinstance(audio, str | os.PathLike)
+        return next(self.recognize_all([stream_audio(Path(audio)) if is_file else [_mono(audio, sample_rate)]]))
+
+    def recognize_all(self, recordings: Iterable[Iterable[np.ndarray]]) -> Iterator[Transcript]:
+        """A transcript for each recording, which comes as consecutive 16 kHz blocks. Recordings share batches."""
+        pieces = (piece for blocks in recordings for piece in _pieces(blocks))
+        texts: list[str] = []
+        words: list[Word] = []
+        for batch in batches(pieces, self._max_duration_s):
+            for ((start, is_last), samples), best in zip(batch, self.search([each for _, each in batch]), strict=True):
+                texts.append(self.tokenizer.decode(best.tokens))
+                words += timed_words(best, self.tokenizer, self._frame_s, start / SAMPLE_RATE)
+                if is_last:
+                    yield Transcript(join_texts(texts), tuple(words), (start + len(samples)) / SAMPLE_RATE)
+                    texts, words = [], []
+
+    @torch.inference_mode()
+    def search(self, waveforms: Sequence[np.ndarray]) -> list[Hypothesis]:
+        """The best hypothesis for each 16 kHz waveform of one batch."""
+        rows = [row for row, samples in enumerate(waveforms) if len(samples) >= MIN_SPEECH_S * SAMPLE_RATE]
+        found: dict[int, Hypothesis] = {}
+        if rows:
+            inputs, lengths = encoder_inputs([waveforms[row] for row in rows], self.model.encoder.config)
+            encoded = self.model.encoder(inputs.to(self.device), lengths.to(self.device))
+            found = dict(zip(rows, self._search_frames(encoded.frames, encoded.lengths), strict=True))
+        return [found.get(row, Hypothesis()) for row in range(len(waveforms))]
+
+    def _search_frames(self, frames: Tensor, lengths: Tensor) -> list[Hypothesis]:
+        model, search = self.model, self._search
+        is_greedy = search.decoding_method == "greedy_search"
+        rows = [row[:length] for row, length in zip(frames, lengths.tolist(), strict=True)]
+        if self.head == "attention":
+            return [attention.greedy_search(model.attention, row) for row in rows]
+        if self.head == "transducer":
+            transducer = TransducerSearch(model.transducer, self.tokenizer.unknown_id, search.blank_penalty)
+            if is_greedy:
+                return transducer.greedy(frames, lengths)
+            beams = transducer.modified_beam(frames, lengths, search.beam_size)
+        elif is_greedy:
+            return [ctc.greedy_search(self._ctc_scores(row)) for row in rows]
+        else:
+            beams = [ctc.prefix_beam_search(self._ctc_scores(row), search.beam_size, self._fusion) for row in rows]
+        if search.decoding_method == "attention_rescoring":
+            pairs = zip(rows, beams, strict=True)
+            return [attention.rescore(model.attention, row, beam, search.attention_scale) for row, beam in pairs]
+        return [beam[0] for beam in beams]
+
+    def _ctc_scores(self, frames: Tensor) -> np.ndarray:
+        scores = self.model.ctc(frames).cpu().numpy()
+        scores[:, BLANK_ID] -= self._search.blank_penalty
+        return scores
+
+
+def _pieces(blocks: Iterable[np.ndarray]) -> Iterator[tuple[tuple[int, bool], np.ndarray]]:
+    """((start sample, whether the recording ends here), samples). Short audio is one piece, exactly as it came."""
+    num_samples = 0
+
+    def counted() -> Iterator[np.ndarray]:
+        nonlocal num_samples
+        for block in blocks:
+            num_samples += len(block)
+            yield block
+
+    nothing, remaining = np.zeros(0, np.float32), counted()
+    opening = [nothing]
+    for block in remaining:
+        opening.append(block)
+        if num_samples > MAX_WHOLE_S * SAMPLE_RATE:
+            break
+    else:
+        yield (0, True), np.concatenate(opening)
+        return
+    for start, samples in split_at_pauses(itertools.chain(opening, remaining), MAX_WHOLE_S):
+        yield (start, False), samples
+    yield (num_samples, True), nothing
+
+
+def _mono(audio: np.ndarray | Tensor, sample_rate: int) -> np.ndarray:
+    """16 kHz floats from floats or PCM integers, with any channels on the shorter axis."""
+    samples = audio.detach().cpu().numpy() if isinstance(audio, Tensor) else np.asarray(audio)
+    if samples.dtype in (np.int16, np.int32):
+        samples = samples / -float(np.iinfo(samples.dtype).min)
+    if samples.dtype.kind != "f" or samples.ndim not in (1, 2) or sample_rate <= 0:
+        raise AudioError(
+            f"An array of {samples.dtype} with shape {samples.shape} at {sample_rate} Hz is not one recording.",
+            "Give floats in [-1, 1], int16 or int32, with one axis for time and at most one for channels.",
+        )
+    if not np.isfinite(samples).all():
+        raise AudioError("The array holds samples that are NaN or infinite.", "Give finite samples.")
+    if samples.ndim == 2:
+        samples = samples.mean(axis=int(np.argmin(samples.shape))) if samples.size else samples.ravel()
+    return resample(samples, sample_rate, SAMPLE_RATE)

@@ -1,0 +1,1 @@
+"""Searches that turn the heads' scores into token sequences."""

@@ -1,0 +1,103 @@
+"""Transcribe audio files of any length and rate."""
+
+import json
+import os
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any, Literal
+
+from finetune.search.settings import SearchSettings
+from finetune.source import ModelSource
+from zipcore.cli import Command, progress, warn
+from zipcore.errors import AudioError, UserError
+from zipcore.files import atomic_write
+from zipcore.settings import REQUIRED, option
+
+FORMAT_VERSION = 1
+_SUFFIXES = {"text": ".txt", "json": ".json", "srt": ".srt"}
+
+
+@dataclass(frozen=True)
+class TranscribeSettings:
+    """Write down what is said in audio files. Those over 30 s are cut at pauses."""
+
+    audio: tuple[Path, ...] = option(REQUIRED, "audio files of any length and sample rate", positional=True)
+    source: ModelSource = field(default_factory=ModelSource)
+    format: Literal["text", "json", "srt"] = option("text", "plain text, JSON with word times, or subtitles")
+    out: Path | None = option(None, "write NAME.txt, .json or .srt for each file in this folder, and do not print")
+    search: SearchSettings = field(default_factory=SearchSettings)
+
+
+def run(settings: TranscribeSettings) -> dict[str, Any]:
+    targets = _targets(settings)
+
+    from finetune.recognizer import Recognizer
+    from finetune.saved import load_model
+
+    recognizer = Recognizer(load_model(settings.source.checkpoint, settings.source.avg), settings.search)
+    if recognizer.head == "attention" and settings.format != "text":
+        raise UserError("The attention head gives no word times.", "Give --format text, or use a CTC or transducer head.")
+    files, failures = [], []
+    for audio, target in progress(targets.items(), "Transcribing", len(targets)):
+        try:
+            transcript = recognizer.recognize(audio)
+        except AudioError as error:
+            failures.append(error)
+            continue
+        record = {"format_version": FORMAT_VERSION, "audio": str(audio), **asdict(transcript)}
+        if target:
+            with atomic_write(target, "w") as file:
+                file.write(_render(record, settings.format) + "\n")
+        files.append({**record, "output": str(target) if target else None})
+    if not files:
+        raise failures[0]
+    for failure in failures:
+        warn(f"skipped: {failure}")
+    return {"format": settings.format, "files": files, "skipped": [str(failure) for failure in failures]}
+
+
+def _targets(settings: TranscribeSettings) -> dict[Path, Path | None]:
+    """Where each file's transcript goes. Mistakes are found here, before any hours of work."""
+    for audio in settings.audio:
+        if not audio.is_file():
+            cause = f"{audio} is a folder." if audio.is_dir() else f"The audio file {audio} does not exist."
+            raise UserError(cause, "Name audio files, as in recordings/*.wav.")
+    if settings.out is None:
+        if settings.format == "srt" and len(settings.audio) > 1:
+            raise UserError("Subtitles for several files cannot be printed as one.", "Give --out DIR.")
+        return dict.fromkeys(settings.audio)
+    # Folders below the common one are kept, so that a/1.wav and b/1.wav do not meet.
+    absolute = {audio: Path(os.path.abspath(audio)) for audio in settings.audio}
+    root = os.path.commonpath([path.parent for path in absolute.values()])
+    sources: dict[Path, Path] = {}
+    for audio, path in absolute.items():
+        target = settings.out / path.relative_to(root).with_suffix(_SUFFIXES[settings.format])
+        if sources.setdefault(target, audio) != audio:
+            raise UserError(f"{sources[target]} and {audio} would both be written to {target}.", "Rename one of them.")
+        if settings.format == "text" and target.exists() and target.resolve().parent == path.parent.resolve():
+            raise UserError(f"{target} may be the true transcript of {audio}.", "Give another --out, or remove it.")
+    return {audio: target for target, audio in sources.items()}
+
+
+def _render(record: dict[str, Any], form: str) -> str:
+    from finetune.transcript import Word, to_srt
+
+    if form == "srt":
+        return to_srt([Word(**word) for word in record["words"]], record["duration"])
+    if form == "json":
+        return json.dumps({key: value for key, value in record.items() if key != "output"}, ensure_ascii=False)
+    return str(record["text"])
+
+
+def describe(result: dict[str, Any]) -> str:
+    files, form = result["files"], result["format"]
+    if files[0]["output"]:
+        return "\n".join(f"Wrote {file['output']}" for file in files)
+    is_labelled = form == "text" and len(files) + len(result["skipped"]) > 1
+    return "\n".join(f"{file['audio']}\t" * is_labelled + _render(file, form) for file in files)
+
+
+COMMAND = Command(TranscribeSettings, run, describe)
+
+if __name__ == "__main__":
+    COMMAND.main()

@@ -1,0 +1,96 @@
+"""Keep and sort tables of unsigned integers that may be larger than memory."""
+
+import os
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+
+BLOCK_ROWS = 1 << 19
+_PENDING_ROWS = 1 << 14
+
+
+class DiskTable:
+    """Rows of named uint64 columns in a nameless temporary file. Only a block of rows is ever in memory."""
+
+    def __init__(self, folder: Path, *columns: str) -> None:
+        # Big-endian, so that comparing two rows as bytes compares their columns from left to right.
+        self.dtype = np.dtype([(name, ">u8") for name in columns])
+        self._folder = folder
+        self._file = tempfile.TemporaryFile(dir=folder)  # noqa: SIM115 (closed by __exit__)
+        self._pending: list[tuple[int, ...]] = []
+        self._num_stored = 0
+
+    def __enter__(self) -> "DiskTable":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._file.close()
+
+    def __len__(self) -> int:
+        return self._num_stored + len(self._pending)
+
+    def append(self, *values: int) -> None:
+        self._pending.append(values)
+        if len(self._pending) >= _PENDING_ROWS:
+            self._flush()
+
+    def extend(self, *columns: np.ndarray) -> None:
+        self._flush()
+        self._store(np.stack([column.astype(np.uint64) for column in columns], axis=1).astype(">u8"))
+
+    def blocks(self) -> Iterator[np.ndarray]:
+        """The rows in the order of their arrival."""
+        self._flush()
+        for start in range(0, len(self), BLOCK_ROWS):
+            yield self._read(start, min(start + BLOCK_ROWS, len(self)))
+
+    def sorted_blocks(self) -> Iterator[np.ndarray]:
+        """The rows in ascending order, by an external merge sort."""
+        as_bytes = np.dtype(f"S{self.dtype.itemsize}")
+        with DiskTable(self._folder, *self.dtype.names or ()) as runs:
+            for block in self.blocks():
+                runs._store(np.sort(block.view(as_bytes)))
+            cursors = list(range(0, len(self), BLOCK_ROWS))
+            ends = [min(start + BLOCK_ROWS, len(self)) for start in cursors]
+            heads = [np.zeros(0, as_bytes) for _ in cursors]
+            share = max(1, BLOCK_ROWS // max(1, len(cursors)))
+            while True:
+                for run, head in enumerate(heads):
+                    stop = min(cursors[run] + share - len(head), ends[run])
+                    heads[run] = np.concatenate([head, runs._read(cursors[run], stop).view(as_bytes)])
+                    cursors[run] = stop
+                if not any(map(len, heads)):
+                    return
+                # No unread row can come before the smallest of the last rows read.
+                bound = min(head[-1] for head in heads if len(head))
+                counts = [int(np.searchsorted(head, bound, side="right")) for head in heads]
+                ready = np.concatenate([head[:count] for head, count in zip(heads, counts, strict=True)])
+                heads = [head[count:] for head, count in zip(heads, counts, strict=True)]
+                yield np.sort(ready, kind="stable").view(self.dtype)
+
+    def sorted_groups(self) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        """Yield (rows, leaders) in sorted order: beside each row, the first row that has the same first column."""
+        key = (self.dtype.names or ())[0]
+        carried = np.zeros(0, self.dtype)
+        for block in self.sorted_blocks():
+            rows = np.concatenate([carried, block], dtype=self.dtype)
+            starts = np.r_[True, rows[key][1:] != rows[key][:-1]]
+            leaders = rows[np.maximum.accumulate(np.where(starts, np.arange(len(rows)), 0))]
+            yield block, leaders[len(carried) :]
+            carried = leaders[-1:].copy()
+
+    def _flush(self) -> None:
+        if self._pending:
+            self._store(np.array(self._pending, np.uint64).astype(">u8"))
+            self._pending = []
+
+    def _store(self, rows: np.ndarray) -> None:
+        self._file.write(rows.tobytes())
+        self._file.flush()
+        self._num_stored += len(rows)
+
+    def _read(self, start: int, stop: int) -> np.ndarray:
+        size = self.dtype.itemsize
+        return np.frombuffer(os.pread(self._file.fileno(), (stop - start) * size, start * size), self.dtype)

@@ -1,0 +1,54 @@
+"""The optimisers on offer, behind one small interface."""
+
+from typing import Any, Literal, Protocol
+
+import torch
+from torch.nn import Parameter
+
+from zipcore.optim.flat import FlatGroup
+from zipcore.optim.scaled_adam import BETA1, BETA2, ScaledAdam
+
+
+class Optimizer(Protocol):
+    def step(self, lr: float) -> None: ...
+
+    def state_dict(self) -> dict[str, Any]: ...
+
+    def load_state_dict(self, state: dict[str, Any]) -> None: ...
+
+
+def build_optimizer(name: Literal["scaled-adam", "adamw", "muon"], group: FlatGroup) -> Optimizer:
+    """ScaledAdam's rate is relative to each tensor's size. The others' is absolute, and so far smaller."""
+    if name == "scaled-adam":
+        return ScaledAdam(group)
+    if name not in ("adamw", "muon"):
+        raise ValueError(f"Unknown optimiser {name!r}.")
+    hidden: list[Parameter] = []
+    others: list[Parameter] = []
+    for key, parameter in zip(group.names, group.parameters, strict=True):
+        is_hidden_matrix = parameter.ndim == 2 and "layers" in key.split(".")
+        (hidden if name == "muon" and is_hidden_matrix else others).append(parameter)
+    # No weight decay, as in ScaledAdam: it would also shrink the tensors that are being held still.
+    parts: dict[str, torch.optim.Optimizer] = {}
+    if others:
+        parts["adamw"] = torch.optim.AdamW(others, betas=(BETA1, BETA2), weight_decay=0.0, fused=True)
+    if hidden:  # Scaled to AdamW's step size, so that one rate serves both.
+        parts["muon"] = torch.optim.Muon(hidden, weight_decay=0.0, adjust_lr_fn="match_rms_adamw")
+    return _TorchOptimizers(parts)
+
+
+class _TorchOptimizers:
+    def __init__(self, parts: dict[str, torch.optim.Optimizer]) -> None:
+        self.parts = parts
+
+    def step(self, lr: float) -> None:
+        for optimizer in self.parts.values():
+            optimizer.param_groups[0]["lr"] = lr
+            optimizer.step()
+
+    def state_dict(self) -> dict[str, Any]:
+        return {name: optimizer.state_dict() for name, optimizer in self.parts.items()}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        for name, optimizer in self.parts.items():
+            optimizer.load_state_dict(state[name])

@@ -1,0 +1,53 @@
+"""Parameters and gradients as views of two flat buffers: one all-reduce, and an optimiser step of a few kernels."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from torch.nn import Parameter
+
+# Each tensor starts on a multiple of this, so a buffer is also a matrix whose every row belongs to one tensor.
+ROW_SIZE = 256
+
+
+def count_rows(parameter: Tensor) -> int:
+    return -(-parameter.numel() // ROW_SIZE)
+
+
+@dataclass(frozen=True)
+class FlatGroup:
+    """Parameters that share a learning rate. The gaps between them in `values` and `grads` stay zero."""
+
+    names: list[str]
+    parameters: list[Parameter]
+    values: Tensor
+    grads: Tensor
+
+
+class FlatParameters:
+    """Make this once the model is on its device. Clear gradients with `grads.zero_()`, never by setting None."""
+
+    def __init__(self, groups: dict[str, list[tuple[str, Parameter]]], tail_size: int = 0) -> None:
+        parameters = [parameter for group in groups.values() for _, parameter in group]
+        if len({id(parameter) for parameter in parameters}) != len(parameters):
+            raise ValueError("A parameter is listed twice.")
+        size = ROW_SIZE * sum(map(count_rows, parameters))
+        self.values = torch.zeros(size, dtype=torch.float32, device=parameters[0].device)
+        self.message = self.values.new_zeros(size + tail_size)
+        self.grads, self.tail = self.message[:size], self.message[size:]
+
+        self.groups: dict[str, FlatGroup] = {}
+        offset = 0
+        for name, group in groups.items():
+            start = offset
+            for _, parameter in group:
+                span = slice(offset, offset + parameter.numel())
+                parameter.data = self.values[span].view(parameter.shape).copy_(parameter.detach())
+                parameter.grad = self.grads[span].view(parameter.shape)
+                offset += ROW_SIZE * count_rows(parameter)
+            self.groups[name] = FlatGroup(
+                names=[key for key, _ in group],
+                parameters=[parameter for _, parameter in group],
+                values=self.values[start:offset],
+                grads=self.grads[start:offset],
+            )

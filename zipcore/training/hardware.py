@@ -1,0 +1,78 @@
+"""The device, the precision and the threads."""
+
+import os
+from collections.abc import Mapping
+from contextlib import AbstractContextManager
+from typing import Any
+
+import torch
+from numpy.typing import NDArray
+
+from zipcore.errors import UserError
+from zipcore.training.ranks import Ranks
+from zipcore.training.settings import TrainingSettings
+
+_DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+
+
+def choose_device_type(settings: TrainingSettings, local_ranks: int) -> str:
+    num_gpus = torch.cuda.device_count()  # unlike is_available(), this leaves CUDA usable after a fork
+    if settings.device == "cpu" or (settings.device == "auto" and not num_gpus):
+        return "cpu"
+    if local_ranks > num_gpus:
+        raise UserError(
+            f"{local_ranks} rank(s) need as many GPUs, and this host has {num_gpus}",
+            f"Give --world-size {num_gpus}; with --batch-duration the run stays the same" if num_gpus else "Give --device cpu",
+        )
+    return "cuda"
+
+
+class Hardware:
+    def __init__(self, settings: TrainingSettings, device_type: str, ranks: Ranks, host_threads: int) -> None:
+        self.device = torch.device("cuda", ranks.local_rank) if device_type == "cuda" else torch.device("cpu")
+        self.local_ranks = ranks.local_size
+        self._copy_stream = None
+        # A count that the user set is meant for each rank.
+        torch.set_num_threads(host_threads if "OMP_NUM_THREADS" in os.environ else max(1, host_threads // ranks.local_size))
+        if device_type == "cuda":
+            torch.cuda.set_device(self.device)
+            self._copy_stream = torch.cuda.Stream()
+        else:
+            torch.set_flush_denormal(True)
+        self.precision: str = "fp16" if settings.use_fp16 else settings.precision
+        if self.precision == "auto":
+            self.precision = self._best_precision()
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return _DTYPES[self.precision]
+
+    def autocast(self) -> AbstractContextManager[Any]:
+        return torch.autocast(self.device.type, self.dtype, enabled=self.precision != "fp32")
+
+    def upload(self, arrays: Mapping[str, NDArray[Any]]) -> dict[str, torch.Tensor]:
+        """On a GPU the copies are pinned and on their own stream, so they overlap the micro-batch before."""
+        tensors = {name: torch.from_numpy(array) for name, array in arrays.items()}
+        if self._copy_stream is None:
+            return tensors
+        with torch.cuda.stream(self._copy_stream):
+            tensors = {name: tensor.pin_memory().to(self.device, non_blocking=True) for name, tensor in tensors.items()}
+        torch.cuda.current_stream().wait_stream(self._copy_stream)
+        for tensor in tensors.values():
+            tensor.record_stream(torch.cuda.current_stream())
+        return tensors
+
+    def seed(self, seed: int) -> None:
+        torch.default_generator.manual_seed(seed)
+        if self.device.type == "cuda":
+            torch.cuda.manual_seed(seed)
+
+    def _best_precision(self) -> str:
+        if self.device.type == "cuda":
+            return "bf16" if torch.cuda.is_bf16_supported(including_emulation=False) else "fp16"
+        return "bf16" if torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported() else "fp32"
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    phrases = ("can't allocate memory", "out of memory", "bad_alloc", "ALLOC_FAILED")
+    return isinstance(error, MemoryError | torch.OutOfMemoryError) or any(phrase in str(error) for phrase in phrases)

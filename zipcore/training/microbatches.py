@@ -1,0 +1,90 @@
+"""Cutting an update into micro-batches of about equal cost, and dealing them to ranks."""
+
+import bisect
+import math
+from dataclasses import dataclass
+from itertools import pairwise
+
+import numpy as np
+from numpy.typing import NDArray
+
+from zipcore.rates import SAMPLE_RATE
+from zipcore.training.order import Integers
+from zipcore.training.planner import Draws
+
+
+@dataclass(frozen=True)
+class MicroBatch:
+    key: tuple[int, ...]  # seeds the model's random draws; the same on whichever rank it lands
+    draws: Draws
+
+
+@dataclass(frozen=True)
+class Layout:
+    max_duration_s: float
+    world_size: int = 1
+    accum_grad: int = 1
+    quadratic_duration_s: float | None = None
+
+    def costs_s(self, lengths: Integers) -> NDArray[np.float64]:
+        seconds = lengths / SAMPLE_RATE
+        return seconds + seconds**2 / self.quadratic_duration_s if self.quadratic_duration_s else seconds
+
+    def padded_cost_s(self, draws: Draws) -> float:
+        return len(draws) * float(self.costs_s(draws.lengths).max())
+
+    def cut(self, draws: Draws) -> list[Draws]:
+        """The smallest multiple of `accum_grad * world_size` that fits; fewer only if the utterances run out."""
+        if not len(draws):
+            return []
+        draws = draws[np.argsort(-draws.lengths, kind="stable")]
+        costs = self.costs_s(draws.lengths).tolist()
+        multiple = self.accum_grad * self.world_size
+        count = min(len(costs), multiple * math.ceil(_fewest_parts(costs, self.max_duration_s) / multiple))
+        return [draws[start:stop] for start, stop in pairwise(_even_edges(costs, count, self.max_duration_s))]
+
+    def share(self, draws: Draws, rank: int) -> list[MicroBatch]:
+        return [MicroBatch((index,), part) for index, part in enumerate(self.cut(draws))][rank :: self.world_size]
+
+
+def _room(longest_cost: float, cap: float) -> int:
+    """How many utterances a part holds when all are padded to its longest. One over the cap goes alone."""
+    return max(1, int(cap / longest_cost))
+
+
+def _earliest_start(costs: list[float], stop: int, cap: float) -> int:
+    return bisect.bisect_left(range(stop), True, key=lambda start: stop - start <= _room(costs[start], cap))
+
+
+def _fewest_parts(costs: list[float], cap: float) -> int:
+    """Here and below `costs` descend, so a part's first utterance is its longest."""
+    start = parts = 0
+    while start < len(costs):
+        start += _room(costs[start], cap)
+        parts += 1
+    return parts
+
+
+def _even_edges(costs: list[float], count: int, cap: float) -> list[int]:
+    """Make the dearest of `count` parts as cheap as can be, and then the others as even as that allows."""
+    low, limit = 0.0, min(cap, len(costs) * costs[0] * 1.001)
+    while limit - low > 1e-4 * limit and limit > costs[-1] / 2:
+        middle = (low + limit) / 2
+        low, limit = (low, middle) if _fewest_parts(costs, middle) <= count else (middle, limit)
+
+    # earliest[k]: the first item from which k parts still reach the end.
+    earliest = [len(costs)]
+    for _ in range(count - 1):
+        earliest.append(_earliest_start(costs, earliest[-1], limit))
+
+    total = sum(costs)
+    for _ in range(2):  # the second pass knows how much padding there is to share out
+        edges, spent = [0], 0.0
+        for left in range(count - 1, -1, -1):
+            start = edges[-1]
+            wanted = start + round((total - spent) / (left + 1) / costs[start])
+            largest = start + _room(costs[start], limit)
+            edges.append(min(max(wanted, earliest[left], start + 1), largest, len(costs) - left))
+            spent += (edges[-1] - start) * costs[start]
+        total = spent
+    return edges

@@ -1,0 +1,87 @@
+"""The order of one epoch: shuffled runs of similar length, computed on demand and without per-utterance memory."""
+
+import math
+from typing import Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from zipcore.rates import SAMPLE_RATE
+from zipcore.training.keys import keyed_rng
+
+Integers = NDArray[np.int64]
+
+# A micro-batch that straddles two runs is badly padded, so a run is several of the largest micro-batches long.
+_RUN_SAMPLES = 3600 * SAMPLE_RATE
+_MIN_BANDS, _MAX_BANDS = 16, 256
+_LENGTH_JITTER = 0.03  # varies an utterance's neighbours from epoch to epoch, at about this cost in padding
+_SURVEY_SIZE = 16_384
+
+
+class Items(Protocol):
+    """What a task trains on. Items with neighbouring numbers have similar lengths."""
+
+    def count(self, epoch: int) -> int: ...
+
+    def lengths(self, epoch: int, items: Integers) -> Integers:
+        """In samples at 16 kHz, as the model will see them."""
+
+
+def survey(items: Items, epoch: int) -> tuple[Integers, NDArray[np.float64]]:
+    """Evenly spaced item numbers from 0 to the count, and the samples that lie before each. Exact on a small corpus."""
+    count = items.count(epoch)
+    marks = np.linspace(0, count, min(count, _SURVEY_SIZE) + 1).round().astype(np.int64)
+    samples = items.lengths(epoch, (marks[:-1] + marks[1:]) // 2) * np.diff(marks)
+    return marks, np.concatenate([[0.0], np.cumsum(samples, dtype=np.float64)])
+
+
+def epoch_duration_s(items: Items) -> float:
+    return float(survey(items, 0)[1][-1]) / SAMPLE_RATE
+
+
+class EpochOrder:
+    """The items fall into bands of equal audio, each band is dealt into runs, and the runs are shuffled."""
+
+    def __init__(self, items: Items, seed: int, epoch: int) -> None:
+        self.epoch = epoch
+        self.count = items.count(epoch)
+        self._items, self._seed = items, seed
+        rng = keyed_rng(seed, "order", epoch)
+        marks, samples_before = survey(items, epoch)
+        num_runs = samples_before[-1] / _RUN_SAMPLES
+        num_bands = int(np.clip(num_runs, _MIN_BANDS, _MAX_BANDS))
+        inner = np.interp((np.arange(num_bands) + rng.random()) / num_bands * samples_before[-1], samples_before, marks)
+        self._band_edges = np.unique(np.concatenate([[0, self.count], inner.astype(np.int64)]))
+        self._runs_per_band = max(1, int(num_runs / num_bands))
+        self._runs = rng.permutation((len(self._band_edges) - 1) * self._runs_per_band)
+        first, stop = self._span(self._runs)
+        self._run_ends = np.cumsum(stop - first)
+        self._cached: tuple[int, Integers, Integers] | None = None
+
+    def rest_of_run(self, offset: int) -> tuple[Integers, Integers]:
+        """The items from place `offset` of the epoch to the end of that place's run, and their lengths."""
+        place = int(np.searchsorted(self._run_ends, offset, side="right"))
+        if self._cached is None or self._cached[0] != place:
+            self._cached = (place, *self._run(int(self._runs[place])))
+        _, items, lengths = self._cached
+        start = offset - int(self._run_ends[place]) + len(items)
+        return items[start:], lengths[start:]
+
+    def _span(self, runs: Integers) -> tuple[Integers, Integers]:
+        band, part = np.divmod(runs, self._runs_per_band)
+        size = np.diff(self._band_edges)[band]
+        return size * part // self._runs_per_band, size * (part + 1) // self._runs_per_band
+
+    def _run(self, run: int) -> tuple[Integers, Integers]:
+        band = run // self._runs_per_band
+        low, size = int(self._band_edges[band]), int(self._band_edges[band + 1] - self._band_edges[band])
+        # An affine map permutes the band without listing it.
+        stride, shift = map(int, keyed_rng(self._seed, "band", self.epoch, band).integers(size, size=2))
+        while math.gcd(stride, size) != 1:
+            stride += 1
+        first, stop = self._span(np.array([run]))
+        items = low + (np.arange(first[0], stop[0]) * stride + shift) % size
+        lengths = self._items.lengths(self.epoch, items)
+        rng = keyed_rng(self._seed, "run", self.epoch, run)
+        order = np.argsort(rng.choice([-1, 1]) * lengths * (1 + _LENGTH_JITTER * rng.random(len(items))), kind="stable")
+        return items[order], lengths[order]

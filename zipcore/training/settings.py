@@ -1,0 +1,88 @@
+"""The flags that both training stages share."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+from zipcore.errors import UserError
+from zipcore.settings import option
+
+OptimizerName = Literal["scaled-adam", "adamw", "muon"]
+Preset = Literal["tiny", "small", "base", "large"]
+
+
+@dataclass(frozen=True)
+class TrainingSettings:
+    manifest_dir: Path = option(Path("data/manifests"), "where manifests.prepare wrote the cuts")
+    exp_dir: Path | None = option(None, "the run's folder (default: exp/pretrain or exp/finetune)")
+    model: Preset | None = option(None, "sizes, and the settings that suit them (default: follows the corpus)")
+    init: Path | None = option(None, "start from this checkpoint's weights, ours or k2SSL's", aliases=["--pretrained-dir"])
+    world_size: int | None = option(None, "ranks, one per GPU (default: 1, or torchrun's count)", at_least=1)
+    num_epochs: int | None = option(None, "length of the run (default: follows the corpus)", at_least=1)
+    num_updates: int | None = option(None, "length of the run, in place of --num-epochs", at_least=1)
+    seed: int = option(42, "fixes the first weights, the order, the masks and every random drop", at_least=0)
+
+    batch_duration: float | None = option(None, "nominal seconds of audio per update", "batch", above=0)
+    max_duration: float | Literal["auto"] | None = option(
+        None, "padded seconds per micro-batch; caps memory, and `auto` finds the cap", "batch", above=0
+    )
+    accum_grad: int | None = option(
+        None, "makes the batch accum-grad x max-duration x world-size, as in icefall", "batch", at_least=1
+    )
+    quadratic_duration: float | None = option(
+        None, "an utterance of d seconds counts d + d^2 / X against --max-duration", "batch", above=0
+    )
+    loss_reduction: Literal["sum", "mean"] = option("sum", "`mean` divides by the update's frame count", "batch")
+
+    optimizer: OptimizerName | None = option(None, "(default: scaled-adam; a resume may switch)", "schedule")
+    base_lr: float | None = option(None, "learning rate (default: follows the batch)", "schedule", above=0)
+    warmup_batches: float | None = option(None, "updates of warm-up", "schedule", at_least=0)
+    warmup_start: float = option(0.0, "share of the rate at which warm-up starts", "schedule", at_least=0, at_most=1)
+    lr_batches: float | None = option(None, "updates after which Eden's first term decays", "schedule", above=0)
+    lr_epochs: float | None = option(None, "epochs after which Eden's second term decays", "schedule", above=0)
+    lr_hours: float | None = option(None, "the same in nominal hours", "schedule", above=0)
+    ref_duration: float | None = option(None, "nominal seconds per tick of the regularisers' clock", "schedule", above=0)
+    regularisers: bool = option(True, "Balancer, Whiten, dropout and the scheduled skips", "schedule")
+    use_averaged_model: bool = option(True, "end with a running average of the late weights", "schedule")
+    average_period: int | None = option(None, "updates between the weights that are averaged", "schedule", at_least=1)
+
+    device: Literal["auto", "cpu", "cuda"] = option("auto", "`auto` takes CUDA if there is a GPU", "hardware")
+    precision: Literal["auto", "fp32", "bf16", "fp16"] = option(
+        "auto", "`auto` takes bf16 where the hardware has it, else fp16 on a GPU and fp32 on a CPU", "hardware"
+    )
+    use_fp16: bool = option(False, "the same as --precision fp16", "hardware")
+    num_workers: int = option(2, "loader processes per rank", "hardware", at_least=0)
+    feature_cache_gb: float = option(8.0, "cache filterbanks on disk if they fit in this", "hardware", at_least=0)
+    on_the_fly_feats: bool = option(False, "the same as --feature-cache-gb 0", "hardware")
+    compile: bool = option(False, "torch.compile the layers; needs a compiler", "hardware")
+    checkpoint_activations: bool = option(False, "recompute layers in the backward pass, to save memory", "hardware")
+    rank_timeout: float = option(600.0, "seconds to wait for another rank", "hardware", above=0)
+
+    save_every_n: int | None = option(None, "updates between checkpoints", "upkeep", at_least=1)
+    keep_last_k: int = option(3, "recent checkpoints kept, besides a thinning series of old ones", "upkeep", at_least=2)
+    valid_interval: int | None = option(None, "updates between validations", "upkeep", at_least=1)
+    log_interval: int | None = option(None, "updates between log lines", "upkeep", at_least=1)
+    tensorboard: bool = option(True, "write TensorBoard events", "upkeep")
+    auto_recover: bool = option(True, "roll back and lower the rate when the run diverges", "upkeep")
+    inf_check: bool = option(False, "watch every module for NaN and infinity; slow", "upkeep")
+    start_epoch: int = option(1, "accepted from icefall; a run always goes on from where it was", "upkeep", at_least=1)
+
+    def __post_init__(self) -> None:
+        if self.num_epochs and self.num_updates:
+            raise UserError("--num-epochs and --num-updates both set the length of the run", "Give one of them")
+        if self.lr_epochs and self.lr_hours:
+            raise UserError("--lr-epochs and --lr-hours set the same thing", "Give one of them")
+        if self.use_fp16 and self.precision not in ("auto", "fp16"):
+            raise UserError(f"--use-fp16 1 contradicts --precision {self.precision}", "Give one of them")
+        if self.max_duration == "auto" and self.accum_grad:
+            raise UserError(
+                "--max-duration auto with --accum-grad would make the batch depend on the hardware",
+                "Drop --accum-grad, and set the batch with --batch-duration",
+            )
+
+    @property
+    def cache_bytes(self) -> int:
+        return 0 if self.on_the_fly_feats else int(self.feature_cache_gb * 1e9)
+
+    def run_dir(self, stage: str) -> Path:
+        return self.exp_dir or Path("exp") / stage

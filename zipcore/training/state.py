@@ -1,0 +1,31 @@
+"""Everything but the tensors that a run needs to go on exactly."""
+
+import dataclasses
+from dataclasses import dataclass, field
+from typing import Any
+
+from zipcore.training.guards import Health, LossScale
+from zipcore.training.planner import Position
+from zipcore.training.schedule import Schedule
+
+
+@dataclass
+class RunState:
+    schedule: Schedule
+    position: Position = field(default_factory=Position)
+    health: Health = field(default_factory=Health)
+    loss_scale: LossScale = field(default_factory=LossScale)
+    num_averaged: int = 0
+    unlogged_sums: dict[str, float] = field(default_factory=dict)
+    metrics_bytes: int = 0  # how much of metrics.jsonl belongs to this state
+    best_valid: dict[str, float] | None = None
+    recoveries: list[dict[str, Any]] = field(default_factory=list)
+    training_s: float = 0.0  # wall clock
+
+    def to_dict(self) -> dict[str, Any]:
+        return dataclasses.asdict(self)
+
+    @staticmethod
+    def from_dict(saved: dict[str, Any]) -> "RunState":
+        parts = {"schedule": Schedule, "position": Position, "health": Health, "loss_scale": LossScale}
+        return RunState(**saved | {name: cls(**saved[name]) for name, cls in parts.items()})

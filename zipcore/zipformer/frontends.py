@@ -1,0 +1,133 @@
+"""The two front ends. Each gives 50 frames a second at the width of the first stack."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from zipcore.rates import FRAME_HOP_SAMPLES, NUM_MEL_BINS
+from zipcore.zipformer.config import (
+    FBANK_FRAMES_PER_FRAME,
+    WAVEFORM_KERNELS_AND_STRIDES,
+    WAVEFORM_WINDOW_SAMPLES,
+    EncoderConfig,
+)
+from zipcore.zipformer.regularisers import attach
+from zipcore.zipformer.stack import valid_frames
+
+_EPSILON = 1e-5
+
+
+class Encoded(NamedTuple):
+    frames: Tensor  # (B, T, D). Frames past an utterance's length are finite and mean nothing.
+    lengths: Tensor  # (B,)
+    feature_penalty: Tensor | None  # (B,): the mean square of the waveform convolutions' output.
+
+
+class FbankFrontend(nn.Module):
+    """Projects each pair of filterbank frames. It has no context, so a masked frame's audio stays hidden."""
+
+    mean: Tensor
+    scale: Tensor
+
+    def __init__(self, config: EncoderConfig) -> None:
+        super().__init__()
+        # Typical of read speech, until `fit` is called.
+        self.register_buffer("mean", torch.full((NUM_MEL_BINS,), -7.0))
+        self.register_buffer("scale", torch.tensor(0.25))
+        self.projection = nn.Linear(FBANK_FRAMES_PER_FRAME * NUM_MEL_BINS, config.encoder_dim[0])
+
+    @torch.no_grad()
+    def fit(self, fbank_frames: Tensor) -> None:
+        """One scale serves all bins: a scale per bin would blow up the empty bands of telephone speech."""
+        if len(fbank_frames) == 0:
+            raise ValueError("Input statistics need at least one filterbank frame.")
+        variances, means = torch.var_mean(fbank_frames.double(), dim=0, correction=0)
+        self.mean.copy_(means)
+        self.scale.copy_(variances.mean().clamp(min=1.0).rsqrt())
+
+    def forward(self, fbank: Tensor, lengths: Tensor) -> Encoded:
+        lengths = lengths // FBANK_FRAMES_PER_FRAME
+        num_frames = fbank.shape[1] // FBANK_FRAMES_PER_FRAME
+        # A spare frame keeps every size above zero, which exported graphs need.
+        spare = (num_frames + 1) * FBANK_FRAMES_PER_FRAME - fbank.shape[1]
+        normalised = functional.pad((fbank - self.mean) * self.scale, (0, 0, 0, spare))
+        pairs = normalised.reshape(fbank.shape[0], num_frames + 1, self.projection.in_features)
+        frames = self.projection(pairs.masked_fill(~valid_frames(lengths, num_frames + 1), 0.0))
+        return Encoded(frames[:, :-1], lengths, None)
+
+
+class WaveformFrontend(nn.Module):
+    """k2SSL's convolutions, with every statistic taken over an utterance's own samples."""
+
+    def __init__(self, config: EncoderConfig) -> None:
+        super().__init__()
+        self.config = config
+        dim = config.extractor_dim
+        self.convs = nn.ModuleList()
+        for index, (kernel, stride) in enumerate(WAVEFORM_KERNELS_AND_STRIDES):
+            conv = nn.Conv1d(dim if index else 1, dim, kernel, stride, bias=config.conv_bias)
+            nn.init.kaiming_normal_(conv.weight)
+            self.convs.append(conv)
+        if config.extractor_mode == "layer_norm":
+            self.norms = nn.ModuleList(nn.LayerNorm(dim) for _ in self.convs)
+        else:
+            self.norms = nn.ModuleList([TimeNorm(dim)])
+        self.layer_norm = nn.LayerNorm(dim)
+        self.projection = nn.Identity() if dim == config.encoder_dim[0] else nn.Linear(dim, config.encoder_dim[0])
+
+    def forward(self, samples: Tensor, lengths: Tensor) -> Encoded:
+        config = self.config
+        num_frames = (samples.shape[1] + FRAME_HOP_SAMPLES - WAVEFORM_WINDOW_SAMPLES) // FRAME_HOP_SAMPLES
+        valid = valid_frames(lengths, samples.shape[1])
+        samples = samples[:, :, None].masked_fill(~valid, 0.0)
+        if config.do_normalize:
+            samples = standardise_over_time(samples, valid)
+        if not torch.compiler.is_exporting() and num_frames < 1:
+            samples, num_frames = functional.pad(samples, (0, 0, 0, WAVEFORM_WINDOW_SAMPLES - samples.shape[1])), 0
+
+        with torch.set_grad_enabled(torch.is_grad_enabled() and config.feature_grad_mult > 0):
+            features = self.convolve(samples, lengths)[:, :num_frames].to(samples.dtype)
+        if config.feature_grad_mult != 1:
+            features = attach(features, lambda _, grad: grad * config.feature_grad_mult)
+
+        lengths = config.num_frames(lengths)
+        power = features.square().mean(dim=2, keepdim=True) * valid_frames(lengths, num_frames)
+        penalty = power.sum(dim=(1, 2)) / lengths.clamp(min=1)
+        return Encoded(self.projection(self.layer_norm(features)), lengths, penalty)
+
+    def convolve(self, x: Tensor, lengths: Tensor) -> Tensor:
+        """(B, samples, 1) -> (B, T, channels)"""
+        for index, conv in enumerate(self.convs):
+            x = conv(x.transpose(1, 2)).transpose(1, 2)
+            if self.config.extractor_mode == "layer_norm":
+                x = self.norms[index](x)
+            elif index == 0:
+                kernel, stride = WAVEFORM_KERNELS_AND_STRIDES[0]
+                x = self.norms[0](x, valid_frames((lengths + stride - kernel) // stride, x.shape[1]))
+            x = functional.gelu(x)
+        return x
+
+
+class TimeNorm(nn.Module):
+    """A GroupNorm with one group per channel, blind to padding."""
+
+    def __init__(self, dim: int) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(torch.ones(dim))
+        self.bias = nn.Parameter(torch.zeros(dim))
+
+    def forward(self, x: Tensor, valid: Tensor) -> Tensor:
+        return (standardise_over_time(x.to(self.weight.dtype), valid) * self.weight + self.bias).to(x.dtype)
+
+
+def centre_over_time(x: Tensor, valid: Tensor) -> tuple[Tensor, Tensor]:
+    """Return (B, T, C) less each channel's mean and zero in padding, and the (B, 1, 1) count of valid steps."""
+    count = valid.sum(dim=1, keepdim=True).clamp(min=1)
+    return (x - (x * valid).sum(dim=1, keepdim=True) / count) * valid, count
+
+
+def standardise_over_time(x: Tensor, valid: Tensor) -> Tensor:
+    centred, count = centre_over_time(x, valid)
+    return centred * (centred.square().sum(dim=1, keepdim=True) / count + _EPSILON).rsqrt()

@@ -1,0 +1,206 @@
+"""Rules that leave a tensor alone going forward and change the gradient coming back.
+
+Each fires on a random share of the micro-batches and costs nothing on the others. Statistics cover valid frames only.
+"""
+
+import math
+import random
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+
+# A constant, or (clock, value) points joined by straight lines.
+Schedule = float | tuple[tuple[float, float], ...]
+# (tensor, its gradient) -> the gradient to pass on.
+Adjustment = Callable[[Tensor, Tensor], Tensor]
+
+_TINY = 1e-20
+
+
+@dataclass(frozen=True)
+class Regularisation:
+    """All that the regularisers know about a micro-batch. They keep no state of their own."""
+
+    clock: float  # icefall's adjusted batch count: audio seen, in units of 600 s.
+    seed: int
+    loss_scale: float = 1.0
+
+    def value(self, schedule: Schedule) -> float:
+        if not isinstance(schedule, tuple):
+            return schedule
+        for (start, first), (end, last) in pairwise(schedule):
+            if self.clock < end:
+                return first + (last - first) * max(self.clock - start, 0) / (end - start)
+        return schedule[-1][1]
+
+    def stream(self, name: str) -> random.Random:
+        """Draws for one named user, unaffected by how many the others take."""
+        return random.Random(f"{self.seed}/{name}")
+
+
+def ramp(first: float, last: float, end: float) -> Schedule:
+    return ((0, first), (end, last))
+
+
+class Rule(Protocol):
+    @property
+    def probability(self) -> Schedule: ...
+
+    def adjust(self, x: Tensor, grad: Tensor, valid: Tensor | None, now: Regularisation) -> Tensor:
+        """Return the new gradient of `x`, whose channels come last. `valid` is bool and broadcasts against it."""
+
+
+@dataclass(frozen=True)
+class Balancer:
+    """Steers each channel's share of positive values and its mean magnitude into a range."""
+
+    min_positive: Schedule = 0.05
+    max_positive: Schedule = 0.95
+    min_abs: Schedule = 0.2
+    max_abs: Schedule = 100.0
+    probability: Schedule = ((0, 0.5), (8000, 0.125))
+
+    def adjust(self, x: Tensor, grad: Tensor, valid: Tensor | None, now: Regularisation) -> Tensor:
+        centred, mean, count = _centre(x, valid)
+        variance = centred.square().sum(0) / count
+        std = variance.clamp(min=_TINY).sqrt()
+        rms = torch.hypot(mean, std)
+        skew = mean / std
+        skew_range = (_skew_of_share(now.value(self.min_positive)), _skew_of_share(now.value(self.max_positive)))
+        rms_range = (math.sqrt(math.pi / 2) * now.value(limit) for limit in (self.min_abs, self.max_abs))
+        skew_side = (skew - skew.clamp(*skew_range)).sign()
+        rms_side = (rms - rms.clamp(*rms_range)).sign() * (std / rms).square()
+        # The direction is offset + slope * centred in each channel, so its size follows from the statistics alone.
+        offset = skew_side + rms_side * skew
+        slope = (rms_side - skew_side * skew) / std
+        step = 0.04 / torch.hypot(offset, slope * variance.sqrt()).clamp(min=_TINY)
+        direction = centred.mul_(slope * step).add_(offset * step)
+        return torch.addcmul(grad, grad.abs(), direction.to(grad.dtype).view(grad.shape))
+
+
+@dataclass(frozen=True)
+class Whiten:
+    """Decorrelates the channels of each group once their covariance is too far from a multiple of the identity.
+
+    icefall lowers the probability after a check that passes, which only saves time. Here it is fixed, so that
+    nothing carries over between micro-batches.
+    """
+
+    limit: Schedule
+    strength: float = 0.01
+    groups: int = 1
+    probability: Schedule = 0.25
+
+    def metric(self, x: Tensor, valid: Tensor | None = None) -> Tensor:
+        """1 for white features, and the group's width when its channels all move together."""
+        return self._measure(x, valid)[2]
+
+    def adjust(self, x: Tensor, grad: Tensor, valid: Tensor | None, now: Regularisation) -> Tensor:
+        frames, covariance, metric = self._measure(x, valid)
+        over_limit = metric >= now.value(self.limit)
+        if x.is_cpu and not over_limit:  # On a GPU, looking would stall the queue.
+            return grad
+        covariance.diagonal(dim1=1, dim2=2).sub_(metric)
+        direction = (frames @ covariance.to(frames.dtype)).transpose(0, 1).reshape(grad.shape)
+        step = self.strength * over_limit * _norm(grad) / _norm(direction).clamp(min=_TINY)
+        return direction.mul_(step).add_(grad).to(grad.dtype)
+
+    def _measure(self, x: Tensor, valid: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
+        centred = _centre(x, valid)[0]
+        if x.dtype == torch.bfloat16:  # It has the range for these products, which fp16 lacks.
+            centred = centred.bfloat16()
+        frames = centred.unflatten(1, (self.groups, -1)).transpose(0, 1)
+        covariance = _widen(frames.mT @ frames)
+        covariance /= covariance.diagonal(dim1=1, dim2=2).mean().clamp(min=_TINY)
+        return frames, covariance, covariance.square().sum() / x.shape[-1]
+
+
+@dataclass(frozen=True)
+class Limit:
+    """Turns round the gradient of any parameter element that it would push further out of range."""
+
+    minimum: Schedule
+    maximum: Schedule
+    probability: Schedule = 0.6
+
+    def adjust(self, x: Tensor, grad: Tensor, valid: Tensor | None, now: Regularisation) -> Tensor:
+        excess = x - x.clamp(now.value(self.minimum), now.value(self.maximum))
+        return torch.where(excess * grad < 0, -grad, grad)
+
+
+@dataclass(frozen=True)
+class ScorePenalty:
+    """Pulls back attention scores beyond the limit. It alone is not proportional to the incoming gradient."""
+
+    limit: float = 25.0
+    weight: float = 1e-4
+    probability: Schedule = 0.1
+
+    def adjust(self, x: Tensor, grad: Tensor, valid: Tensor | None, now: Regularisation) -> Tensor:
+        side = torch.nn.functional.hardshrink(x, self.limit).sign_()
+        if valid is not None:
+            side *= valid
+        return torch.add(grad, side, alpha=self.weight * now.loss_scale)
+
+
+def fire(rules: Sequence[Rule], now: Regularisation, stream: random.Random, valid: Tensor | None) -> Adjustment | None:
+    """Draw which of the rules, given in forward order, act on this micro-batch."""
+    fired = [rule for rule in rules if stream.random() < now.value(rule.probability)]
+    if not fired:
+        return None
+
+    def adjustment(x: Tensor, grad: Tensor) -> Tensor:
+        for rule in reversed(fired):
+            grad = rule.adjust(x, grad, valid, now)
+        return grad
+
+    return adjustment
+
+
+def attach(x: Tensor, adjustment: Adjustment | None) -> Tensor:
+    """Return `x`, with the adjustment waiting for its gradient."""
+    return x if adjustment is None or not x.requires_grad else _Adjusted.apply(x, adjustment)
+
+
+def regularise(x: Tensor, rule: Rule, now: Regularisation | None, site: str, valid: Tensor | None = None) -> Tensor:
+    """Apply one rule outside the encoder. `site` names the place, so that each place draws on its own."""
+    return x if now is None else attach(x, fire([rule], now, now.stream(site), valid))
+
+
+class _Adjusted(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, adjustment: Adjustment) -> Tensor:
+        ctx.save_for_backward(x)
+        ctx.adjustment = adjustment
+        return x.view_as(x)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor, None]:
+        with torch.autocast(grads[0].device.type, enabled=False):
+            return ctx.adjustment(ctx.saved_tensors[0], grads[0]), None
+
+
+def _skew_of_share(share: float) -> float:
+    """Roughly the mean, in standard deviations, of a Gaussian that is positive this often."""
+    return 0.8139535143 * 0.5 * math.log((2 * share + 1e-10) / (2 - 2 * share + 1e-10))
+
+
+def _widen(x: Tensor) -> Tensor:
+    return x.to(torch.promote_types(x.dtype, torch.float32))
+
+
+def _norm(x: Tensor) -> Tensor:
+    return torch.linalg.vector_norm(x.float() if x.dtype == torch.float16 else x)
+
+
+def _centre(x: Tensor, valid: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
+    """Return (frames, channels) less their mean and zero in padding, that mean, and the count of valid frames."""
+    frames = _widen(x).reshape(-1, x.shape[-1])
+    weights = frames.new_ones(len(frames)) if valid is None else valid.expand(*x.shape[:-1], 1).flatten().to(frames)
+    count = weights.sum().clamp(min=1)
+    mean = weights @ frames / count
+    return (frames - mean).mul_(weights[:, None]), mean, count
