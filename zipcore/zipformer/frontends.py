@@ -97,7 +97,7 @@ class WaveformFrontend(nn.Module):
         penalty = power.sum(dim=(1, 2)) / lengths.clamp(min=1)
         return Encoded(self.projection(self.layer_norm(features)), lengths, penalty)
 
-    def convolve(self, x: Tensor, lengths: Tensor) -> Tensor:
+    def convolve(self, x: Tensor, lengths: Tensor, fast: bool = False) -> Tensor:
         """(B, samples, 1) -> (B, T, channels)"""
         for index, conv in enumerate(self.convs):
             x = conv(x.transpose(1, 2)).transpose(1, 2)

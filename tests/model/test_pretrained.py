@@ -1,0 +1,96 @@
+import argparse
+import collections
+from dataclasses import asdict
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+from tests.model.helpers import small_encoder
+from zipcore.checkpoint import save_checkpoint
+from zipcore.errors import UserError
+from zipcore.pretrained import load_speech_encoder, load_weights, read_encoder
+
+
+class Touches:
+    """Unpickling this in the usual way creates a file."""
+
+    def __init__(self, path):
+        self.path = path
+
+    def __reduce__(self):
+        return open, (str(self.path), "w")
+
+
+def test_a_k2ssl_file_with_flags_and_objects(reference_state, tmp_path):
+    objects = {
+        "exp_dir": Path("exp"),
+        "args": argparse.Namespace(lr=0.1),
+        "best_loss": np.float64(1.5),
+        "counts": np.arange(3),
+        "totals": collections.defaultdict(float, frames=1.0),
+        "env_info": {"torch-version": torch.__version__},
+        "extra": Touches(tmp_path / "ran"),
+    }
+    flags = {"num_heads": "2,2,4,3,2", "encoder_unmasked_dim": "12,12,16,16,12", "do_normalize": True}
+    torch.save({"model": reference_state, **flags, **objects}, tmp_path / "epoch-1.pt")
+    saved = read_encoder(tmp_path / "epoch-1.pt")
+
+    assert not (tmp_path / "ran").exists()
+    assert saved.checkpoint is None
+    assert set(saved.head_state) == {"final_proj.weight", "final_proj.bias"}
+    expected = {
+        "frontend": "waveform",
+        "downsampling_factor": (1, 2, 4, 8, 2),
+        "num_encoder_layers": (1, 2, 1, 1, 1),
+        "encoder_dim": (16, 24, 32, 28, 12),
+        "encoder_unmasked_dim": (12, 12, 16, 16, 12),
+        "feedforward_dim": (24, 32, 48, 36, 20),
+        "cnn_module_kernel": (7, 5, 3, 3, 5),
+        "query_head_dim": 8,
+        "value_head_dim": 6,
+        "do_normalize": True,
+    }
+    assert expected.items() <= asdict(saved.config).items()
+
+
+def test_a_fine_tuned_k2ssl_file(reference_state, reference_encoder, tmp_path):
+    state = {f"encoder.{key}": tensor for key, tensor in reference_state.items()}
+    torch.save({"model": state | {"ctc_output.1.bias": torch.zeros(5)}}, tmp_path / "tuned.pt")
+    saved = read_encoder(tmp_path / "tuned.pt")
+    torch.testing.assert_close(saved.state, dict(reference_encoder.state_dict()))
+    assert "ctc_output.1.bias" in saved.head_state
+
+
+def test_our_own_checkpoint(tmp_path):
+    encoder = small_encoder()
+    model = torch.nn.ModuleDict({"encoder": encoder, "final_proj": torch.nn.Linear(24, 5)})
+    save_checkpoint(tmp_path / "ours.pt", {"model": model.state_dict(), "encoder": asdict(encoder.config), "update": 3})
+    assert read_encoder(tmp_path / "ours.pt").checkpoint["update"] == 3
+    loaded = load_speech_encoder(tmp_path / "ours.pt")
+    assert not loaded.training
+    torch.testing.assert_close(loaded.state_dict(), encoder.state_dict())
+
+
+def test_load_weights_names_what_is_new():
+    source, target = small_encoder(), small_encoder(output_downsampling_factor=2)
+    state = {name: tensor + 1 for name, tensor in source.state_dict().items()} | {"mask_emb": torch.zeros(3)}
+    loaded, new = load_weights(target, state)
+    assert new == ["mask_emb", "downsample_output.bias"]
+    assert all(torch.equal(target.state_dict()[name], state[name]) for name in loaded)
+
+
+@pytest.mark.parametrize(
+    "content", [[1, 2], torch.zeros(3), {"model": 3}, {"model": {"weight": torch.zeros(2)}}, {"format_version": 1}]
+)
+def test_other_files_are_refused(content, tmp_path):
+    torch.save(content, tmp_path / "other.pt")
+    with pytest.raises(UserError, match=r"other\.pt"):
+        read_encoder(tmp_path / "other.pt")
+
+
+def test_a_missing_tensor_is_named(reference_state, tmp_path):
+    torch.save({key: value for key, value in reference_state.items() if key != "mask_emb"}, tmp_path / "part.pt")
+    with pytest.raises(UserError, match="mask_emb"):
+        read_encoder(tmp_path / "part.pt")

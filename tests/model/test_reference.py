@@ -1,0 +1,128 @@
+"""The encoder and its regularisers against icefall's outputs."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+from torch.nn import functional
+
+from zipcore.zipformer.config import PRESETS
+from zipcore.zipformer.frontends import WaveformFrontend
+from zipcore.zipformer.k2ssl import rename
+from zipcore.zipformer.layer import encode_positions
+from zipcore.zipformer.model import SpeechEncoder
+from zipcore.zipformer.regularisers import Balancer, Limit, Regularisation, ScorePenalty, Whiten
+
+NOW = Regularisation(clock=0, seed=0)
+NUM_FRAMES = 37
+
+
+def assert_matches(ours, theirs):
+    torch.testing.assert_close(ours, theirs, atol=1e-4, rtol=1e-4, check_dtype=False)
+
+
+def lengths_of(batch):
+    return torch.full((len(batch),), batch.shape[1])
+
+
+def logits_of(frames, state):
+    return functional.linear(frames, state["final_proj.weight"], state["final_proj.bias"]) / 0.1
+
+
+def test_every_module_of_the_plain_path(reference_encoder, ssl_vectors):
+    encoder, seen = reference_encoder, {}
+    encoder.fast_path = False
+    layer = dict(encoder.stacks[0].layers[0].named_children())
+    watched = {f"layer0/{name}": module for name, module in layer.items() if f"layer0/{name}" in ssl_vectors}
+    watched |= {f"stack{index}": stack for index, stack in enumerate(encoder.stacks)}
+    watched |= {"layer0/attn_weights": layer["self_attn_weights"], "stack2_downsampled": encoder.stacks[2].downsample}
+    for name, module in watched.items():
+        module.register_forward_hook(lambda _, __, output, name=name: seen.update({name: output}))
+    encoder(ssl_vectors["wav"], lengths_of(ssl_vectors["wav"]))
+
+    assert set(seen) == {key for key in ssl_vectors if key.startswith(("layer0/", "stack"))}
+    for name, output in seen.items():
+        theirs = ssl_vectors[name]
+        ours = output[0] if isinstance(output, tuple) else output
+        assert_matches(ours[tuple(map(slice, theirs.shape))], theirs)  # Ours runs on to a multiple of 8 frames.
+    assert_matches(encode_positions(NUM_FRAMES, 12, torch.device("cpu")), ssl_vectors["pos_emb"])
+
+
+@pytest.mark.parametrize("fast", [False, True])
+def test_outputs_and_losses(reference_encoder, reference_state, ssl_vectors, fast):
+    encoder, wav = reference_encoder, ssl_vectors["wav"]
+    encoder.fast_path = fast
+    assert_matches(encoder.frontend.convolve(wav[:, :, None], lengths_of(wav), fast), ssl_vectors["conv_out"])
+    assert_matches(encoder(wav, lengths_of(wav), layer=0).frames, ssl_vectors["encoder_in"])
+    for stack, last_layer in enumerate((1, 3, 4, 5, 6)):
+        assert_matches(encoder(wav, lengths_of(wav), layer=last_layer).frames, ssl_vectors[f"stack{stack}"])
+    frames = encoder(wav, lengths_of(wav)).frames
+    assert_matches(frames, ssl_vectors["out"])
+    assert_matches(logits_of(frames, reference_state), ssl_vectors["logits"])
+
+    mask = ssl_vectors["loss/mask"].bool()
+    masked = encoder(wav, lengths_of(wav), frame_mask=mask)
+    logits = logits_of(masked.frames, reference_state)
+    losses = functional.cross_entropy(logits.mT, ssl_vectors["loss/labels"].long(), reduction="none")
+    penalty = 10 * mask.sum() * masked.feature_penalty.mean()
+    assert_matches(losses[mask].sum(), ssl_vectors["loss/ce_masked"])
+    assert_matches(losses[~mask].sum(), ssl_vectors["loss/ce_unmasked"])
+    assert_matches(penalty, ssl_vectors["loss/feature_penalty"])
+    assert_matches(penalty + losses[mask].sum(), ssl_vectors["loss/total"])
+
+
+@pytest.mark.parametrize("fast", [False, True])
+def test_a_short_utterance_in_a_padded_batch(reference_encoder, ssl_vectors, fast):
+    reference_encoder.fast_path = fast
+    short = int(ssl_vectors["short/length"])
+    frames, _ = reference_encoder.run_stacks(ssl_vectors["encoder_in"], torch.tensor([NUM_FRAMES, short]))
+    assert_matches(frames[1, :short], ssl_vectors["short/out"])
+
+
+@pytest.mark.parametrize("fast", [False, True])
+def test_layer_norm_convolutions(vectors, fast):
+    arrays = vectors("zipformer_variants")
+    config = replace(
+        PRESETS["tiny"], frontend="waveform", extractor_dim=10, extractor_mode="layer_norm", conv_bias=True
+    )
+    frontend = WaveformFrontend(config)
+    state = {
+        rename(key.replace("ln/sd/", "feature_extractor.")).removeprefix("frontend."): tensor
+        for key, tensor in arrays.items()
+        if key.startswith("ln/sd/")
+    }
+    assert not frontend.load_state_dict(state, strict=False).unexpected_keys
+    wav = arrays["ln/wav"]
+    assert_matches(frontend.convolve(wav[:, :, None], lengths_of(wav), fast), arrays["ln/out"])
+
+
+@pytest.mark.parametrize(
+    ("case", "rule"),
+    [
+        ("balancer_a", Balancer(0.3, 0.7, 0.2, 4.0)),
+        ("balancer_b", Balancer(0.1, 1.0, 0.5, 10.0)),
+        ("whiten_a", Whiten(4.0, 0.01)),
+        ("whiten_b", Whiten(3.0, 0.025, groups=2)),
+        ("whiten_c", Whiten(4.0, 0.01)),
+        ("limit", Limit(0.2, 1.0)),
+        ("penalty", ScorePenalty()),
+    ],
+)
+def test_gradient_rules(vectors, case, rule):
+    arrays = vectors("regularisers")
+    x, grad, expected = (arrays[f"{case}/{name}"] for name in ("x", "grad_out", "grad_in"))
+    if case == "balancer_b":
+        x, grad, expected = x.mT, grad.mT, expected.mT
+    torch.testing.assert_close(rule.adjust(x, grad.clone(), None, NOW) - grad, expected - grad, atol=1e-6, rtol=1e-4)
+    if isinstance(rule, Whiten):
+        assert_matches(rule.metric(x), arrays[f"{case}/metric"])
+
+
+@pytest.mark.parametrize(("name", "documented", "dead"), [("base", 94_561_917, 7_041), ("large", 305_938_464, 13_825)])
+def test_parameter_count(name, documented, dead):
+    """We drop each layer's own bypass_scale, which nothing reads, and the bias of a downsampling by 1."""
+    config = replace(PRESETS[name], frontend="waveform")
+    with torch.device("meta"):
+        encoder = SpeechEncoder(config)
+    final_proj = (config.output_dim + 1) * 504
+    assert sum(parameter.numel() for parameter in encoder.parameters()) + final_proj == documented - dead
