@@ -1,6 +1,7 @@
 """Score a fine-tuned model on transcribed cuts."""
 
 import json
+import tempfile
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -11,7 +12,7 @@ from finetune.search.settings import SearchSettings
 from finetune.source import ModelSource
 from zipcore.cli import Command, progress, warn
 from zipcore.errors import AudioError, UserError
-from zipcore.files import atomic_write
+from zipcore.files import atomic_write, write_json
 from zipcore.rates import SAMPLE_RATE
 from zipcore.settings import option
 
@@ -22,6 +23,7 @@ if TYPE_CHECKING:
 
 FORMAT_VERSION = 1
 _ERRORS_SHOWN = 5
+_WORST_KEPT = 20
 
 
 @dataclass(frozen=True)
@@ -31,7 +33,7 @@ class DecodeSettings:
     source: ModelSource = field(default_factory=ModelSource)
     manifest_dir: Path = option(Path("data/manifests"), "its dev cuts are decoded")
     cuts: Path | None = option(None, "decode this cuts file instead")
-    out: Path | None = option(None, "folder for the results (default: decode/ beside the checkpoint)")
+    out: Path | None = option(None, "folder for the results (default: the checkpoint's)")
     max_duration: float = option(60.0, "padded seconds in a batch; it changes memory, never the text", above=0)
     search: SearchSettings = field(default_factory=SearchSettings)
 
@@ -52,8 +54,9 @@ def run(settings: DecodeSettings) -> dict[str, Any]:
             f"No cut in {corpus.cuts_path} has a transcript to score against.",
             "Give --cuts with transcribed cuts, or use `python -m finetune.transcribe` for the text alone.",
         )
-    stem = (settings.out or saved.path.parent / "decode") / _results_name(settings, saved.path, corpus, recognizer.head)
-    stem.parent.mkdir(parents=True, exist_ok=True)  # A folder that cannot be written should fail before the work.
+    folder, split = settings.out or saved.path.parent, _split_name(corpus.cuts_path)
+    stem = folder / "decode" / _results_name(settings, saved.path, split, recognizer.head)
+    _check_writable(stem.parent)
 
     started, unreadable = time.perf_counter(), []
     transcripts = recognizer.recognize_all(_recordings(corpus, rows, unreadable))
@@ -83,6 +86,8 @@ def run(settings: DecodeSettings) -> dict[str, Any]:
         "errors_file": f"{stem}.errors.txt",
     }
     _write_results(result, records, commonest)
+    worst = sorted((each for each in records if each["errors"]), key=lambda each: -each["errors"])[:_WORST_KEPT]
+    write_json(folder / f"decode-{split}.json", {"format_version": FORMAT_VERSION, **result, "worst": worst})
     return result
 
 
@@ -95,9 +100,21 @@ def _recordings(corpus: "Corpus", rows: list[int], unreadable: list[AudioError])
             yield []
 
 
-def _results_name(settings: DecodeSettings, checkpoint: Path, corpus: "Corpus", head: str) -> str:
-    parts = [checkpoint.stem, corpus.cuts_path.name.removesuffix(".gz").removesuffix(".jsonl").removeprefix("cuts_")]
-    parts += [head, settings.search.decoding_method]
+def _check_writable(folder: Path) -> None:
+    """Fail before the work, not after it."""
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=folder).close()
+    except OSError as error:
+        raise UserError(f"The results cannot be written to {folder} ({error.strerror}).", "Give --out DIR.") from error
+
+
+def _split_name(cuts_path: Path) -> str:
+    return cuts_path.name.removesuffix(".gz").removesuffix(".jsonl").removesuffix(".json").removeprefix("cuts_")
+
+
+def _results_name(settings: DecodeSettings, checkpoint: Path, split: str, head: str) -> str:
+    parts = [checkpoint.stem, split, head, settings.search.decoding_method]
     parts += ["lm"] if settings.search.lm else []
     parts += [f"avg{settings.source.avg}"] if settings.source.avg > 1 else []
     return "-".join(parts)
@@ -137,7 +154,7 @@ def _rate_lines(result: dict[str, Any]) -> Iterator[str]:
         if name != "mer" or details != result["wer_details"]:
             low, high = details["interval"]
             yield (
-                f"{name.upper()} {result[name]:.2f}% (95% interval {low:.2f} to {high:.2f}): "
+                f"{name.upper()} {result[name]:.1f}% (95% interval {low:.1f} to {high:.1f}): "
                 f"{details['substitutions']} substituted, {details['deletions']} deleted, "
                 f"{details['insertions']} inserted, of {details['reference_length']} {units}"
             )
@@ -145,8 +162,8 @@ def _rate_lines(result: dict[str, Any]) -> Iterator[str]:
 
 def describe(result: dict[str, Any]) -> str:
     left_out = f"; {result['untranscribed']} without transcripts left out" if result["untranscribed"] else ""
-    lines = [f"{result['utterances']} utterances, {result['head']} head, {result['decoding_method']}{left_out}"]
-    lines += _rate_lines(result)
+    lines = list(_rate_lines(result))
+    lines.append(f"{result['utterances']} utterances, {result['head']} head, {result['decoding_method']}{left_out}")
     if commonest := result["commonest_errors"]:
         lines.append("Commonest errors: " + ", ".join(f"{error} x{count}" for error, count in commonest.items()))
     return "\n".join([*lines, f"Aligned errors: {result['errors_file']}"])

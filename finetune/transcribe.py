@@ -36,7 +36,9 @@ def run(settings: TranscribeSettings) -> dict[str, Any]:
 
     recognizer = Recognizer(load_model(settings.source.checkpoint, settings.source.avg), settings.search)
     if recognizer.head == "attention" and settings.format != "text":
-        raise UserError("The attention head gives no word times.", "Give --format text, or use a CTC or transducer head.")
+        raise UserError(
+            "The attention head gives no word times.", "Give --format text, or use a CTC or transducer head."
+        )
     files, failures = [], []
     for audio, target in progress(targets.items(), "Transcribing", len(targets)):
         try:

@@ -12,7 +12,8 @@ def rescore(head: AttentionHead, frames: Tensor, hypotheses: list[Hypothesis], s
     """The best of one utterance's hypotheses by their own score plus `scale` times the decoder's. `frames`: (T, D)."""
     rows = [torch.tensor(hypothesis.tokens, dtype=torch.long, device=frames.device) for hypothesis in hypotheses]
     token_lengths = torch.tensor([len(row) for row in rows], device=frames.device)
-    losses = head.cross_entropy(frames[None], None, pad_sequence(rows, batch_first=True), token_lengths).tolist()
+    tokens = pad_sequence(rows, batch_first=True)
+    losses = head.cross_entropy(frames[None], _length(frames), tokens, token_lengths).tolist()
     rescored = [each._replace(score=each.score - scale * loss) for each, loss in zip(hypotheses, losses, strict=True)]
     return max(rescored, key=lambda hypothesis: hypothesis.score)
 
@@ -22,8 +23,12 @@ def greedy_search(head: AttentionHead, frames: Tensor) -> Hypothesis:
     tokens: list[int] = []
     for _ in range(2 * len(frames)):
         history = torch.tensor([tokens], dtype=torch.long, device=frames.device)
-        best = int(head(frames[None], None, history)[0, -1].argmax())
+        best = int(head(frames[None], _length(frames), history, _length(history[0]))[0, -1].argmax())
         if best == BOUNDARY_ID:
             break
         tokens.append(best)
     return Hypothesis(tuple(tokens))
+
+
+def _length(row: Tensor) -> Tensor:
+    return torch.tensor([len(row)], device=row.device)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from finetune.heads.transducer import TransducerHead
+from finetune.heads.transducer import NO_TOKEN, TransducerHead
 from finetune.search.hypothesis import Hypothesis, log_add
 from finetune.tokens import BLANK_ID
 
@@ -67,7 +67,7 @@ class TransducerSearch:
 
     def _contexts(self, histories: Iterable[tuple[int, ...]], device: torch.device) -> Tensor:
         size = self.head.context_size
-        first = (*[-1] * (size - 1), BLANK_ID)
+        first = (*[NO_TOKEN] * (size - 1), BLANK_ID)
         return torch.tensor([(first + history[-size:])[-size:] for history in histories], device=device)
 
     def _logits(self, projected: Tensor, predicted: Tensor) -> Tensor:

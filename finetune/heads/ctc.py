@@ -1,0 +1,25 @@
+"""The CTC head."""
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from finetune.heads.dropout import dropout
+from finetune.heads.pruned_loss import Targets
+from zipcore.zipformer.regularisers import Regularisation
+
+
+class CtcHead(nn.Module):
+    def __init__(self, encoder_dim: int, vocab_size: int) -> None:
+        super().__init__()
+        self.output = nn.Linear(encoder_dim, vocab_size)
+
+    def forward(self, frames: Tensor) -> Tensor:
+        """(..., D) -> fp32 log-probabilities (..., V)"""
+        return self.output(frames).log_softmax(-1, dtype=torch.float32)
+
+    def loss(self, frames: Tensor, targets: Targets, now: Regularisation | None) -> Tensor:
+        """(B,). An impossible pair gives infinity: zeroing it would hide the loss of that data."""
+        log_probs = self(dropout(frames, now, "ctc")).transpose(0, 1)
+        tokens = functional.pad(targets.tokens, (0, 1))  # A batch of empty transcripts still needs a column.
+        return functional.ctc_loss(log_probs, tokens, targets.frame_lengths, targets.token_lengths, reduction="none")

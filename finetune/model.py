@@ -1,0 +1,58 @@
+"""A recogniser: the speech encoder and any of the three heads."""
+
+import torch
+from torch import Tensor, nn
+
+from finetune.heads.attention import LABEL_SMOOTHING, AttentionHead
+from finetune.heads.ctc import CtcHead
+from finetune.heads.pruned_loss import Targets
+from finetune.heads.transducer import TransducerHead
+from finetune.heads_config import HeadSettings
+from zipcore.zipformer.config import EncoderConfig
+from zipcore.zipformer.model import SpeechEncoder
+from zipcore.zipformer.regularisers import Regularisation
+
+
+class AsrModel(nn.Module):
+    """It has an attribute for each of `heads.names`, and no other head."""
+
+    def __init__(self, encoder_config: EncoderConfig, heads: HeadSettings, vocab_size: int) -> None:
+        super().__init__()
+        self.heads, dim = heads, encoder_config.output_dim
+        self.encoder = SpeechEncoder(encoder_config)
+        if heads.use_ctc:
+            self.ctc = CtcHead(dim, vocab_size)
+        if heads.use_transducer:
+            self.transducer = TransducerHead(dim, vocab_size, heads)
+        if heads.use_attention_decoder:
+            self.attention = AttentionHead(dim, vocab_size, *heads.attention_shape(dim))
+
+    def losses(
+        self,
+        frames: Tensor,
+        frame_lengths: Tensor,
+        tokens: Tensor,
+        token_lengths: Tensor,
+        *,
+        warmup: float,
+        regularisation: Regularisation | None,
+    ) -> dict[str, Tensor]:
+        """Sums over the batch, in fp32: each term of `heads.loss_weights()`, and their weighted total as "loss".
+
+        frames: the encoder's output (B, T, D). tokens: (B, U), padded with 0.
+        warmup: how far the transducer's warm-up has come, from 0 to 1.
+        regularisation: None turns off every drop and gradient rule.
+        """
+        tokens, token_lengths, frame_lengths = (x.to(frames.device) for x in (tokens, token_lengths, frame_lengths))
+        targets, terms = Targets(tokens, token_lengths, frame_lengths), {}
+        if self.heads.use_transducer:
+            terms["simple_loss"], terms["pruned_loss"] = self.transducer.losses(frames, targets, regularisation)
+        if self.heads.use_ctc:
+            terms["ctc_loss"] = self.ctc.loss(frames, targets, regularisation)
+        if self.heads.use_attention_decoder:
+            terms["attention_loss"] = self.attention.cross_entropy(
+                frames, frame_lengths, tokens, token_lengths, regularisation, LABEL_SMOOTHING
+            )
+        sums = {name: term.sum() for name, term in terms.items()}
+        weighted = [weight * sums[name] for name, weight in self.heads.loss_weights(min(warmup, 1.0)).items()]
+        return {"loss": torch.stack(weighted).sum(), **sums}

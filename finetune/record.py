@@ -1,0 +1,31 @@
+"""What a fine-tuned checkpoint holds under "task": all that decoding needs beside the weights, as plain data."""
+
+from collections.abc import Mapping
+from dataclasses import asdict
+from typing import Any
+
+from finetune.heads_config import HeadSettings
+from finetune.text import Normalisation
+from finetune.tokens import Tokenizer, tokenizer_from_dict
+
+
+def task_record(
+    heads: HeadSettings, tokenizer: Tokenizer, normalisation: Normalisation, typical_duration_s: float | None = None
+) -> dict[str, Any]:
+    """`typical_duration_s` is the length of the longer training examples. Long audio is cut to it for decoding."""
+    # The back end belongs to the machine, not the model: a run may resume without k2.
+    head_values = {name: value for name, value in asdict(heads).items() if name != "transducer_backend"}
+    return {
+        "heads": head_values,
+        "tokenizer": tokenizer.to_dict(),
+        "normalisation": normalisation.to_dict(),
+        "typical_duration_s": typical_duration_s and float(typical_duration_s),
+    }
+
+
+def read_record(record: Mapping[str, Any]) -> tuple[HeadSettings, Tokenizer, Normalisation]:
+    return (
+        HeadSettings(**record["heads"]),
+        tokenizer_from_dict(record["tokenizer"]),
+        Normalisation.from_dict(record["normalisation"]),
+    )

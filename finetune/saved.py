@@ -1,0 +1,80 @@
+"""Read a fine-tuned checkpoint, alone or averaged with those before it."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor
+
+from finetune.model import AsrModel
+from finetune.record import read_record
+from finetune.text import Normalisation
+from finetune.tokens import Tokenizer
+from zipcore.checkpoint import find_checkpoint, load_checkpoint
+from zipcore.errors import UserError
+from zipcore.messages import say
+from zipcore.zipformer.config import EncoderConfig
+
+_PERIODIC_NAME = re.compile(r"update-(\d+)\.pt")
+
+
+@dataclass(frozen=True)
+class SavedModel:
+    path: Path
+    model: AsrModel  # On the CPU, in eval mode.
+    tokenizer: Tokenizer
+    normalisation: Normalisation
+
+
+def load_model(name: Path, avg: int = 1) -> SavedModel:
+    path = find_checkpoint(name)
+    checkpoint = load_checkpoint(path)
+    if checkpoint.get("stage") != "finetune":
+        raise UserError(
+            f"{path} is not fine-tuned, so it has no head to recognise speech with.",
+            f"Run `python -m finetune.train --init {name}`, and give the finetune.pt that it writes.",
+        )
+    weights = checkpoint["model"] if avg == 1 else _averaged(path, checkpoint, avg)
+    try:
+        heads, tokenizer, normalisation = read_record(checkpoint["task"])
+        model = AsrModel(EncoderConfig.from_dict(checkpoint["encoder"]), heads, tokenizer.vocab_size)
+        model.load_state_dict(weights)
+    except (KeyError, TypeError, RuntimeError) as error:
+        raise UserError(
+            f"{path} does not hold the model that it describes ({' '.join(str(error).split())[:200]}).",
+            "Use the file as fine-tuning wrote it, with the version of zipssl that wrote it.",
+        ) from error
+    if not all(tensor.isfinite().all() for tensor in weights.values()):
+        raise UserError(f"{path} holds weights that are NaN or infinite.", "Use an earlier checkpoint.")
+    return SavedModel(path, model.eval().requires_grad_(False), tokenizer, normalisation)
+
+
+def _averaged(path: Path, last: Mapping[str, Any], count: int) -> dict[str, Tensor]:
+    """The mean of its weights and those of its run's latest earlier checkpoints, read one at a time."""
+    folder = path.parent if _PERIODIC_NAME.fullmatch(path.name) else path.parent / "checkpoints"
+    named = {int(match[1]): file for file in folder.glob("*.pt") if (match := _PERIODIC_NAME.fullmatch(file.name))}
+    updates = sorted(update for update in named if update < last["update"])[1 - count :]
+    if len(updates) < count - 1:
+        raise UserError(
+            f"--avg {count} needs {count - 1} checkpoint(s) from before update {last['update']}, "
+            f"and {folder} has {len(updates)}.",
+            f"Give --avg {len(updates) + 1} or less, or save and keep more checkpoints when fine-tuning.",
+        )
+    sums = {key: tensor.double() for key, tensor in last["model"].items()}
+    for update in updates:
+        earlier = load_checkpoint(named[update])
+        if _identity(earlier) != _identity(last):
+            raise UserError(
+                f"{named[update]} is of another model than {path}, so they cannot be averaged.",
+                "Keep each run in a folder of its own, or leave out --avg.",
+            )
+        sums = {key: total + earlier["model"][key] for key, total in sums.items()}
+    say(f"Averaging the weights of updates {', '.join(map(str, [*updates, last['update']]))}")
+    return {key: (total / count).to(last["model"][key].dtype) for key, total in sums.items()}
+
+
+def _identity(checkpoint: Mapping[str, Any]) -> tuple[Any, ...]:
+    shapes = {key: tensor.shape for key, tensor in checkpoint["model"].items()}
+    return shapes, checkpoint.get("encoder"), checkpoint.get("task", {}).get("tokenizer")
