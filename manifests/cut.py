@@ -8,6 +8,12 @@ import msgspec
 from zipcore.audio import AudioInfo
 from zipcore.errors import UserError
 
+AUDIO_SUFFIXES = (
+    *(".flac", ".wav", ".wave", ".w64", ".rf64", ".sph", ".nist", ".aiff", ".aif", ".aifc", ".au", ".caf", ".wv"),
+    *(".ape", ".opus", ".ogg", ".oga", ".m4a", ".m4b", ".aac", ".mp3", ".mp2", ".wma", ".ac3", ".amr", ".spx"),
+    *(".webm", ".mka", ".mp4", ".mkv", ".mov", ".avi", ".flv", ".wmv", ".3gp"),
+)
+
 
 class Cut(msgspec.Struct, array_like=True, gc=False):
     """A stretch of one audio file. Readers fill in what their format says; measuring fills in the rest."""
@@ -40,6 +46,23 @@ def file_stem(path: str) -> str:
     """The name without its extension, of a path written on any system."""
     name = path.replace("\\", "/").rpartition("/")[2]
     return name.rpartition(".")[0] or name
+
+
+def has_audio_suffix(path: str) -> bool:
+    return path[-6:].lower().endswith(AUDIO_SUFFIXES)
+
+
+def folder_of(path: str) -> str:
+    return path.replace("\\", "/").rpartition("/")[0]
+
+
+def unnamed_cut(audio: str, start_s: float = 0.0, duration_s: float | None = None, channel: int | None = None) -> Cut:
+    """A cut that its source gives no id. It is named after its file, and after its place in the file if it has one."""
+    name = file_stem(audio) if has_audio_suffix(audio) else audio.replace("\\", "/").rpartition("/")[2]
+    name += "" if channel is None else f"-ch{channel}"
+    if start_s:
+        name += f"-{round(start_s * 1000):08d}"
+    return Cut(name, audio, start_s, duration_s, channel, id_is_given=False)
 
 
 def where(path: object, line: int) -> str:

@@ -9,7 +9,7 @@ from typing import IO
 import msgspec
 import numpy as np
 
-from manifests.cut import Cut, hash_text
+from manifests.cut import Cut, folder_of, hash_text
 from manifests.json_files import entries
 from manifests.lhotse_format import parse_entry, to_cut
 from manifests.sorting import DiskTable
@@ -22,7 +22,14 @@ from zipcore.files import write_json
 FORMAT_VERSION = 1
 HEADER_FILE = "index.json"
 RECORDS_FILE = "records.bin"
-COLUMNS = {"num_samples": "<i8", "id_hashes": "<u8", "speakers": "<u8", "has_text": "?", "offsets": "<u8", "sizes": "<u4"}
+COLUMNS = {
+    "num_samples": "<i8",
+    "id_hashes": "<u8",
+    "speakers": "<u8",
+    "has_text": "?",
+    "offsets": "<u8",
+    "sizes": "<u4",
+}
 _DECODER = msgspec.msgpack.Decoder(Cut)
 
 
@@ -35,10 +42,12 @@ def build_index(cuts_path: Path, folder: Path) -> None:
         for line, text in progress(entries(file), f"Indexing {cuts_path.name}", None):
             cut = to_cut(parse_entry(text, file, line), file, line)
             cut.info = cut.labels = None
-            if speaker != (speaker := cut.speaker or "folder:" + cut.audio.replace("\\", "/").rpartition("/")[0]):
+            if speaker != (speaker := cut.speaker or "folder:" + folder_of(cut.audio)):
                 speaker_hash = hash_text(speaker)
             size = records.write(encode(cut))
-            rows.append(to_samples(cut.duration_s or 0.0), hash_text(cut.id), speaker_hash, bool(cut.text), offset, size)
+            rows.append(
+                to_samples(cut.duration_s or 0.0), hash_text(cut.id), speaker_hash, bool(cut.text), offset, size
+            )
             offset += size
         _make_durable(records)
         if len(rows) == 0:
@@ -57,14 +66,13 @@ def _refuse_duplicate_ids(rows: DiskTable, records: IO[bytes], file: TextFile, f
     with DiskTable(folder, "id_hash", "offset", "size") as ids:
         for block in rows.blocks():
             ids.extend(block["id_hashes"], block["offsets"], block["sizes"])
-        for block, leaders in ids.sorted_groups():
-            for index in np.flatnonzero(block["offset"] != leaders["offset"]):
-                first, second = (read_record(records.fileno(), *row.item()[1:]) for row in (leaders[index], block[index]))
-                raise file.error(
-                    second.line,
-                    f"the cut id {second.id} is a duplicate of {first.id} on line {first.line}.",
-                    "Give each cut its own id. `python -m manifests.check` lists all faults and can write a clean copy.",
-                )
+        for pair in ids.sorted_repeats():
+            first, second = (read_record(records.fileno(), *side[0].item()[1:]) for side in pair)
+            raise file.error(
+                second.line,
+                f"the cut id {second.id} is a duplicate of {first.id} on line {first.line}.",
+                "Give each cut its own id. `python -m manifests.check` lists all faults and can write a clean copy.",
+            )
 
 
 def _write_columns(rows: DiskTable, folder: Path) -> str:

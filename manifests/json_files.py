@@ -31,7 +31,7 @@ def entries(file: TextFile) -> Iterator[tuple[int, str]]:
     if _YAML_LIST.match(head):
         return _yaml_entries(file)
     first_line = head.partition("\n")[0].rstrip()
-    is_spread_over_lines = first_line.startswith("[") or first_line == "{"
+    is_spread_over_lines = first_line.startswith("[") or (first_line.endswith(("{", ",")) and first_line[0] == "{")
     return _array_entries(file) if is_spread_over_lines else file.lines()
 
 
@@ -44,8 +44,8 @@ def decode(decoder: "msgspec.json.Decoder[T]", text: str, file: TextFile, line: 
         raise file.error(line, f"the entry is not valid ({error}).", _FIX) from None
     except msgspec.DecodeError as error:
         try:  # Python writes NaN into JSON, and only its own slower parser takes it back.
-            return msgspec.convert(json.loads(text, parse_constant=lambda _: None), decoder.type, strict=False)
-        except (ValueError, msgspec.ValidationError):
+            return decoder.decode(msgspec.json.encode(json.loads(text, parse_constant=lambda _: None)))
+        except (ValueError, msgspec.DecodeError):
             raise file.error(line, f"{error}.", _FIX) from None
 
 

@@ -169,7 +169,9 @@ def _check_is_plain(entry: Entry, file: TextFile, line: int) -> None:
         )
     if entry.recording is None or not entry.recording.sources:
         cause = f"cut {entry.id} names no recording, and stored features are not read."
-        raise file.error(line, cause, "Use cuts that have their recordings, or convert the file with manifests.prepare.")
+        raise file.error(
+            line, cause, "Use cuts that have their recordings, or convert the file with manifests.prepare."
+        )
 
 
 def _as_list(channel: int | list[int] | None) -> list[int]:

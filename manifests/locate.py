@@ -7,6 +7,9 @@ from functools import lru_cache
 from pathlib import Path
 from urllib.parse import unquote
 
+from manifests.cut import has_audio_suffix
+
+_USUAL_SUFFIXES = (".wav", ".flac", ".mp3", ".opus", ".ogg", ".sph", ".m4a")
 _USUAL_FOLDERS = ("clips", "wavs", "wav", "audio")
 _PARENTS_SEARCHED = 5
 
@@ -27,18 +30,22 @@ class AudioLocator:
         """The file's absolute path, or `written` unchanged if it is nowhere."""
         last = self._last
         if written != last[0]:
-            found = self._search(written)
+            found = next(filter(None, map(self._search, _spellings(written))), None)
             self._last = last = (written, os.path.normpath(found) if found else written)
         return last[1]
+
+    def finds_audio(self, name: str) -> bool:
+        """Whether `name` is an audio file without its extension, as in LJSpeech."""
+        return len(name) < 200 and name.count(" ") < 3 and has_audio_suffix(found := self.find(name)) and found != name
 
     def _search(self, written: str) -> str | None:
         if written.startswith("/") and os.path.isfile(written):
             return written
         path = unquote(written[7:]) if written.startswith("file://") else written
         path = os.path.expanduser(path.replace("\\", "/"))
-        if (move := self._move) and path.startswith(move[0]):
-            if os.path.isfile(found := move[1] + path[len(move[0]) :]):
-                return found
+        move = self._move
+        if move and path.startswith(move[0]) and os.path.isfile(found := move[1] + path[len(move[0]) :]):
+            return found
         for old, new in self._moves(path):
             if os.path.isfile(found := new + path[len(old) :]):
                 self._move = (old, new)
@@ -58,6 +65,12 @@ class AudioLocator:
         for end in (index + 1 for index, character in enumerate(path) if character == "/"):
             for base in self._bases if "/" in path[end:] else self._near:
                 yield path[:end], base + "/"
+
+
+def _spellings(written: str) -> Iterator[str]:
+    yield written
+    if not has_audio_suffix(written):
+        yield from (written + suffix for suffix in _USUAL_SUFFIXES)
 
 
 def _in_any_case(base: str, relative: str) -> str | None:

@@ -7,8 +7,24 @@ from pathlib import Path
 
 import numpy as np
 
-BLOCK_ROWS = 1 << 19
+BLOCK_ROWS = 1 << 18
 _PENDING_ROWS = 1 << 14
+
+
+def mix(*columns: np.ndarray | int) -> np.ndarray:
+    """A 64-bit hash of each row of integer columns, by SplitMix64's finaliser. A number stands for a whole column."""
+    mixed = np.zeros(1, np.uint64)
+    for column in columns:
+        mixed = (mixed ^ np.asarray(column).astype(np.uint64)) + np.uint64(0x9E3779B97F4A7C15)
+        for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB), (31, 1)):
+            mixed = (mixed ^ (mixed >> np.uint64(shift))) * np.uint64(factor)
+    return mixed
+
+
+def disk_array(folder: Path, size: int, dtype: type) -> np.ndarray:
+    """Zeros in a nameless temporary file, which the kernel may page out."""
+    with tempfile.TemporaryFile(dir=folder) as file:
+        return np.asarray(np.memmap(file, dtype, "w+", shape=(max(1, size),)))[:size]
 
 
 class DiskTable:
@@ -80,6 +96,17 @@ class DiskTable:
             leaders = rows[np.maximum.accumulate(np.where(starts, np.arange(len(rows)), 0))]
             yield block, leaders[len(carried) :]
             carried = leaders[-1:].copy()
+
+    def sorted_repeats(self) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        """Yield (earlier rows, later rows): the neighbours in sorted order that have the same first column."""
+        key = (self.dtype.names or ())[0]
+        carried = np.zeros(0, self.dtype)
+        for block in self.sorted_blocks():
+            rows = np.concatenate([carried, block], dtype=self.dtype)
+            repeats = np.flatnonzero(rows[key][1:] == rows[key][:-1])
+            if len(repeats):
+                yield rows[repeats], rows[repeats + 1]
+            carried = rows[-1:].copy()
 
     def _flush(self) -> None:
         if self._pending:

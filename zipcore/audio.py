@@ -111,21 +111,23 @@ def resample(samples: np.ndarray, from_hz: float, to_hz: float) -> np.ndarray:
     return samples if from_hz == to_hz else soxr.resample(samples, from_hz, to_hz)
 
 
-def needs_ffmpeg(path: Path | str) -> bool:
-    """Whether libsndfile, and so lhotse, cannot open the file."""
+def is_portable(path: Path | str) -> bool:
+    """Whether lhotse can read the file with no outside program: it wants sph2pipe for SPHERE, and we ffmpeg for AAC."""
     try:
-        _Sound(os.fsencode(path)).close()
+        with _Sound(os.fsencode(path)) as sound:
+            return sound.format != "NIST" and not str(path).endswith(".sph")
     except (soundfile.SoundFileError, TypeError):
-        return True
-    return False
+        return False
 
 
 def convert_to_flac(source: Path | str, target: Path) -> None:
     """Copy audio into a 16-bit FLAC file, keeping its rate and channels."""
-    with _open(source) as sound:
-        with soundfile.SoundFile(target, "w", sound.samplerate, sound.channels, "PCM_16", format="FLAC") as flac:
-            for block in _native_blocks(sound, None):
-                flac.write(np.rint(block * 32768).clip(-32768, 32767).astype(np.int16))
+    with (
+        _open(source) as sound,
+        soundfile.SoundFile(target, "w", sound.samplerate, sound.channels, "PCM_16", format="FLAC") as flac,
+    ):
+        for block in _native_blocks(sound, None):
+            flac.write(np.rint(block * 32768).clip(-32768, 32767).astype(np.int16))
 
 
 @contextmanager

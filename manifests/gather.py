@@ -1,0 +1,88 @@
+"""Read and measure every source into the spool, setting aside the cuts whose audio cannot be used."""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from itertools import groupby, islice
+from pathlib import Path
+from typing import IO
+
+from manifests.cut import Cut, where
+from manifests.measure import Measurer
+from manifests.readers.folders import read_source
+from manifests.readers.options import ReadOptions, Source
+from manifests.spool import Spool
+from zipcore.cli import progress
+from zipcore.errors import AudioError, UserError
+
+_BATCH_CUTS = 2048
+_LONG_TRANSCRIBED_S = 60
+_TOO_LONG = "transcribed, so kept whole, but long enough for training to drop it (give start and end times)"
+
+_Item = tuple[Source, Cut]
+
+
+class Gatherer:
+    def __init__(
+        self, spool: Spool, measurer: Measurer, options: ReadOptions, skipped: IO[str], num_workers: int
+    ) -> None:
+        self.counts: Counter[tuple[Path, Source]] = Counter()
+        self.num_skipped = 0
+        self._spool, self._measurer, self._options, self._skipped = spool, measurer, options, skipped
+        self._num_workers = num_workers
+        self._source_numbers: dict[tuple[Path, Path], int] = {}
+
+    def gather(self, path: Path, is_dev: bool, max_bad_fraction: float) -> None:
+        """Add all that `path` holds."""
+        num_read, num_bad, first_fault = 0, 0, None
+        items = iter(progress(read_source(path, self._options), f"Reading {path.name}"))
+        with ThreadPoolExecutor(self._num_workers) as pool:
+            while batch := list(islice(items, _BATCH_CUTS)):
+                measured = []
+                for (source, cut), outcome in zip(batch, self._measure(batch, pool), strict=True):
+                    if isinstance(outcome, AudioError):
+                        cause = (f"{where(source.path, cut.line)}: " if cut.line else "") + outcome.cause
+                        first_fault = first_fault or UserError(cause, outcome.remedy)
+                        num_bad += 1
+                        self._skipped.write(f"{cut.id}\t{cause}\n")
+                        self._options.notes.add("skipped for its audio (see skipped.txt)", cause.rstrip("."))
+                    else:
+                        number = self._number(path, source)
+                        self.counts[path, source] += len(outcome)
+                        measured += [(number, is_dev or source.is_dev, piece) for piece in outcome]
+                        if cut.text and (cut.duration_s or 0) > _LONG_TRANSCRIBED_S:
+                            self._options.notes.add(_TOO_LONG, cut.id)
+                self._spool.add(measured)
+                num_read += len(batch)
+                if num_bad == num_read >= _BATCH_CUTS and max_bad_fraction < 1:
+                    break  # Evidently the audio is elsewhere; a large corpus would take hours to say so.
+        if num_read == 0:
+            raise UserError(f"{path} holds no audio and no cuts.", "Give a folder of audio, a manifest or a table.")
+        if first_fault and (num_bad == num_read or num_bad > max_bad_fraction * num_read):
+            if num_bad < num_read:
+                advice = f"To go on without the {num_bad:,} unusable cuts of {num_read:,}, pass --max-bad-fraction 1."
+            else:
+                advice = f"None of the {num_read:,} cuts read is usable; if the audio has moved, pass --audio-root."
+            raise UserError(first_fault.cause, f"{first_fault.remedy} {advice}")
+        self.num_skipped += num_bad
+
+    def _number(self, argument: Path, source: Source) -> int:
+        key = (argument, source.path)
+        if key not in self._source_numbers:
+            self._source_numbers[key] = len(self._spool.source_paths)
+            self._spool.source_paths.append(source.path)
+        return self._source_numbers[key]
+
+    def _measure(self, batch: list[_Item], pool: ThreadPoolExecutor) -> Iterator[list[Cut] | AudioError]:
+        recordings = [list(cuts) for _, cuts in groupby((cut for _, cut in batch), lambda cut: cut.audio)]
+        for outcomes in pool.map(self._measure_all, recordings):
+            yield from outcomes
+
+    def _measure_all(self, cuts: Iterable[Cut]) -> list[list[Cut] | AudioError]:
+        outcomes: list[list[Cut] | AudioError] = []
+        for cut in cuts:
+            try:
+                outcomes.append(self._measurer.measure(cut))
+            except AudioError as error:
+                outcomes.append(error)
+        return outcomes

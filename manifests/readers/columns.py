@@ -1,0 +1,147 @@
+"""The usual names of a table's columns or a JSON object's keys, and the cut that a row of them describes."""
+
+import re
+from collections.abc import Mapping, Sequence
+from functools import lru_cache
+
+from manifests.cut import Cut, clean_text, command_refusal, unnamed_cut, where
+from manifests.text_files import TextFile
+from zipcore.errors import UserError
+
+# For each role its names, the preferred first, without case, spaces or punctuation.
+_NAMES = {
+    "path": "audiofilepath audiopath wavpath wavfilename audiofilename audiofile wavfile filepath path filename "
+    "wav audio file soundfile clip recording mp3 flac",
+    "text": "text transcript transcription sentence normalizedtext normalisedtext normalizedtranscription transcripts "
+    "rawtranscription rawtext wrd words txt tgttext utterance caption label",
+    "speaker": "speaker speakerid clientid spkid spk speakername talker reader",
+    "id": "id uttid utteranceid cutid segmentid key utt audioid fileid",
+    "start": "start starttime begin begintime offset onset from tmin",
+    "end": "end endtime stop stoptime to tmax",
+    "duration": "duration dur length",
+    "channel": "channel channelselector",
+}
+_TIME_ROLES = ("start", "end", "duration")
+_UNITS_S = {"": 1.0, **dict.fromkeys(["s", "sec", "secs", "second", "seconds", "hhmmss", "mmss"], 1.0)}
+_UNITS_S |= dict.fromkeys(["ms", "msec", "millis", "milliseconds"], 1e-3)
+_UNITS_S |= dict.fromkeys(["min", "minutes"], 60.0)
+_ROLES = {
+    name + joint + unit: (role, rank, scale)
+    for role, names in _NAMES.items()
+    for rank, name in enumerate(names.split())
+    for unit, scale in (_UNITS_S if role in _TIME_ROLES else {"": 1.0}).items()
+    for joint in (("", "in") if unit else ("",))
+}
+_EMPTY = frozenset(["", "-", "na", "n/a", "#n/a", "nan", "null", "none"])
+_NUMBER = re.compile(r"\+?((?:\d+:){0,2})(\d[\d.,]*|[.,]\d+)(e[-+]?\d{1,2})?([a-z]*)")
+_GROUPED = re.compile(r"[1-9]\d{0,2}[.,]\d{3}")
+_MAX_SECONDS = 1e9
+
+
+def parse_column_flags(words: Sequence[str]) -> dict[str, str]:
+    columns = {role.strip().lower(): name for role, _, name in (word.partition("=") for word in words)}
+    for role, name in columns.items():
+        if role not in _NAMES or not name:
+            raise UserError(f"--columns cannot hold {role!r}.", f"Give ROLE=NAME, with roles from {', '.join(_NAMES)}.")
+    return columns
+
+
+@lru_cache(1024)
+def simplified(name: str) -> str:
+    return re.sub(r"[\W_]+", "", name.casefold())
+
+
+def candidates(names: Sequence[str], given: Mapping[str, str]) -> dict[str, list[int]]:
+    """For each role, the places of the names that may have it, the likeliest first."""
+    named = {simplified(name): role for role, name in given.items()}
+    found = []
+    for place, name in enumerate(map(simplified, names)):
+        if name in named:
+            found.append((-1, place, named[name]))
+        elif name in _ROLES:
+            found.append((_ROLES[name][1], place, _ROLES[name][0]))
+    roles: dict[str, list[int]] = {}
+    for _, place, role in sorted(found):
+        roles.setdefault(role, []).append(place)
+    return roles
+
+
+class Times:
+    """Reads the times of one file, which may have a decimal comma or be clock times, as seconds."""
+
+    def __init__(self, file: TextFile) -> None:
+        self._file = file
+        self._decimal_marks: set[str] = set()
+        self._doubtful: dict[str, tuple[int, str]] = {}
+
+    def seconds(self, value: str, name: str, line: int) -> float | None:
+        text = re.sub(r"[\s'’]", "", value.lower())
+        if text in _EMPTY:
+            return None
+        match = _NUMBER.fullmatch(text)
+        try:
+            if match is None:
+                raise ValueError(text)
+            clock, digits, exponent, unit = match.groups("")
+            seconds = float(self._with_point(digits, value, line, bool(clock)) + exponent)
+            seconds += sum(int(part) * 60**power for power, part in enumerate(clock.split(":")[-2::-1], 1))
+            seconds *= _UNITS_S[unit] if unit or clock else _ROLES.get(simplified(name), ("", 0, 1.0))[2]
+            if seconds > _MAX_SECONDS:
+                raise ValueError(text)
+        except (ValueError, KeyError, OverflowError):
+            remedy = "Give 0 or more seconds, as 83.5, 83,5 or 1:23.5."
+            raise self._file.error(line, f"{name} is {value[:40]!r}, which is not a time.", remedy) from None
+        return round(seconds, 8)
+
+    def _with_point(self, digits: str, value: str, line: int, is_clock: bool) -> str:
+        """1,234 is a little over 1, unless the file's other numbers have decimal points: then nobody can tell."""
+        mark = max(".,", key=digits.rfind)
+        if mark not in digits:
+            return digits
+        other = ",."[mark == ","]
+        if _GROUPED.fullmatch(digits) and not is_clock:
+            self._doubtful.setdefault(mark, (line, value))
+        else:
+            self._decimal_marks.add(mark)
+        for doubtful, sure in (",.", ".,"):
+            if doubtful in self._doubtful and sure in self._decimal_marks:
+                line, value = self._doubtful[doubtful]
+                cause = f"{value!r} is ambiguous, as other times have {sure!r} for their decimal mark."
+                raise self._file.error(line, cause, "Use one decimal mark, and no thousands separator.")
+        return digits.replace(other, "").replace(mark, ".")
+
+
+class RowReader:
+    def __init__(self, file: TextFile, allow_commands: bool) -> None:
+        self._file, self._allow_commands = file, allow_commands
+        self._times = Times(file)
+
+    def cut(self, row: Mapping[str, str], names: Mapping[str, str], line: int) -> Cut:
+        """`row` holds each role's value, and `names` what the file calls it."""
+        file = self._file
+        audio = row.get("path", "").strip()
+        if not audio:
+            raise file.error(line, "no audio file is named.", "Give its path, or remove the entry.")
+        start_s, end_s, duration_s = (
+            self._times.seconds(row[role], names[role], line) if role in row else None for role in _TIME_ROLES
+        )
+        if end_s is not None:
+            duration_s = round(end_s - (start_s or 0.0), 8)
+            if duration_s <= 0:
+                cause = f"the end ({end_s:g} s) is not after the start ({start_s or 0:g} s)."
+                raise file.error(line, cause, "Correct the times, or remove the entry.")
+        cut = unnamed_cut(audio, start_s or 0.0, duration_s or None, self._channel(row.get("channel", "")))
+        if audio.endswith("|"):
+            if not self._allow_commands:
+                raise command_refusal(where(file.path, line), audio)
+            cut.id, cut.audio, cut.is_command = f"{file.path.stem}-{line}", audio[:-1].strip(), True
+        if name := row.get("id", "").strip():
+            cut.id, cut.id_is_given = name, True
+        cut.text, cut.speaker, cut.line = clean_text(row.get("text")), clean_text(row.get("speaker")), line
+        return cut
+
+    @staticmethod
+    def _channel(value: str) -> int | None:
+        """Only a number selects a channel: corpora scraped from video have a column of that name too."""
+        value = value.strip()
+        return int(value) if value.isdecimal() and len(value) <= 2 else None

@@ -1,0 +1,139 @@
+"""Tell from its content what a file is, and read it."""
+
+import re
+from collections.abc import Iterator
+from enum import StrEnum
+from pathlib import Path
+
+from manifests.cut import AUDIO_SUFFIXES, Cut, has_audio_suffix
+from manifests.json_files import holds_entries
+from manifests.readers.columns import candidates
+from manifests.readers.fairseq import is_fairseq_list, read_fairseq
+from manifests.readers.json_rows import read_json_rows
+from manifests.readers.kaldi import is_recording_list, read_kaldi
+from manifests.readers.lhotse_manifests import read_cuts, read_recordings
+from manifests.readers.options import ReadOptions
+from manifests.readers.table_rows import is_workbook
+from manifests.readers.tables import is_table, read_table
+from zipcore.errors import UserError
+
+_AUDIO_MAGIC = re.compile(rb"RIFF....WAVE|RF64|fLaC|OggS|NIST_1A|ID3[\2-\4]|FORM....AIF|....ftypM4A", re.DOTALL)
+_KEY = re.compile(r'"([^"\\]{1,40})"\s*:|^[ -]*(\w{1,40}):', re.MULTILINE)
+_AUDIO_VALUE = re.compile(f'({"|".join(map(re.escape, AUDIO_SUFFIXES))})"', re.IGNORECASE)
+_OTHER_FORMATS = {
+    b"\x80": ("a pickle, which could run code", "Export the corpus as JSON lines or CSV."),
+    b"\xd0\xcf\x11\xe0": ("an old or password-protected Office file", "Save it as xlsx or CSV."),
+    b"PAR1": ("a Parquet file", "Export its audio as files, with a CSV table."),
+    b"PK\3\4": ("an archive", "Unpack it, or if it is a spreadsheet save it as xlsx or CSV."),
+}
+_LINES_SAMPLED = 20
+
+
+class Format(StrEnum):
+    AUDIO = "audio files"
+    CUTS = "lhotse cuts"
+    RECORDINGS = "lhotse recordings"
+    SUPERVISIONS = "lhotse supervisions"
+    KALDI = "Kaldi data"
+    FAIRSEQ = "fairseq list"
+    JSON_ROWS = "NeMo-style JSON"
+    TABLE = "table"
+
+
+def recognise(path: Path, options: ReadOptions, was_named: bool) -> Format | None:
+    """A file that was only found in a folder needs better evidence than one that the user named."""
+    if _AUDIO_MAGIC.match(start := _start(path)):
+        return Format.AUDIO
+    if start.startswith(b"PK"):
+        return Format.TABLE if is_workbook(path) and is_table(path, options, not was_named) else None
+    head = options.file(path).head()
+    if "\0" in head or start.startswith(b"\x80"):
+        return Format.AUDIO if has_audio_suffix(path.name) else None
+    if holds_entries(head):
+        return _kind_of_entries(head, options, was_named)
+    lines = head.split("\n")
+    lines = [line for line in (lines[:-1] if len(lines) > _LINES_SAMPLED else lines) if line.strip()][:_LINES_SAMPLED]
+    if is_recording_list(path, lines):
+        return Format.KALDI
+    if is_fairseq_list(lines):
+        return Format.FAIRSEQ
+    if has_audio_suffix(path.name) and not _AUDIO_VALUE.search(head.replace("\n", '"')):
+        return Format.AUDIO
+    return Format.TABLE if is_table(path, options, not was_named) else None
+
+
+def read_manifest(path: Path, kind: Format, options: ReadOptions) -> Iterator[Cut]:
+    if kind is Format.RECORDINGS:
+        return read_recordings(path, _partner(path, kind, Format.SUPERVISIONS, options), options)
+    if kind is Format.SUPERVISIONS:
+        if (recordings := _partner(path, kind, Format.RECORDINGS, options)) is None:
+            cause = f"{path} holds lhotse supervisions, and their recordings are not beside it."
+            raise UserError(cause, "Name the two files alike, as supervisions_X and recordings_X.")
+        return read_recordings(recordings, path, options)
+    readers = {
+        Format.CUTS: read_cuts,
+        Format.KALDI: read_kaldi,
+        Format.FAIRSEQ: read_fairseq,
+        Format.JSON_ROWS: read_json_rows,
+        Format.TABLE: read_table,
+    }
+    return readers[kind](path, options)
+
+
+def found_format(path: Path, options: ReadOptions) -> Format | None:
+    """The format of a file that may be anything, such as a licence in an old encoding."""
+    try:
+        return recognise(path, options, was_named=False)
+    except (UserError, OSError) as error:
+        if re.search(r"\.(csv|tsv|xlsx|jsonl?|scp)(\.gz)?$", path.name, re.IGNORECASE):
+            raise error
+        return None
+
+
+def unrecognised(path: Path, options: ReadOptions) -> UserError:
+    start = _start(path)
+    for magic, (what, remedy) in _OTHER_FORMATS.items():
+        if start.startswith(magic) and not is_workbook(path):
+            return UserError(f"{path} is {what}.", remedy)
+    head = "" if is_workbook(path) else options.file(path).head()
+    if head[257:262] == "ustar" or "ustar\0" in head[:300] or "ustar  \0" in head[:300]:
+        return UserError(f"{path} is an archive.", "Unpack it, and give the folder.")
+    if not head.strip() and not is_workbook(path):
+        return UserError(f"{path} is empty.", "Give a folder of audio, a manifest or a table.")
+    return UserError(
+        f"{path} is in no known corpus format: nothing in it names audio files.",
+        "Give a folder of audio, a lhotse, Kaldi, fairseq or NeMo manifest, or a table with a `path` column.",
+    )
+
+
+def _start(path: Path) -> bytes:
+    with path.open("rb") as file:
+        return file.read(16)
+
+
+def _kind_of_entries(head: str, options: ReadOptions, was_named: bool) -> Format | None:
+    keys = {quoted or bare for quoted, bare in _KEY.findall(head)}
+    if "format_version" in keys:  # One of our own reports.
+        return None
+    if keys & {"tracks", "supervisions"} or {"recording", "sources"} <= keys:
+        return Format.CUTS
+    if {"sources", "sampling_rate"} <= keys:
+        return Format.RECORDINGS
+    if "path" in candidates(list(keys), options.columns):
+        return Format.JSON_ROWS if was_named or _AUDIO_VALUE.search(head) else None
+    if {"recording_id", "start"} <= keys and "storage_type" not in keys:
+        return Format.SUPERVISIONS
+    return Format.CUTS if was_named else None  # Its reader names what is missing.
+
+
+def _partner(path: Path, kind: Format, wanted: Format, options: ReadOptions) -> Path | None:
+    """The other half of a pair of manifests: by its name, or as the only one in the folder."""
+    own, other = (each.split()[1].removesuffix("s") for each in (kind, wanted))
+    siblings = [each for each in sorted(path.parent.iterdir()) if each.is_file() and not has_audio_suffix(each.name)]
+    if own in (name := path.name.lower().partition(".json")[0]):
+        for sibling in siblings:
+            if sibling.name.lower().partition(".json")[0] == name.replace(own, other):
+                return sibling
+    kinds = {sibling: found_format(sibling, options) for sibling in siblings[:100] if sibling != path}
+    found = [sibling for sibling in kinds if kinds[sibling] is wanted]
+    return found[0] if len(found) == 1 and kind not in kinds.values() else None

@@ -1,0 +1,103 @@
+"""The rows of a delimited text file or an xlsx workbook, as lists of text."""
+
+import csv
+import datetime
+import warnings
+import zipfile
+from collections import deque
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+from manifests.text_files import MAX_LINE_CHARS, TextFile
+from zipcore.errors import UserError
+
+DELIMITERS = "\t;|,"  # Of two that read a table equally well, the earlier is less likely to be part of its text.
+MAX_WORKBOOK_BYTES = 1 << 32  # Unpacked. A full sheet of a million rows takes about a tenth of this.
+_MAX_LINES_IN_CELL = 200
+
+Row = tuple[int, list[str]]
+
+
+def delimited_rows(lines: Iterable[tuple[int, str]], delimiter: str) -> Iterator[Row]:
+    """Yield (line number, cells). Quotes follow CSV's rules where they can, and are otherwise part of the text.
+
+    Common Voice and LJSpeech do not escape quotes, and one left open would make a CSV parser swallow the next rows.
+    """
+    csv.field_size_limit(MAX_LINE_CHARS)
+    remaining = iter(lines)
+    ahead: deque[tuple[int, str]] = deque()
+    width = 0
+    while entry := (ahead.popleft() if ahead else next(remaining, None)):
+        number, line = entry
+        cells = line.split(delimiter)
+        if '"' in line:
+            text = line
+            for joined in range(_MAX_LINES_IN_CELL):
+                try:
+                    cells = next(csv.reader([text], delimiter=delimiter, strict=True, skipinitialspace=True))
+                except csv.Error as error:
+                    if "end of data" not in str(error) or len(text) > MAX_LINE_CHARS:
+                        break
+                else:
+                    for _ in range(joined):
+                        ahead.popleft()
+                    break
+                if joined == len(ahead):
+                    if (following := next(remaining, None)) is None:
+                        break
+                    ahead.append(following)
+                if delimiter in "\t|" and min(len(cells), ahead[joined][1].count(delimiter) + 1) >= max(width, 2):
+                    break  # Both lines are whole rows.
+                text += "\n" + ahead[joined][1]
+        if any(map(str.strip, cells)):
+            width = len(cells)
+            yield number, cells
+
+
+def is_workbook(path: Path) -> bool:
+    try:
+        with zipfile.ZipFile(path) as archive:
+            return "xl/workbook.xml" in archive.namelist()
+    except (zipfile.BadZipFile, OSError):
+        return False
+
+
+def workbook_sheets(file: TextFile) -> Iterator[tuple[str, Iterator[Row]]]:
+    """Yield (name, rows) for each visible sheet. Formulas give their saved values."""
+    import openpyxl
+
+    with zipfile.ZipFile(file.path) as archive:
+        if sum(member.file_size for member in archive.infolist()) > MAX_WORKBOOK_BYTES:
+            raise file.error(0, f"the workbook unpacks to over {MAX_WORKBOOK_BYTES >> 30} GiB.", "Save it as CSV.")
+    with file.path.open("rb") as stream:  # Given a name, openpyxl would go by its extension.
+        try:
+            with warnings.catch_warnings(action="ignore"):  # About styles.
+                workbook = openpyxl.load_workbook(stream, read_only=True, data_only=True)
+        except Exception as error:
+            raise _damaged(file, error) from error
+        for sheet in workbook.worksheets:
+            if sheet.sheet_state == "visible":
+                sheet.reset_dimensions()  # Some programs declare a wrong size.
+                yield sheet.title, _sheet_rows(sheet.iter_rows(values_only=True), file)
+
+
+def _sheet_rows(rows: Iterable[tuple[object, ...]], file: TextFile) -> Iterator[Row]:
+    try:
+        for number, values in enumerate(rows, 1):
+            cells = list(map(_cell_text, values))
+            if any(map(str.strip, cells)):
+                yield number, cells
+    except Exception as error:  # openpyxl passes on whatever zipfile and its XML parser raise.
+        raise _damaged(file, error) from error
+
+
+def _damaged(file: TextFile, error: Exception) -> UserError:
+    return file.error(0, f"the workbook is damaged ({error}).", "Save it again, as xlsx or CSV.")
+
+
+def _cell_text(value: object) -> str:
+    if isinstance(value, datetime.timedelta):
+        return f"0:{value.total_seconds():.6f}"
+    if isinstance(value, float) and value.is_integer():
+        return str(int(value))
+    return "" if value is None else str(value)
