@@ -1,6 +1,8 @@
-"""The frame labels of a corpus: memory-mapped, keyed by cut id, and checked against the cuts that they are used with."""
+"""The frame labels of a corpus: memory-mapped, keyed by cut id, and checked against the cuts that use them."""
 
 import shutil
+from collections.abc import Callable, Iterator
+from contextlib import suppress
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
@@ -9,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from manifests.corpus import Corpus
-from manifests.labels_layout import RELABEL, SPLITS, LabelsOfRow, Layout, remove_labels
+from manifests.labels_layout import CODEBOOK_NAME, RELABEL, SPLITS, Layout, lock_labels, remove_labels
 from manifests.labels_shard import FORMAT_VERSION, Footer, Shard, map_shard, read_footer
 from zipcore.errors import AudioError, UserError
 from zipcore.files import atomic_write, file_lock
@@ -29,10 +31,12 @@ class LabelStore:
         self._layout = layout
         self._corpus = corpus
         self._sizes: list[tuple[int, int]] = []  # cuts and labels of each shard
+        self._skipped: list[NDArray[np.intp]] = []
         self._row_map_path: Path | None = None
         for shard in range(layout.num_shards):
             footer = self._checked_footer(shard)
             self.counts += footer.counts
+            self._skipped.append(layout.unlabelled_rows(footer))
             self._sizes.append((footer.num_cuts, footer.num_labels))
         self._map()
         if corpus.fingerprint != layout.fingerprint:
@@ -78,6 +82,11 @@ class LabelStore:
         self._layout.check_labels(self._corpus, row, labels)
         return labels
 
+    def skipped_rows(self) -> NDArray[np.intp]:
+        """The rows for which `get` raises AudioError."""
+        stored_rows = np.sort(np.concatenate(self._skipped))
+        return stored_rows if self._row_map is None else np.flatnonzero(np.isin(self._row_map, stored_rows))
+
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name not in ("_shard", "_row_map")}
 
@@ -109,7 +118,7 @@ class LabelStore:
         raise UserError(f"the label shard {path}{cuts} {fault}", remedy)
 
     def _match_by_id(self) -> Path:
-        """For cuts other than those labelled, such as a cleaned copy: find each one's stored row, once for all ranks."""
+        """For cuts other than those labelled, such as a cleaned copy: find their stored rows, once for all ranks."""
         layout = self._layout
         path = self._corpus.index_dir / f"label-rows-{FORMAT_VERSION}-{layout.fingerprint}-{layout.rate_hz}.npy"
         with file_lock(path.with_suffix(".lock")):
@@ -152,21 +161,35 @@ def write_labels(
     label_dir: Path,
     split: str,
     corpus: Corpus,
-    labels_of_row: LabelsOfRow,
+    labels_of_row: Callable[[int], NDArray[np.integer]],
     *,
     rate_hz: int,
     num_classes: int,
     codebook_hash: str,
 ) -> None:
-    """Store labels that were made elsewhere, in place of the split's own. Faulty ones leave the old as they are."""
+    """Store labels that were made elsewhere, in place of any stored so before. Faulty ones leave the old as they are.
+
+    A cut for which `labels_of_row` raises AudioError is stored without labels.
+    """
+
+    def labelled(rows: range) -> Iterator[tuple[int, NDArray[np.integer]]]:
+        for row in rows:
+            with suppress(AudioError):
+                yield row, np.asarray(labels_of_row(row))
+
     identity: dict[str, Any] = {"rate_hz": rate_hz, "num_classes": num_classes, "codebook_hash": codebook_hash}
     layout = Layout.plan(label_dir / split, corpus, **identity)
     staged = Layout.plan(label_dir / f".{split}.partial", corpus, **identity)
-    with file_lock(label_dir / ".lock"):
+    with lock_labels(label_dir):
+        if (label_dir / CODEBOOK_NAME).exists():
+            raise UserError(
+                f"{label_dir} holds labels that `python -m ssl.kmeans` made, so the corpus's own were not stored",
+                "To use the corpus's own, move or delete that folder and repeat the command",
+            )
         try:
             staged.save()
             for shard in range(staged.num_shards):
-                staged.write_shard(shard, corpus, labels_of_row)
+                staged.write_shard(shard, corpus, labelled(staged.rows(shard)))
             remove_labels(layout.folder)
             layout.save()
             for shard in range(staged.num_shards):

@@ -2,7 +2,8 @@
 
 import json
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterable, Iterator
+from contextlib import AbstractContextManager
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
@@ -17,22 +18,23 @@ from manifests.labels_shard import (
     MAX_CLASSES,
     DamagedShard,
     Footer,
+    map_shard,
     read_footer,
     write_shard_file,
 )
-from zipcore.errors import AudioError, UserError
-from zipcore.files import check_version, write_json
+from zipcore.errors import UserError
+from zipcore.files import PARTIAL_SUFFIX, check_version, file_lock, write_json
 from zipcore.rates import SAMPLE_RATE
 
 SPLITS = ("train", "dev")
 RATES_HZ = (50, 100)
 LENGTH_TOLERANCE_FRAMES = 5  # windows that need whole frames lose up to three at the end
 RELABEL = "Run `python -m ssl.kmeans --overwrite`, or give the --label-dir that belongs to these cuts"
-SHARD_DURATION_S = 900  # what a killed worker loses, until MAX_SHARDS makes shards longer
+SHARD_DURATION_S = 400  # what a killed worker loses, until MAX_SHARDS makes shards longer
 MAX_SHARDS = 1024
+CODEBOOK_NAME = "codebook.npz"
+REPORT_NAME = "report.json"
 _LAYOUT_NAME = "labels.json"
-
-LabelsOfRow = Callable[[int], NDArray[np.integer]]
 
 
 @dataclass(frozen=True)
@@ -54,8 +56,7 @@ class Layout:
             raise UserError(f"labels at {rate_hz} Hz are not supported", "Give labels at 50 or 100 Hz")
         if not 1 <= num_classes <= MAX_CLASSES:
             raise UserError(f"labels cannot have {num_classes} classes", f"Use 1 to {MAX_CLASSES}")
-        wanted = math.ceil(int(corpus.num_samples.sum(dtype=np.int64)) / SAMPLE_RATE / SHARD_DURATION_S)
-        num_shards = max(1, min(wanted, MAX_SHARDS, len(corpus)))
+        num_shards = _count_shards(corpus)
         return cls(folder, codebook_hash, int(rate_hz), int(num_classes), corpus.fingerprint, len(corpus), num_shards)
 
     @classmethod
@@ -96,23 +97,34 @@ class Layout:
             return None
         return footer if self.owns(shard, footer) else None
 
-    def estimate_shard_bytes(self, corpus: Corpus) -> int:
-        num_labels = int(corpus.num_samples.sum(dtype=np.int64)) * self.rate_hz // SAMPLE_RATE
-        return (num_labels * LABEL_TYPE.itemsize + 16 * self.num_cuts) // self.num_shards + 8 * self.num_classes + 512
+    def unlabelled_rows(self, footer: Footer) -> NDArray[np.intp]:
+        if not footer.num_skipped:
+            return np.zeros(0, dtype=np.intp)
+        offsets = map_shard(self.shard_path(footer.shard), footer.num_cuts, footer.num_labels).offsets
+        return footer.shard + self.num_shards * np.flatnonzero(np.diff(offsets) == 0)
 
-    def write_shard(self, shard: int, corpus: Corpus, labels_of_row: LabelsOfRow) -> None:
-        """A cut for which `labels_of_row` raises AudioError is stored without labels."""
+    @staticmethod
+    def estimate_bytes(corpus: Corpus, rate_hz: int, num_classes: int) -> int:
+        label_bytes = int(_duration_s(corpus) * rate_hz) * LABEL_TYPE.itemsize
+        return label_bytes + 16 * len(corpus) + _count_shards(corpus) * (6 * num_classes + 512)
+
+    def write_shard(self, shard: int, corpus: Corpus, labelled: Iterable[tuple[int, NDArray[np.integer]]]) -> None:
+        """`labelled` yields the shard's rows in order, with their labels. A row that it leaves out gets none."""
 
         def cuts() -> Iterator[tuple[int, NDArray[np.integer]]]:
+            remaining = iter(labelled)
+            upcoming = next(remaining, None)
             for row in self.rows(shard):
-                try:
-                    labels = np.asarray(labels_of_row(row))
+                labels: NDArray[np.integer] = np.zeros(0, dtype=LABEL_TYPE)
+                if upcoming and upcoming[0] == row:
+                    labels, upcoming = upcoming[1], next(remaining, None)
                     self.check_labels(corpus, row, labels)
-                except AudioError:
-                    labels = np.zeros(0, dtype=LABEL_TYPE)
                 yield int(corpus.id_hashes[row]), labels
 
-        write_shard_file(self.shard_path(shard), cuts(), self.num_classes, self.identity(shard))
+        path = self.shard_path(shard)
+        for abandoned in self.folder.glob(f".{path.name}.*{PARTIAL_SUFFIX}"):
+            abandoned.unlink(missing_ok=True)
+        write_shard_file(path, cuts(), self.num_classes, self.identity(shard))
 
     def fits(self, num_labels: Any, num_samples: Any) -> Any:
         """Whether so many labels describe so many samples; for numbers or arrays."""
@@ -135,8 +147,21 @@ class Layout:
             )
 
 
+def lock_labels(label_dir: Path) -> AbstractContextManager[None]:
+    """Held while the codebook or a layout is decided or replaced."""
+    return file_lock(label_dir / ".lock")
+
+
 def remove_labels(folder: Path) -> None:
     """Delete the labels of a split, and nothing else that the folder may hold."""
     if (folder / _LAYOUT_NAME).exists():
         for path in [*folder.glob("shard-*.labels"), *folder.glob(".shard-*"), folder / _LAYOUT_NAME]:
             path.unlink(missing_ok=True)
+
+
+def _duration_s(corpus: Corpus) -> float:
+    return int(corpus.num_samples.sum(dtype=np.int64)) / SAMPLE_RATE
+
+
+def _count_shards(corpus: Corpus) -> int:
+    return max(1, min(math.ceil(_duration_s(corpus) / SHARD_DURATION_S), MAX_SHARDS, len(corpus)))

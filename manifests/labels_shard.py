@@ -29,6 +29,7 @@ class Footer:
     shard: int
     num_shards: int
     num_cuts: int
+    num_skipped: int  # cuts without labels
     counts: list[int]  # frames per class
 
     @property
@@ -59,7 +60,8 @@ def write_shard_file(
         file.write(bytes(-file.tell() % _WORD_BYTES))
         file.write(np.asarray(offsets, dtype="<i8").tobytes())
         file.write(np.asarray(id_hashes, dtype="<u8").tobytes())
-        footer = {"format_version": FORMAT_VERSION, **identity, "num_cuts": len(id_hashes), "counts": counts.tolist()}
+        sizes = {"num_cuts": len(id_hashes), "num_skipped": int(np.count_nonzero(np.diff(offsets) == 0))}
+        footer = {"format_version": FORMAT_VERSION, **identity, **sizes, "counts": counts.tolist()}
         text = json.dumps(footer).encode()
         file.write(text + len(text).to_bytes(_WORD_BYTES, "little"))
 

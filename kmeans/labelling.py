@@ -1,0 +1,57 @@
+"""The label step. Every process claims whichever shard is unfinished, so any number of them can share the work."""
+
+import fcntl
+import random
+from collections.abc import Iterator, Sequence
+
+from kmeans.codebook import Codebook
+from kmeans.extractor import Extractor, map_frames, why_unusable
+from kmeans.workers import gather
+from manifests.corpus import Corpus
+from manifests.labels_layout import Layout
+from zipcore.cli import progress
+from zipcore.messages import say
+
+_CLAIMS_NAME = ".claims"
+
+
+def label_split(layout: Layout, corpus: Corpus, codebook: Codebook, extractor: Extractor, num_workers: int) -> int:
+    """Return once every shard is finished, here or elsewhere, with the number that were labelled here."""
+    pending = [shard for shard in range(layout.num_shards) if not _is_finished(layout, corpus, shard)]
+    if not pending:
+        return 0
+    say(f"Labelling {layout.folder.name}: {len(pending)} of {layout.num_shards} shard(s) to do")
+
+    def work(_: int) -> Iterator[int]:
+        for shard in _claims(layout, pending):
+            if not _is_finished(layout, corpus, shard):
+                layout.write_shard(shard, corpus, map_frames(extractor, corpus, layout.rows(shard), codebook.assign))
+                yield shard
+
+    done = gather(work, min(num_workers, len(pending)))
+    return sum(1 for _ in progress(done, f"Labelling {layout.folder.name}", len(pending)))
+
+
+def _is_finished(layout: Layout, corpus: Corpus, shard: int) -> bool:
+    """A shard that skipped a cut is done again once that cut's audio is mended."""
+    footer = layout.finished_footer(shard)
+    return footer is not None and all(why_unusable(corpus, row) for row in layout.unlabelled_rows(footer))
+
+
+def _claims(layout: Layout, shards: Sequence[int]) -> Iterator[int]:
+    """Each shard in turn, locked meanwhile: first the free ones, then those that others held, as they let go or die."""
+    first = random.SystemRandom().randrange(len(shards))  # so that processes seldom meet
+    held = []
+    with open(layout.folder / _CLAIMS_NAME, "a") as file:
+        for shard in [*shards[first:], *shards[:first]]:
+            try:
+                fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB, 1, shard)
+            except (BlockingIOError, PermissionError):
+                held.append(shard)
+                continue
+            yield shard
+            fcntl.lockf(file, fcntl.LOCK_UN, 1, shard)
+        for shard in held:
+            fcntl.lockf(file, fcntl.LOCK_EX, 1, shard)
+            yield shard
+            fcntl.lockf(file, fcntl.LOCK_UN, 1, shard)

@@ -1,0 +1,64 @@
+"""The flags of `python -m ssl.kmeans`."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+from kmeans.recipe import Fitting, Sampling
+from zipcore.errors import UserError
+from zipcore.settings import option
+
+
+@dataclass(frozen=True)
+class KmeansSettings:
+    """Make frame labels for pretraining: dump a sample of features, fit a codebook to it, and label train and dev."""
+
+    manifest_dir: Path = option(Path("data/manifests"), "the folder that manifests.prepare wrote")
+    label_dir: Path | None = option(None, "where the codebook and labels go (default: MANIFEST_DIR/labels)")
+    num_clusters: int | None = option(
+        None, f"label classes (default: {Fitting.num_clusters})", at_least=2, at_most=2**16, aliases=["--n-clusters"]
+    )
+    alignments: Path | None = option(None, "a CTM file of phones by cut id, to report purity and PNMI against")
+    step: Literal["all", "dump", "fit", "label"] = option(
+        "all", "run one step alone; it takes the settings of the steps before it from their files"
+    )
+    overwrite: bool = option(False, "replace a codebook or labels that were made with other settings or cuts")
+
+    features: Literal["cepstra", "mfcc"] | None = option(
+        None, "first-round features: normalised cepstra in context, or fairseq's MFCC (default: cepstra)", "features"
+    )
+    teacher: str | None = option(
+        None, "cluster a layer of this checkpoint, or of this Hugging Face model (a name or a folder)", "features"
+    )
+    layer: int | None = option(
+        None, "the teacher's layer, counted from 1 across stacks (default: chosen by its depth)", "features", at_least=0
+    )
+
+    backend: Literal["faiss", "sklearn"] | None = option(
+        None, f"the library that fits the codebook (default: {Fitting.backend})", "fitting"
+    )
+    max_frames: int | None = option(
+        None, f"frames to fit on, drawn from the whole corpus (default: {Sampling.max_frames})", "fitting", at_least=1
+    )
+    memory_budget_mb: int = option(2000, "memory for features; the sample shrinks to fit it", "fitting", at_least=32)
+    seed: int | None = option(
+        None, f"seeds the sample and the fit (default: {Fitting.seed})", "fitting", at_least=0, at_most=2**31 - 1
+    )
+
+    num_workers: int | None = option(
+        None, "processes that compute features on the CPU (default: one per core)", "hardware", at_least=0
+    )
+    device: Literal["auto", "cpu", "cuda"] = option("auto", "where a teacher runs", "hardware")
+    precision: Literal["auto", "fp32", "bf16"] = option("auto", "a teacher's arithmetic", "hardware")
+
+    def __post_init__(self) -> None:
+        if self.teacher and self.features:
+            raise UserError("--features and --teacher both choose what is clustered", "Give only one of them")
+        if self.layer is not None and not self.teacher and self.step in ("all", "dump"):
+            raise UserError("--layer needs a model to take the layer from", "Give --teacher too")
+        if self.alignments and self.step in ("dump", "fit"):
+            raise UserError(f"--step {self.step} makes no labels to compare", "Give --alignments with --step label")
+
+    @property
+    def folder(self) -> Path:
+        return self.label_dir or self.manifest_dir / "labels"

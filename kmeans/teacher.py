@@ -1,0 +1,89 @@
+"""A layer of one of our checkpoints as features."""
+
+import hashlib
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+
+from kmeans.cepstra import Frames
+from kmeans.extractor import Extractor, Waveform
+from kmeans.recipe import Source
+from kmeans.settings import KmeansSettings
+from zipcore.checkpoint import find_checkpoint
+from zipcore.errors import UserError
+from zipcore.features import fbank
+from zipcore.pretrained import load_speech_encoder
+from zipcore.rates import FRAME_RATE_HZ, SAMPLE_RATE
+from zipcore.zipformer.config import EncoderConfig
+
+_BATCH_DURATION_S = {"cpu": 30, "cuda": 300}
+
+
+@dataclass(frozen=True)
+class Placement:
+    device: torch.device
+    bf16: bool
+
+    @classmethod
+    def choose(cls, settings: KmeansSettings) -> "Placement":
+        num_gpus = 0 if settings.device == "cpu" else torch.cuda.device_count()
+        if settings.device == "cuda" and not num_gpus:
+            raise UserError("--device cuda needs a GPU, and this host has none", "Give --device cpu")
+        if num_gpus:
+            device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)) % num_gpus)
+            has_bf16 = torch.cuda.get_device_capability(device)[0] >= 8
+        else:
+            device = torch.device("cpu")
+            has_bf16 = torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported()
+        return cls(device, has_bf16 if settings.precision == "auto" else settings.precision == "bf16")
+
+    @contextmanager
+    def inference(self) -> Iterator[None]:
+        with torch.no_grad(), torch.autocast(self.device.type, torch.bfloat16, enabled=self.bf16):
+            yield
+
+
+def default_layer(config: EncoderConfig) -> int:
+    return config.num_layers
+
+
+def check_layer(layer: int, first: int, last: int, teacher: object) -> None:
+    if not first <= layer <= last:
+        raise UserError(f"{teacher} has no layer {layer}", f"Give a --layer from {first} to {last}")
+
+
+def hash_weights(state: Mapping[str, Tensor]) -> str:
+    digest = hashlib.sha256()
+    for name in sorted(state):
+        digest.update(state[name].float().contiguous().numpy())
+    return digest.hexdigest()[:16]
+
+
+def zipformer_extractor(path: Path, layer: int | None, placement: Placement) -> Extractor:
+    path = find_checkpoint(path)
+    encoder = load_speech_encoder(path)
+    config = encoder.config
+    layer = default_layer(config) if layer is None else layer
+    check_layer(layer, 0, config.num_layers, path)
+    source = Source("zipformer", hash_weights(encoder.state_dict()), layer, str(path.resolve()))
+    encoder.to(placement.device)
+
+    def compute(batch: Sequence[Waveform]) -> list[Frames]:
+        inputs = [torch.from_numpy(fbank(samples) if config.frontend == "fbank" else samples) for samples in batch]
+        padded = pad_sequence(inputs, batch_first=True).to(placement.device)
+        with placement.inference():
+            frames, lengths, _ = encoder(padded, torch.tensor([len(each) for each in inputs]), layer=layer)
+        return [each[:length] for each, length in zip(frames.float().cpu().numpy(), lengths.tolist(), strict=True)]
+
+    widths = [
+        dim for dim, count in zip(config.encoder_dim, config.num_encoder_layers, strict=True) for _ in range(count)
+    ]
+    batch_samples = _BATCH_DURATION_S[placement.device.type] * SAMPLE_RATE
+    on_gpu = placement.device.type == "cuda"
+    return Extractor(source, FRAME_RATE_HZ, widths[max(layer - 1, 0)], compute, batch_samples, on_gpu)
