@@ -39,7 +39,7 @@ def hash_text(text: str) -> int:
 
 def clean_text(text: str | None) -> str | None:
     """A transcript on one line with single spaces, or None if it is blank."""
-    return (unicodedata.normalize("NFC", " ".join(text.split())) or None) if text else None
+    return (unicodedata.normalize("NFC", " ".join(text.replace("\0", " ").split())) or None) if text else None
 
 
 def file_stem(path: str) -> str:
@@ -69,9 +69,13 @@ def where(path: object, line: int) -> str:
     return f"{path}, line {line}" if line else str(path)
 
 
-def command_refusal(place: str, command: str) -> UserError:
-    return UserError(
-        f"{place}: the audio is the output of a shell command ({command[:80]}), and manifests may not run code.",
+class CommandRefused(UserError):
+    """A manifest asks for a shell command to be run."""
+
+
+def command_refusal(place: str, command: str) -> CommandRefused:
+    return CommandRefused(
+        f"{place}: the audio is the output of a shell command ({command[:80].strip()}), and no manifest runs code.",
         "If you trust this corpus, run `python -m manifests.prepare` on it with --allow-commands, "
         "which runs each command once and stores its audio.",
     )

@@ -20,11 +20,16 @@ _HASH_PREFIX = "imported-"
 _REMEDY = "Correct the labels, or pass --import-labels 0 and make new ones with `python -m ssl.kmeans`."
 
 
+def nearest_rate_hz(cut: Cut) -> int:
+    count = len((cut.labels or "").split())
+    return min(RATES_HZ, key=lambda rate: abs(count - rate * (cut.duration_s or 0.0)))
+
+
 class LabelReader:
     """Parses the labels of one cut after another, and holds them all to one rate."""
 
-    def __init__(self) -> None:
-        self.rates_hz: tuple[int, ...] = RATES_HZ  # Those that fit every cut so far: a very short one fits both.
+    def __init__(self, rates_hz: tuple[int, ...] = RATES_HZ) -> None:
+        self.rates_hz = rates_hz  # Those that fit every cut so far: a very short one fits both.
 
     def read(self, cut: Cut) -> np.ndarray:
         assert cut.labels is not None and cut.duration_s is not None

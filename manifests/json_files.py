@@ -15,14 +15,16 @@ _CHUNK_CHARS = 1 << 20
 _STRING = re.compile(r'"[^"\\]*+(?:\\.[^"\\]*+)*+"?')
 _BRACKET = re.compile(r"[][{}]")
 _BETWEEN_ENTRIES = re.compile(r"[\s,\[\]]*")
-_YAML_LIST = re.compile(r"(?:---\s+|#.*\s+)*- +\w+:\s")
+_COMMENT_MARKS = ("#", "//")
+_JSON_START = re.compile(r"""\s*+(?:(?:#|//).*+\s*+)*+(?:(?:\[\s*+)?\{\s*+["'}]|\[\s*+[][])""")
+_YAML_LIST = re.compile(r"(?:---\s++|#.*+\s++)*+- +\w+:\s")
 _FIX = "Correct or remove the entry."
 
 T = TypeVar("T")
 
 
 def holds_entries(head: str) -> bool:
-    return bool(re.match(r'\s*(\[\s*)?\{\s*["\'}]|\s*\[\s*[][]', head) or _YAML_LIST.match(head.lstrip()))
+    return bool(_JSON_START.match(head) or _YAML_LIST.match(head.lstrip()))
 
 
 def entries(file: TextFile) -> Iterator[tuple[int, str]]:
@@ -32,7 +34,9 @@ def entries(file: TextFile) -> Iterator[tuple[int, str]]:
         return _yaml_entries(file)
     first_line = head.partition("\n")[0].rstrip()
     is_spread_over_lines = first_line.startswith("[") or (first_line.endswith(("{", ",")) and first_line[0] == "{")
-    return _array_entries(file) if is_spread_over_lines else file.lines()
+    if is_spread_over_lines:
+        return _array_entries(file)
+    return (line for line in file.lines() if not line[1].startswith(_COMMENT_MARKS))
 
 
 def decode(decoder: "msgspec.json.Decoder[T]", text: str, file: TextFile, line: int) -> T:

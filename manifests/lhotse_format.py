@@ -7,7 +7,7 @@ from typing import Annotated, Any
 
 import msgspec
 
-from manifests.cut import Cut, clean_text, command_refusal, file_stem, where
+from manifests.cut import Cut, clean_text, command_refusal, file_stem, hash_text, where
 from manifests.json_files import decode
 from manifests.text_files import TextFile
 from zipcore.audio import LENGTH_TOLERANCE_S, AudioInfo
@@ -125,7 +125,7 @@ def lies_inside(supervision: Supervision, duration_s: float) -> bool:
     return -LENGTH_TOLERANCE_S <= supervision.start < end_s <= duration_s + LENGTH_TOLERANCE_S
 
 
-def encode_cut(cut: Cut) -> bytes:
+def encode_cut(cut: Cut, file_names_clash: bool = False) -> bytes:
     """One line of a cuts file, for a measured cut."""
     assert cut.info is not None and cut.duration_s is not None
     rate, num_samples, num_channels = cut.info
@@ -134,6 +134,8 @@ def encode_cut(cut: Cut) -> bytes:
     channel: Any = channels if is_multi else cut.channel or 0
     is_whole = cut.start_s == 0 and cut.duration_s == num_samples / rate
     name = cut.id if is_whole else file_stem(cut.audio)
+    if file_names_clash and not is_whole:  # lhotse takes recordings with one id for the same.
+        name += f"-{hash_text(cut.audio):016x}"
     recording = Recording(name, [Source("file", channels, cut.audio)], rate, num_samples, num_samples / rate, channels)
     supervisions = []
     if cut.text or cut.speaker:

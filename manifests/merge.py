@@ -47,6 +47,15 @@ def separate_ids(spool: Spool, fates: np.ndarray) -> np.ndarray:
     return depths
 
 
+def file_names_clash(spool: Spool) -> bool:
+    """Whether two files have one stem, which then cannot serve as a recording's id."""
+    with DiskTable(spool.folder, "file_name", "file") as files:
+        for rows in spool.table.blocks():
+            _, firsts = np.unique(rows["file"], return_index=True)
+            files.extend(rows["file_name"][firsts], rows["file"][firsts])
+        return any((earlier["file"] != later["file"]).any() for earlier, later in files.sorted_repeats())
+
+
 def qualified_id(cut: Cut, depth: int, number: int) -> str:
     """The id behind the names of its folders, as in `anna-001`. If none tells it apart, it is numbered."""
     if depth > _MAX_FOLDERS_IN_ID:

@@ -13,7 +13,7 @@ from manifests.holdout import hold_out, shares_recordings
 from manifests.imported_labels import ImportedLabels
 from manifests.lhotse_format import encode_cut
 from manifests.measure import Measurer
-from manifests.merge import drop_shared_audio, qualified_id, separate_ids
+from manifests.merge import drop_shared_audio, file_names_clash, qualified_id, separate_ids
 from manifests.output import PREVIOUS_FOLDER, RECORD_FILE, SKIPPED_FILE, cuts_writer, install, scratch_in
 from manifests.readers.columns import parse_column_flags
 from manifests.readers.options import ReadOptions
@@ -115,6 +115,7 @@ def _split(settings: "PrepareSettings", spool: Spool, fates: np.ndarray) -> str 
 
 
 def _write(spool: Spool, fates: np.ndarray, depths: np.ndarray, labels: ImportedLabels | None) -> None:
+    names_clash = file_names_clash(spool)
     with ExitStack() as stack:
         files = [stack.enter_context(cuts_writer(cuts_path_of(spool.folder, split))) for split in _SPLITS]
         for numbers, cuts in spool.batches():
@@ -124,7 +125,7 @@ def _write(spool: Spool, fates: np.ndarray, depths: np.ndarray, labels: Imported
                     continue
                 if depth:
                     cut.id = qualified_id(cut, depth, number)
-                files[fate].write(encode_cut(cut))
+                files[fate].write(encode_cut(cut, names_clash))
                 if labels is not None and cut.labels is not None:
                     labels.add(_SPLITS[fate], cut)
 

@@ -14,7 +14,7 @@ from zipcore.audio import to_samples
 
 TRAIN, DEV, DROPPED = range(3)
 _COLUMNS = ("number", "source", "is_dev", "id", "id_is_given", "text", "start", "samples", "channel")
-_GROUP_COLUMNS = ("file", "recording", "speaker")
+_GROUP_COLUMNS = ("file", "file_name", "recording", "speaker")
 _DECODER = msgspec.msgpack.Decoder(list[Cut])
 
 
@@ -88,6 +88,7 @@ def _channel_code(cut: Cut) -> int:
 
 
 @lru_cache(64)
-def _groups(audio: str, whole_seconds: int, speaker: str | None) -> tuple[int, int, int]:
+def _groups(audio: str, whole_seconds: int, speaker: str | None) -> tuple[int, ...]:
     speaker = speaker or "folder:" + folder_of(audio).rpartition("/")[2]
-    return hash_text(audio), hash_text(f"{file_stem(audio)} {whole_seconds}"), hash_text(speaker)
+    stem = file_stem(audio)
+    return hash_text(audio), hash_text(stem), hash_text(f"{stem} {whole_seconds}"), hash_text(speaker)

@@ -39,6 +39,10 @@ class AudioInfo(NamedTuple):
         return self.num_samples / self.sample_rate
 
 
+class NotFiniteError(AudioError):
+    """The samples hold NaN or infinity."""
+
+
 class _Sound(soundfile.SoundFile):
     def seekable(self) -> bool:
         # Otherwise soundfile seeks after every read, which restarts lossy decoders and leaves a click.
@@ -95,7 +99,7 @@ def stream_audio(
             found += len(block)
             mono = block.mean(axis=1) if channel is None and sound.channels > 1 else block[:, channel or 0]
             if not np.isfinite(mono).all():
-                raise AudioError(f"{path} holds samples that are NaN or infinite.", _REPLACE)
+                raise NotFiniteError(f"{path} holds samples that are NaN or infinite.", _REPLACE)
             mono = np.ascontiguousarray(mono)
             yield resampler.resample_chunk(mono) if resampler else mono
         if wanted is not None and wanted - found > LENGTH_TOLERANCE_S * rate:

@@ -1,6 +1,7 @@
 """The usual names of a table's columns or a JSON object's keys, and the cut that a row of them describes."""
 
 import re
+import unicodedata
 from collections.abc import Mapping, Sequence
 from functools import lru_cache
 
@@ -75,7 +76,7 @@ class Times:
         self._doubtful: dict[str, tuple[int, str]] = {}
 
     def seconds(self, value: str, name: str, line: int) -> float | None:
-        text = re.sub(r"[\s'’]", "", value.lower())
+        text = re.sub(r"[\s'’]", "", unicodedata.normalize("NFKC", value).lower())
         if text in _EMPTY:
             return None
         match = _NUMBER.fullmatch(text)

@@ -21,7 +21,10 @@ def read_json_rows(path: Path, options: ReadOptions) -> Iterator[Cut]:
 
     @lru_cache(64)
     def names_of(keys: tuple[str, ...]) -> dict[str, str]:
-        return {role: keys[places[0]] for role, places in candidates(keys, options.columns).items()}
+        names = {role: keys[places[0]] for role, places in candidates(keys, options.columns).items()}
+        if "start" not in names and names.get("duration", "").lower() == "length":
+            del names["duration"]  # As likely to count words or samples.
+        return names
 
     for line, text in entries(file):
         entry = decode(_DECODER, text, file, line)

@@ -47,7 +47,7 @@ def recognise(path: Path, options: ReadOptions, was_named: bool) -> Format | Non
     if start.startswith(b"PK"):
         return Format.TABLE if is_workbook(path) and is_table(path, options, not was_named) else None
     head = options.file(path).head()
-    if "\0" in head or start.startswith(b"\x80"):
+    if "\0" in head.partition("\n")[0] or "\1" in head or start.startswith(b"\x80"):
         return Format.AUDIO if has_audio_suffix(path.name) else None
     if holds_entries(head):
         return _kind_of_entries(head, options, was_named)

@@ -1,11 +1,13 @@
 """CSV, TSV and xlsx tables, among them Common Voice, LJSpeech and Hugging Face's metadata.csv."""
 
+import os
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import chain, islice
 from pathlib import Path
 
-from manifests.cut import Cut, has_audio_suffix
+from manifests.cut import Cut, has_audio_suffix, where
 from manifests.locate import AudioLocator
 from manifests.readers.columns import RowReader, candidates, simplified
 from manifests.readers.options import ReadOptions
@@ -46,7 +48,10 @@ def read_table(path: Path, options: ReadOptions) -> Iterator[Cut]:
             continue
         reader, names = RowReader(file, options.allow_commands), _checked_names(layout, file, options)
         for line, cells in rows:
-            if cells == layout.header or _is_remark(cells, layout):
+            if cells == layout.header:  # Tables joined by `cat`.
+                continue
+            if _is_remark(cells, layout, locator):
+                options.notes.add("passed over as a remark", where(path, line))
                 continue
             if any(map(str.strip, cells[layout.width :])):
                 cause = f"the row has {len(cells)} cells, but the table has {layout.width} columns."
@@ -158,10 +163,15 @@ def _checked_names(layout: _Layout, file: TextFile, options: ReadOptions) -> dic
     return {role: layout.header[place].strip() for role, place in layout.places.items()}
 
 
-def _is_remark(cells: list[str], layout: _Layout) -> bool:
-    """A comment, or a row of totals."""
-    first = next(cell for cell in map(str.strip, cells) if cell)
-    if not first.startswith("#") and simplified(first[:20]) not in ("total", "totals", "sum", "grandtotal"):
-        return False
+def _is_remark(cells: list[str], layout: _Layout, locator: AudioLocator) -> bool:
+    """A comment, a footnote or a row of totals."""
     place = layout.places["path"]
-    return not (place < len(cells) and has_audio_suffix(cells[place].strip()))
+    audio = cells[place].strip() if place < len(cells) else ""
+    if has_audio_suffix(audio) or audio.endswith("|"):
+        return False
+    first, *others = filter(None, map(str.strip, cells))
+    is_alone = (
+        not others and layout.width > 1 and not any(has_audio_suffix(word) for word in re.split("[\t;|,]", first))
+    )
+    is_marked = first.startswith("#") or simplified(first[:20]) in ("total", "totals", "sum", "grandtotal")
+    return (is_alone or is_marked) and not os.path.isfile(locator.find(audio))

@@ -1,0 +1,74 @@
+"""The faults that one cut can have on its own."""
+
+import os
+from collections.abc import Iterator
+from functools import lru_cache
+from typing import NamedTuple
+
+import numpy as np
+
+from manifests.cut import Cut
+from manifests.lhotse_format import Entry, lies_inside
+from zipcore.audio import LENGTH_TOLERANCE_S, AudioInfo, NotFiniteError, probe_audio, stream_audio
+from zipcore.errors import AudioError
+
+_SILENT_RANGE = 2e-4  # From lowest to highest sample: dither on 16-bit silence, about -80 dB.
+
+
+class Fault(NamedTuple):
+    kind: str
+    message: str
+
+
+def supervision_faults(entry: Entry, duration_s: float) -> Iterator[Fault]:
+    for supervision in entry.supervisions or ():
+        if not lies_inside(supervision, duration_s):
+            span = f"{supervision.start:.2f} s to {supervision.start + supervision.duration:.2f} s"
+            message = f"cut {entry.id} lasts {duration_s:.2f} s, but supervision {supervision.id} runs from {span}."
+            yield Fault("supervision outside cut", message)
+
+
+class AudioInspector:
+    """Safe to call from several threads."""
+
+    def __init__(self, read_samples: bool) -> None:
+        self._read_samples = read_samples
+        self._probe = lru_cache(1 << 14)(probe_audio)
+
+    def faults(self, entry: Entry, cut: Cut) -> list[Fault]:
+        if not os.path.isfile(cut.audio):
+            return [Fault("missing audio", f"cut {cut.id}: {cut.audio} does not exist.")]
+        faults: list[Fault] = []
+        try:
+            info = self._probe(cut.audio)
+            faults += _header_faults(entry, cut, info)
+            if self._read_samples and cut.start_s < info.duration_s and _is_silent(cut, info):
+                faults.append(Fault("silence", f"cut {cut.id} of {cut.audio} is silent."))
+        except AudioError as error:
+            kind = "NaN" if isinstance(error, NotFiniteError) else "unreadable audio"
+            faults.append(Fault(kind, f"cut {cut.id}: {error.cause}"))
+        return faults
+
+
+def _header_faults(entry: Entry, cut: Cut, info: AudioInfo) -> Iterator[Fault]:
+    assert entry.recording is not None and cut.duration_s is not None
+    name = f"cut {cut.id}: {cut.audio}"
+    declared_s = [entry.recording.duration]
+    if cut.info and cut.info.sample_rate != info.sample_rate:
+        yield Fault("wrong rate", f"{name} is at {info.sample_rate} Hz, not the declared {cut.info.sample_rate} Hz.")
+    elif cut.info:
+        declared_s.append(cut.info.duration_s)
+    worst_s = max(declared_s, key=lambda seconds: abs(seconds - info.duration_s))
+    if abs(worst_s - info.duration_s) > LENGTH_TOLERANCE_S:
+        yield Fault("wrong duration", f"{name} lasts {info.duration_s:.2f} s, not the declared {worst_s:.2f} s.")
+    elif (end_s := cut.start_s + cut.duration_s) > info.duration_s + LENGTH_TOLERANCE_S:
+        yield Fault("wrong duration", f"{name} lasts {info.duration_s:.2f} s, but the cut ends at {end_s:.2f} s.")
+    if cut.channel is not None and cut.channel >= info.num_channels:
+        raise AudioError(f"{cut.audio} has no channel {cut.channel}.", "")
+
+
+def _is_silent(cut: Cut, info: AudioInfo) -> bool:
+    duration_s = min(cut.duration_s or 0.0, info.duration_s - cut.start_s)
+    blocks = stream_audio(cut.audio, cut.start_s, duration_s, cut.channel)
+    # Not `all`: the rest of the audio may yet hold NaN.
+    return max((float(np.ptp(block)) for block in blocks if len(block)), default=0.0) < _SILENT_RANGE
