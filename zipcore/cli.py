@@ -20,6 +20,7 @@ T = TypeVar("T")
 _REMEDIES = {
     errno.ENOSPC: "Free some space, or write to another disk, and repeat the command",
     errno.EDQUOT: "Free some space, or write to another disk, and repeat the command",
+    errno.EFBIG: "Raise the limit on file size, or write to another disk, and repeat the command",
     errno.EACCES: "Change its permissions, or use another path",
     errno.EROFS: "Write to another folder",
 }

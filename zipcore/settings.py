@@ -40,6 +40,10 @@ def flag(name: str) -> str:
     return "--" + name.replace("_", "-")
 
 
+def flag_names(cls: type) -> set[str]:
+    return {flag(field.name) for field, _ in _leaves(cls)}
+
+
 def flatten(settings: Any) -> dict[str, Any]:
     """Every setting by name, those of nested dataclasses included."""
     values = {}

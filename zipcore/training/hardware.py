@@ -22,7 +22,9 @@ def choose_device_type(settings: TrainingSettings, local_ranks: int) -> str:
     if local_ranks > num_gpus:
         raise UserError(
             f"{local_ranks} rank(s) need as many GPUs, and this host has {num_gpus}",
-            f"Give --world-size {num_gpus}; with --batch-duration the run stays the same" if num_gpus else "Give --device cpu",
+            f"Give --world-size {num_gpus}; with --batch-duration the run stays the same"
+            if num_gpus
+            else "Give --device cpu",
         )
     return "cuda"
 
@@ -33,7 +35,9 @@ class Hardware:
         self.local_ranks = ranks.local_size
         self._copy_stream = None
         # A count that the user set is meant for each rank.
-        torch.set_num_threads(host_threads if "OMP_NUM_THREADS" in os.environ else max(1, host_threads // ranks.local_size))
+        torch.set_num_threads(
+            host_threads if "OMP_NUM_THREADS" in os.environ else max(1, host_threads // ranks.local_size)
+        )
         if device_type == "cuda":
             torch.cuda.set_device(self.device)
             self._copy_stream = torch.cuda.Stream()

@@ -1,5 +1,7 @@
 """icefall's flags that mean nothing here, with the reason. A launch line that has them warns and goes on."""
 
+from zipcore.settings import flag_names
+
 _REASONS = {
     "the order of the data is fixed by the seed and the corpus, and nothing is dropped": (
         "num-buckets bucketing-sampler shuffle drop-last return-cuts input-strategy"
@@ -25,12 +27,11 @@ _REASONS = {
         "enable-musan bpe-model use-ctc use-transducer use-attention-decoder decoder-dim joiner-dim context-size "
         "prune-range lm-scale am-scale simple-loss-scale ctc-loss-scale attention-decoder-loss-scale"
     ),
-    "only pretraining uses it": (
-        "logit-temp pred-masked-weight pred-nomask-weight loss-weights max-sample-size"
-    ),
+    "only pretraining uses it": ("logit-temp pred-masked-weight pred-nomask-weight loss-weights max-sample-size"),
 }
 
 
-def ignored_flags(own_flags: set[str]) -> dict[str, str]:
+def ignored_flags(settings_class: type) -> dict[str, str]:
+    own_flags = flag_names(settings_class)
     reasons = {f"--{name}": reason for reason, names in _REASONS.items() for name in names.split()}
     return {name: reason for name, reason in reasons.items() if name not in own_flags}

@@ -102,7 +102,9 @@ def _fork_ranks(work: Work, world_size: int, timeout_s: float, stop: threading.E
         try:
             for rank in range(world_size):
                 reader, writer = context.Pipe(duplex=False)
-                children[reader] = context.Process(target=run_rank, args=(rank, f"{folder}/store", writer), name=f"rank {rank}")
+                children[reader] = context.Process(
+                    target=run_rank, args=(rank, f"{folder}/store", writer), name=f"rank {rank}"
+                )
                 children[reader].start()
                 writer.close()
             return _collect(children)

@@ -73,12 +73,22 @@ class Schedule:
     def regularisers_settle_s(self) -> float:
         return self.regulariser_tick_s * _REGULARISERS_SETTLE_AT
 
+    @property
+    def save_interval(self) -> int:
+        return max(10, self.interval(10, at_most=2000))
+
     def lr(self, audio_s: float) -> float:
         warmed = audio_s / self.warmup_s if self.warmup_s else 1.0
-        rate = self.base_lr * eden_factor(audio_s / self.decay_s[0], audio_s / self.decay_s[1], warmed, self.warmup_start)
+        rate = self.base_lr * eden_factor(
+            audio_s / self.decay_s[0], audio_s / self.decay_s[1], warmed, self.warmup_start
+        )
         if self.rewarm_from_s is None:
             return rate
         return rate * min(1.0, (audio_s - self.rewarm_from_s) / (_REWARM_UPDATES * self.real_batch_s))
+
+    def interval(self, times_per_run: int, at_most: int) -> int:
+        """The default number of updates between two logs, validations or checkpoints."""
+        return min(max(1, self.planned_updates // times_per_run), at_most)
 
     def loss_warmup(self, audio_s: float) -> float:
         return min(1.0, audio_s / self.loss_warmup_s) if self.loss_warmup_s else 1.0
@@ -151,7 +161,9 @@ def resumed_schedule(
     if settings.optimizer and settings.optimizer != saved.optimizer:
         rate = recipe.rate_for(schedule.batch_s, settings.optimizer)
         schedule = replace(schedule, optimizer=settings.optimizer, base_lr=rate, rewarm_from_s=position.audio_s)
-        notes.append(f"switching from {saved.optimizer} to {settings.optimizer}, over {_REWARM_UPDATES} updates of warm-up")
+        notes.append(
+            f"switching from {saved.optimizer} to {settings.optimizer}, over {_REWARM_UPDATES} updates of warm-up"
+        )
     if settings.base_lr and settings.base_lr != saved.given_base_lr:
         schedule = replace(schedule, base_lr=settings.base_lr, given_base_lr=settings.base_lr)
     if schedule.base_lr != saved.base_lr:

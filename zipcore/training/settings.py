@@ -1,10 +1,13 @@
 """The flags that both training stages share."""
 
-from dataclasses import dataclass
+import math
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Literal
 
 from zipcore.errors import UserError
+from zipcore.masking import Corruption
+from zipcore.rates import SAMPLE_RATE
 from zipcore.settings import option
 
 OptimizerName = Literal["scaled-adam", "adamw", "muon"]
@@ -16,7 +19,9 @@ class TrainingSettings:
     manifest_dir: Path = option(Path("data/manifests"), "where manifests.prepare wrote the cuts")
     exp_dir: Path | None = option(None, "the run's folder (default: exp/pretrain or exp/finetune)")
     model: Preset | None = option(None, "sizes, and the settings that suit them (default: follows the corpus)")
-    init: Path | None = option(None, "start from this checkpoint's weights, ours or k2SSL's", aliases=["--pretrained-dir"])
+    init: Path | None = option(
+        None, "start from this checkpoint's weights, ours or k2SSL's", aliases=["--pretrained-dir"]
+    )
     world_size: int | None = option(None, "ranks, one per GPU (default: 1, or torchrun's count)", at_least=1)
     num_epochs: int | None = option(None, "length of the run (default: follows the corpus)", at_least=1)
     num_updates: int | None = option(None, "length of the run, in place of --num-epochs", at_least=1)
@@ -41,7 +46,9 @@ class TrainingSettings:
     lr_batches: float | None = option(None, "updates after which Eden's first term decays", "schedule", above=0)
     lr_epochs: float | None = option(None, "epochs after which Eden's second term decays", "schedule", above=0)
     lr_hours: float | None = option(None, "the same in nominal hours", "schedule", above=0)
-    ref_duration: float | None = option(None, "nominal seconds per tick of the regularisers' clock", "schedule", above=0)
+    ref_duration: float | None = option(
+        None, "nominal seconds per tick of the regularisers' clock", "schedule", above=0
+    )
     regularisers: bool = option(True, "Balancer, Whiten, dropout and the scheduled skips", "schedule")
     use_averaged_model: bool = option(True, "end with a running average of the late weights", "schedule")
     average_period: int | None = option(None, "updates between the weights that are averaged", "schedule", at_least=1)
@@ -86,3 +93,32 @@ class TrainingSettings:
 
     def run_dir(self, stage: str) -> Path:
         return self.exp_dir or Path("exp") / stage
+
+
+@dataclass(frozen=True)
+class DurationSettings:
+    min_utterance_duration: float | None = option(None, "drop shorter cuts, in seconds", "data", at_least=0)
+    max_utterance_duration: float | None = option(None, "drop longer cuts, in seconds", "data", above=0)
+    min_keep_size: int | None = option(None, "--min-utterance-duration in samples", "data", at_least=0)
+    max_keep_size: int | None = option(None, "--max-utterance-duration in samples", "data", above=0)
+
+    def limits_s(self, default_max_s: float = math.inf) -> tuple[float, float]:
+        low_s = self.min_utterance_duration or (self.min_keep_size or 0) / SAMPLE_RATE
+        return low_s, self.max_utterance_duration or (self.max_keep_size or 0) / SAMPLE_RATE or default_max_s
+
+
+@dataclass(frozen=True)
+class MaskSettings:
+    """Each default is the stage's own, for the model's size."""
+
+    mask_prob: float | None = option(None, "spans per frame, times their length", "masks", at_least=0, at_most=1)
+    mask_length: int | None = option(None, "frames of 20 ms in a span", "masks", at_least=1)
+    mask_channel_prob: float | None = option(None, "the same for channels", "masks", at_least=0, at_most=1)
+    mask_channel_length: int | None = option(None, "channels in a span", "masks", at_least=1)
+    spectral_jitter: float | None = option(
+        None, "strength of the random warp, gain and tilt of each filterbank", "masks", at_least=0, at_most=3
+    )
+    frequency_masks: int | None = option(None, "bands of each filterbank that are hidden", "masks", at_least=0)
+
+    def over(self, defaults: Corruption) -> Corruption:
+        return replace(defaults, **{name: value for name, value in asdict(self).items() if value is not None})

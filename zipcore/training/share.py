@@ -24,7 +24,9 @@ class Outcome:
 
 
 class ShareRunner:
-    def __init__(self, task: Task, model: nn.Module, grads: Tensor, hardware: Hardware, loader: Loader, layout: Layout, rank: int) -> None:
+    def __init__(
+        self, task: Task, model: nn.Module, grads: Tensor, hardware: Hardware, loader: Loader, layout: Layout, rank: int
+    ) -> None:
         self.task, self.model, self.hardware, self.layout = task, model, hardware, layout
         self.grads = grads
         self._loader, self._rank = loader, rank
@@ -51,14 +53,18 @@ class ShareRunner:
                 too_long |= dict.fromkeys(batch.cut_ids, f"out of memory even alone, at {cost_s:.1f} s")
                 loaded = [entry for entry in loaded if entry[0] is not part]
             else:
-                self._own_layout = replace(self.layout, max_duration_s=cost_s * _CAP_AFTER_FAILURE, world_size=1, accum_grad=1)
+                self._own_layout = replace(
+                    self.layout, max_duration_s=cost_s * _CAP_AFTER_FAILURE, world_size=1, accum_grad=1
+                )
                 warnings.append(
                     f"rank {self._rank} ran out of memory on {cost_s:.0f} s; it redoes its share and keeps to "
                     f"--max-duration {self._own_layout.max_duration_s:.0f}"
                 )
                 loaded = self._refitted(split, loaded)
 
-    def forward_backward(self, part: MicroBatch, batch: Batch, step: Step, loss_scale: float | None, seed: int) -> Tensor:
+    def forward_backward(
+        self, part: MicroBatch, batch: Batch, step: Step, loss_scale: float | None, seed: int
+    ) -> Tensor:
         seed = keyed_seed(seed, *part.key)
         self.hardware.seed(seed)
         if step.regularisation:

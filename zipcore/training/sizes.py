@@ -1,12 +1,18 @@
 """Choosing the encoder: from a checkpoint, a preset or the corpus, and then the flags."""
 
 import dataclasses
+import math
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 from zipcore.errors import UserError
+from zipcore.rates import FRAME_HOP_SAMPLES
 from zipcore.settings import flag, option
-from zipcore.zipformer.config import PRESETS, EncoderConfig
+from zipcore.zipformer.config import PRESETS, WAVEFORM_KERNELS_AND_STRIDES, EncoderConfig
+
+if TYPE_CHECKING:
+    from zipcore.pretrained import SavedEncoder
 
 _GROUP = "encoder (default: the preset's, or the checkpoint's)"
 _PRESET_FROM_HOURS = {"tiny": 0, "small": 50, "base": 500}
@@ -40,22 +46,28 @@ def choose_encoder(
     flags: EncoderSettings,
     preset: str | None,
     corpus_hours: float,
-    resumed: EncoderConfig | None,
-    init: EncoderConfig | None,
+    resumed: Mapping[str, Any] | None,
+    init: "SavedEncoder | None",
 ) -> tuple[EncoderConfig, str, str]:
     """The encoder, the preset whose settings suit it, and a line that tells the choice."""
-    saved = resumed or init
+    saved = EncoderConfig.from_dict(resumed["encoder"]) if resumed else init.config if init else None
     if saved is None:
         name = preset or [name for name, hours in _PRESET_FROM_HOURS.items() if corpus_hours >= hours][-1]
         config = _with_flags(PRESETS[name], flags)
-        reason = "as asked" if preset else f"chosen for {corpus_hours:.3g} h of audio; see --model"
+        reason = (
+            "as asked"
+            if preset or config != PRESETS[name]
+            else f"chosen for {corpus_hours:.3g} h of audio; see --model"
+        )
     else:
         config = _with_flags(_with_sizes(saved, PRESETS[preset]) if preset else saved, flags)
-        name = preset or min(PRESETS, key=lambda each: abs(flops_per_frame(PRESETS[each]) - flops_per_frame(config)))
         reason = "from the checkpoint"
         if resumed is None:
             _check_fits(config, saved)
-    return config, name, f"model: {name} ({reason}), {config.frontend} front end"
+    # By size alone, so that a resume, which has only the sizes, gets the same settings.
+    name = min(PRESETS, key=lambda each: abs(math.log(flops_per_frame(PRESETS[each]) / flops_per_frame(config))))
+    size = name if config.encoder_dim == PRESETS[name].encoder_dim else f"sizes of its own, with the settings of {name}"
+    return config, name, f"model: {size} ({reason}), {config.frontend} front end"
 
 
 def flops_per_frame(config: EncoderConfig) -> float:
@@ -73,6 +85,16 @@ def flops_per_frame(config: EncoderConfig) -> float:
         2 * layers * dim * (6 * feedforward + 9 * dim + heads * head_dim) / factor
         for layers, dim, feedforward, heads, factor in stacks
     )
+
+
+def frontend_flops_per_frame(config: EncoderConfig) -> float:
+    if config.frontend == "fbank":
+        return 0.0
+    outputs, flops = float(FRAME_HOP_SAMPLES), 0.0
+    for index, (kernel, stride) in enumerate(WAVEFORM_KERNELS_AND_STRIDES):
+        outputs /= stride
+        flops += 2 * outputs * kernel * config.extractor_dim * (config.extractor_dim if index else 1)
+    return flops
 
 
 def encoder_identity(config: EncoderConfig) -> dict[str, Any]:

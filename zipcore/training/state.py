@@ -16,6 +16,7 @@ class RunState:
     health: Health = field(default_factory=Health)
     loss_scale: LossScale = field(default_factory=LossScale)
     num_averaged: int = 0
+    landmarks: list[int] = field(default_factory=list)  # the updates of the periodic checkpoints
     unlogged_sums: dict[str, float] = field(default_factory=dict)
     metrics_bytes: int = 0  # how much of metrics.jsonl belongs to this state
     best_valid: dict[str, float] | None = None

@@ -45,8 +45,8 @@ class Task(Protocol):
 
     def items(self, split: Split) -> Items: ...
 
-    def heaviest_items(self, count: int) -> list[Integers]:
-        """Sets of `count` training items, one of which needs as much memory as any."""
+    def heaviest_items(self) -> list[Integers]:
+        """A few sets of training items. A micro-batch filled from one of them needs as much memory as any."""
 
     def build_model(self) -> nn.Module:
         """A model with its SpeechEncoder under `.encoder`."""

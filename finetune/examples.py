@@ -1,0 +1,76 @@
+"""Fine-tuning examples: an utterance at one of three speeds, with noise and masks, and its tokens."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from finetune.noise import Noise
+from finetune.pairs import PairRule, Pairs
+from manifests.inputs import Inputs, collate, count_frames
+from manifests.utterances import Utterances
+from zipcore.errors import AudioError
+from zipcore.masking import Corruption
+from zipcore.rates import FRAME_HOP_SAMPLES
+from zipcore.training.keys import keyed_rng
+from zipcore.training.order import Integers
+from zipcore.training.planner import Draws
+from zipcore.training.task import Batch
+
+
+@dataclass(frozen=True)
+class Examples:
+    """One split, as the loop's `Items`."""
+
+    pairs: Pairs
+    rule: PairRule
+    utterances: Utterances
+    inputs: Inputs
+    speeds: tuple[float, ...]
+    corruption: Corruption
+    noise: Noise | None
+    seed: int
+
+    def count(self, epoch: int) -> int:
+        return self.utterances.count(epoch)
+
+    def lengths(self, epoch: int, items: Integers) -> Integers:
+        rows, owners = self.utterances.members(epoch, items)
+        frames = count_frames(self.inputs.corpus.num_samples[rows], self.speeds_of(epoch, rows))
+        return np.bincount(owners, frames, len(items)).astype(np.int64) * FRAME_HOP_SAMPLES
+
+    def speeds_of(self, epoch: int, rows: Integers) -> NDArray[np.float64]:
+        """Each cut takes the speeds in turn, from a start of its own."""
+        count = len(self.speeds)
+        turns = (self.inputs.corpus.id_hashes[rows] % np.uint64(count)).astype(np.int64) + (epoch + self.seed) % count
+        speeds = np.array(self.speeds)[turns % count]
+        return np.where(self.pairs.is_tight[np.searchsorted(self.pairs.rows, rows)], np.minimum(speeds, 1), speeds)
+
+    def load(self, draws: Draws) -> Batch:
+        batch = Batch({}, [])
+        utterances = [each for pair in draws.pairs() if (each := self._utterance(*pair, batch))]
+        if utterances:
+            batch.arrays.update(collate(utterances))
+            batch.arrays["token_lengths"] = np.array([len(utterance["tokens"]) for utterance in utterances])
+        return batch
+
+    def _utterance(self, epoch: int, item: int, batch: Batch) -> dict[str, NDArray[Any]] | None:
+        corpus, rows = self.inputs.corpus, self.utterances.rows_of(epoch, item)
+        pieces = []
+        for row, speed in zip(rows, self.speeds_of(epoch, np.array(rows)).tolist(), strict=True):
+            try:
+                pieces.append((self.inputs.load(row, speed), self.pairs.tokens_of(row)))
+                batch.cut_ids.append(corpus.cut_id(row))
+            except AudioError as error:
+                batch.skipped[corpus.cut_id(row)] = error.cause
+        if not pieces:
+            return None
+        frames, tokens = map(np.concatenate, zip(*pieces, strict=True))
+        # Clips that each just fit may, once joined, need a frame more for a blank or for rounding.
+        if len(pieces) > 1 and (missing := self.rule.input_frames_for(tokens.tolist()) - len(frames)) > 0:
+            frames = np.pad(frames, ((0, missing), (0, 0)), mode="edge")
+        rng = keyed_rng(self.seed, "augment", epoch, int(corpus.id_hashes[rows[0]]))
+        if self.noise:
+            frames = self.noise.mix(frames, rng, batch.skipped)
+        return self.inputs.corrupt(frames, self.corruption, rng) | {"tokens": tokens.astype(np.int64)}

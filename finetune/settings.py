@@ -1,0 +1,54 @@
+"""The flags of `finetune.train`."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Literal
+
+from finetune.heads_config import HeadSettings
+from zipcore.errors import UserError
+from zipcore.settings import option
+from zipcore.training.settings import DurationSettings, MaskSettings, TrainingSettings
+from zipcore.training.sizes import EncoderSettings
+
+
+@dataclass(frozen=True)
+class TokenSettings:
+    tokens: Literal["auto", "char", "bpe"] = option("auto", "`auto` follows the amount of text and its script", "text")
+    vocab_size: int | None = option(None, "at most this many subwords (default: 500)", "text", at_least=4)
+    byte_fallback: bool = option(False, "spell unseen characters as bytes", "text")
+    bpe_model: Path | None = option(None, "your own SentencePiece model", "text")
+    lang_dir: Path | None = option(None, "a folder with your own bpe.model or tokens.txt", "text")
+    text_case: Literal["lower", "upper", "keep"] | None = option(None, "(default: lower, or the tokens')", "text")
+    keep_punctuation: bool = option(False, "train and score on punctuation too", "text")
+
+    def __post_init__(self) -> None:
+        if self.bpe_model and self.lang_dir:
+            raise UserError("--bpe-model and --lang-dir both give the tokens", "Give one of them")
+        if (self.bpe_model or self.lang_dir) and (self.tokens != "auto" or self.vocab_size or self.byte_fallback):
+            raise UserError(
+                "--tokens, --vocab-size and --byte-fallback build new tokens, and --bpe-model or --lang-dir gives yours",
+                "Drop one or the other",
+            )
+
+
+@dataclass(frozen=True)
+class FinetuneSettings:
+    """Train a recogniser on the transcribed cuts, from a pretrained encoder or from scratch. Repeat to resume."""
+
+    training: TrainingSettings = field(default_factory=TrainingSettings)
+    heads: HeadSettings = field(default_factory=HeadSettings)
+    output_rate: Literal[25, 50] | None = option(None, "frames a second (default: 25 for subwords, 50 for characters)")
+    text: TokenSettings = field(default_factory=TokenSettings)
+    encoder_lr_scale: float | None = option(None, "the encoder's rate over the heads'", "schedule", above=0)
+    freeze_encoder_updates: int | None = option(
+        None, "first updates in which only the heads learn (default: a share of the run)", "schedule", at_least=0
+    )
+    durations: DurationSettings = field(default_factory=DurationSettings)
+    max_dropped_share: float = option(
+        0.05, "stop if more of the audio than this is too short for its transcript", "data", at_least=0, at_most=1
+    )
+    speed_perturb: bool = option(True, "play each cut at 0.9, 1 or 1.1 times its speed", "data")
+    noise_cuts: Path | None = option(None, "lhotse cuts of noise, to mix into half of the utterances", "data")
+    enable_musan: bool = option(False, "take the noise from MANIFEST_DIR/musan_cuts.jsonl.gz", "data")
+    masks: MaskSettings = field(default_factory=MaskSettings)
+    encoder: EncoderSettings = field(default_factory=EncoderSettings)

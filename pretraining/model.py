@@ -1,0 +1,54 @@
+"""The encoder with a linear classifier over the labels, and the masked-prediction loss."""
+
+from collections.abc import Mapping
+
+from torch import Tensor, nn
+from torch.nn import functional
+
+from zipcore.zipformer.config import EncoderConfig
+from zipcore.zipformer.model import SpeechEncoder
+from zipcore.zipformer.regularisers import Regularisation
+
+
+class PretrainModel(nn.Module):
+    def __init__(
+        self, config: EncoderConfig, num_classes: int, logit_temp: float = 0.1, penalty_weight: float = 10.0
+    ) -> None:
+        super().__init__()
+        self.encoder = SpeechEncoder(config)
+        self.final_proj = nn.Linear(config.output_dim, num_classes)
+        # The reference starts at five times the loss of guessing, and a short run spends a tenth of itself on that.
+        for tensor in self.final_proj.parameters():
+            tensor.data *= logit_temp
+        self.logit_temp, self.penalty_weight = logit_temp, penalty_weight
+
+    def forward(self, batch: Mapping[str, Tensor], regularisation: Regularisation | None) -> dict[str, Tensor]:
+        """Sums over the batch, which holds `inputs`, `input_lengths` and `frame_mask` (B, T).
+
+        Its `scored` (N,) are the indices, among the B x T frames, of those in the loss, with their `labels` and
+        `weights`. The loader lists them: picking by a mask here would make the host wait for the GPU.
+        """
+        encoded = self.encoder(
+            batch["inputs"],
+            batch["input_lengths"],
+            frame_mask=batch["frame_mask"],
+            channel_mask=batch.get("channel_mask"),
+            regularisation=regularisation,
+        )
+        scored, labels = batch["scored"], batch["labels"]
+        logits = self.final_proj(encoded.frames.flatten(0, 1).index_select(0, scored)).float() / self.logit_temp
+        losses = functional.cross_entropy(logits, labels, reduction="none")
+        loss = (losses * batch["weights"]).sum()
+        if encoded.feature_penalty is not None:
+            owners = scored // encoded.frames.shape[1]
+            loss = loss + self.penalty_weight * encoded.feature_penalty.float().index_select(0, owners).sum()
+        masked = batch["frame_mask"].flatten().index_select(0, scored)
+        logits = logits.detach()
+        # Far quicker than argmax on a CPU.
+        correct = logits.gather(1, labels[:, None])[:, 0] >= logits.amax(dim=1)
+        return {
+            "loss": loss,
+            "frames": masked.sum(),
+            "masked_loss": (losses.detach() * masked).sum(),
+            "correct": (correct & masked).sum(),
+        }

@@ -1,0 +1,1 @@
+"""The experiments behind docs/results.md, each run with the shipped commands."""

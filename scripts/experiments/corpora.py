@@ -1,0 +1,51 @@
+"""The corpora of the experiments, as tables for `zipssl prepare`."""
+
+import csv
+from collections.abc import Container, Iterable
+from pathlib import Path
+
+from zipssl.stages import run_stage
+
+DIGITS = ["zero", "one", "two", "three", "four", "five", "six", "seven", "eight", "nine"]
+TEST_TAKES, TUNING_TAKES, LABELLED_TAKES = range(5), range(45, 50), (5, 6)
+TUNING_SPEAKERS = 3  # of the 28 in Mini LibriSpeech's training set
+
+Row = tuple[Path, str, str]  # audio, speaker, text
+
+
+def digits(fsdd: Path, folder: Path, tuning: bool) -> Path:
+    """Free Spoken Digits. For tuning, the last takes stand in for the test set, and are not trained on."""
+
+    def rows(takes: Container[int], transcribed: Container[int]) -> Iterable[Row]:
+        for path in sorted(fsdd.glob("*.wav")):
+            digit, speaker, take = path.stem.split("_")
+            if int(take) in takes:
+                yield path, speaker, DIGITS[int(digit)] * (int(take) in transcribed)
+
+    scored = TUNING_TAKES if tuning else TEST_TAKES
+    return _prepare(folder, rows(range(5, 45 if tuning else 50), LABELLED_TAKES), rows(scored, scored))
+
+
+def read_speech(librispeech: Path, folder: Path, every: int, tuning: bool) -> Path:
+    """Mini LibriSpeech, with one transcript in `every`. For tuning, a few training speakers stand in for dev."""
+    train, scored = _utterances(librispeech / "train"), _utterances(librispeech / "dev")
+    held_out = sorted({speaker for _, speaker, _ in train})[4::9][:TUNING_SPEAKERS] if tuning else []
+    if tuning:
+        scored = [row for row in train if row[1] in held_out][::2]
+    kept = [(path, speaker, text * (index % every == 0)) for index, (path, speaker, text) in enumerate(train)]
+    return _prepare(folder, [row for row in kept if row[1] not in held_out], scored)
+
+
+def _utterances(folder: Path) -> list[Row]:
+    audio = {path.stem: path for path in folder.rglob("*") if path.suffix in (".opus", ".flac", ".ogg")}
+    lines = sorted(line.split(" ", 1) for path in folder.rglob("*.trans.txt") for line in path.read_text().splitlines())
+    return [(audio[name], name.split("-")[0], text) for name, text in lines]
+
+
+def _prepare(folder: Path, train: Iterable[Row], dev: Iterable[Row]) -> Path:
+    folder.mkdir(parents=True, exist_ok=True)
+    for split, rows in {"train": train, "dev": dev}.items():
+        with open(folder / f"{split}.csv", "w", newline="") as file:
+            csv.writer(file).writerows([("path", "speaker", "text"), *((p.resolve(), s, t) for p, s, t in rows)])
+    run_stage("prepare", [folder / "train.csv", "--dev", folder / "dev.csv", "--manifest-dir", folder])
+    return folder

@@ -1,0 +1,81 @@
+"""A training stage as a command: set it up, account for it, and launch its ranks."""
+
+import threading
+from contextlib import ExitStack, closing
+from typing import Any
+
+import torch
+from threadpoolctl import threadpool_limits
+
+from zipcore.allocator import keep_freed_memory
+from zipcore.files import write_json
+from zipcore.messages import copying_messages_to, say
+from zipcore.training.account import account, describe_account
+from zipcore.training.folder import RunFolder
+from zipcore.training.hardware import Hardware, choose_device_type
+from zipcore.training.launch import count_ranks, is_first_process, launch
+from zipcore.training.loader import Loader
+from zipcore.training.loop import Trainer
+from zipcore.training.ranks import Ranks
+from zipcore.training.run_log import FORMAT_VERSION, RunLog
+from zipcore.training.settings import TrainingSettings
+from zipcore.training.setup import Run, TaskBuilder, set_up
+
+
+def plan(stage: str, stage_settings: Any, build_task: TaskBuilder) -> dict[str, Any]:
+    """Needs no GPU, so that a run can be planned on a login node."""
+    settings: TrainingSettings = stage_settings.training
+    run = set_up(stage_settings, build_task, RunFolder(settings.run_dir(stage), stage), settings.world_size or 1)
+    device_type = "cuda" if settings.device == "cuda" else choose_device_type(settings, local_ranks=0)
+    return account(run, device_type, torch.get_num_threads())
+
+
+def train(stage: str, stage_settings: Any, build_task: TaskBuilder) -> dict[str, Any]:
+    settings: TrainingSettings = stage_settings.training
+    world_size, local_ranks = count_ranks(settings.world_size)
+    device_type = choose_device_type(settings, local_ranks)
+    folder = RunFolder(settings.run_dir(stage), stage)
+    host_threads = torch.get_num_threads()
+    with ExitStack() as stack:
+        # A thread pool does not survive a fork, and loaders should leave the cores to the model.
+        stack.callback(torch.set_num_threads, host_threads)
+        torch.set_num_threads(1)
+        stack.enter_context(threadpool_limits({"libscipy_openblas": 1, "libopenblas": 1}))
+        # A folder is made only for a run that has passed its checks.
+        owns_early = is_first_process() and folder.path.exists()
+        if owns_early:
+            stack.enter_context(folder.owned())
+        run = set_up(stage_settings, build_task, folder, world_size)
+        if result := run.finished_result():
+            say(f"the run in {folder.path} is finished; raise --num-epochs or --num-updates, or give another --exp-dir")
+            return result if is_first_process() else {}
+        if is_first_process():
+            if not owns_early:
+                stack.enter_context(folder.owned())
+            stack.enter_context(copying_messages_to(folder.path / "log.txt"))
+            _announce(run, account(run, device_type, host_threads))
+
+        def work(ranks: Ranks, stop: threading.Event) -> dict[str, Any]:
+            return _train_rank(run, ranks, stop, device_type, host_threads)
+
+        return launch(work, world_size, settings.rank_timeout)
+
+
+def _announce(run: Run, figures: dict[str, Any]) -> None:
+    say(describe_account(figures))
+    config = {"format_version": FORMAT_VERSION, "stage": run.task.stage, "settings": run.flags, "plan": figures}
+    write_json(run.folder.path / "config.json", config)
+
+
+def _train_rank(run: Run, ranks: Ranks, stop: threading.Event, device_type: str, host_threads: int) -> dict[str, Any]:
+    keep_freed_memory()
+    with ExitStack() as stack:
+        loader = stack.enter_context(closing(Loader(run.task, run.settings.num_workers)))
+        hardware = Hardware(run.settings, device_type, ranks, host_threads)
+        ranks.join(hardware.device)
+        log = stack.enter_context(closing(RunLog(run.folder, run.settings.tensorboard))) if ranks.is_first else None
+        if log:
+            say(f"training in {hardware.precision}, with {torch.get_num_threads()} thread(s) per rank")
+        result = Trainer(run, ranks, hardware, loader, log, stop).train()
+        ranks.leave()
+    return result if ranks.is_first else {}

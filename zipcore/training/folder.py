@@ -1,0 +1,98 @@
+"""A run's folder: who owns it, and which checkpoints it keeps."""
+
+import fcntl
+import os
+import socket
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from zipcore.checkpoint import load_checkpoint
+from zipcore.errors import UserError
+from zipcore.files import PARTIAL_SUFFIX
+
+
+@dataclass(frozen=True)
+class RunFolder:
+    path: Path
+    stage: str
+
+    @property
+    def final_path(self) -> Path:
+        return self.path / f"{self.stage}.pt"
+
+    @property
+    def best_path(self) -> Path:
+        return self.path / "best-valid.pt"
+
+    @property
+    def skipped_path(self) -> Path:
+        return self.path / "skipped-cuts.tsv"
+
+    def checkpoint_path(self, update: int) -> Path:
+        return self.path / "checkpoints" / f"update-{update:09d}.pt"
+
+    def saved_updates(self) -> list[int]:
+        numbers = (path.stem.removeprefix("update-") for path in self.path.glob("checkpoints/update-*.pt"))
+        return sorted(int(number) for number in numbers if number.isdecimal())
+
+    @contextmanager
+    def owned(self) -> Iterator[None]:
+        """The kernel frees the lock when its process ends, however it ends; forked children do not hold it."""
+        self.path.mkdir(parents=True, exist_ok=True)
+        with open(self.path / ".lock", "a+") as lock:
+            try:
+                fcntl.lockf(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except (BlockingIOError, PermissionError):
+                lock.seek(0)
+                raise UserError(
+                    f"another run ({lock.read().strip()}) is using {self.path}", "Stop it, or give another --exp-dir"
+                ) from None
+            lock.truncate(0)
+            print(f"process {os.getpid()} on {socket.gethostname()}", file=lock, flush=True)
+            for pattern in (f".*{PARTIAL_SUFFIX}", f"checkpoints/.*{PARTIAL_SUFFIX}"):
+                for leftover in self.path.glob(pattern):
+                    leftover.unlink()
+            yield
+
+    def newest_whole(self, updates: Sequence[int], notes: list[str]) -> dict[str, Any] | None:
+        """The last of these checkpoints that opens. Each one passed over gets a line in `notes`."""
+        failure = None
+        for update in sorted(updates, reverse=True):
+            try:
+                return load_checkpoint(self.checkpoint_path(update))
+            except UserError as error:
+                if "format version" in error.cause:
+                    raise
+                failure = error
+                notes.append(f"warning: {error.cause}; trying the checkpoint before it")
+        if failure:
+            raise UserError(
+                f"no checkpoint in {self.path} is whole ({failure.cause})",
+                "Restore one from a copy, or give another --exp-dir",
+            )
+        return None
+
+    def prune(self, landmarks: Sequence[int], keep_last: int, last_good_update: int) -> None:
+        saved = self.saved_updates()
+        kept = {*saved[-2:], *thinned(landmarks, keep_last)}
+        kept.update([update for update in landmarks if update <= last_good_update][-1:])
+        for update in set(saved) - kept:
+            self.checkpoint_path(update).unlink(missing_ok=True)
+
+    def discard_after(self, update: int) -> None:
+        for later in self.saved_updates():
+            if later > update:
+                self.checkpoint_path(later).unlink()
+
+
+def thinned(landmarks: Sequence[int], keep_last: int) -> list[int]:
+    """The last few, the first, and between them a series whose gaps double with age."""
+    ages = range(len(landmarks), 0, -1)
+    return [
+        update
+        for index, (update, age) in enumerate(zip(landmarks, ages, strict=True))
+        if age <= keep_last or index % (1 << (age.bit_length() - 1)) == 0
+    ]

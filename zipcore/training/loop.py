@@ -1,0 +1,298 @@
+"""The one training loop. Every rank runs it, and takes each decision from the same all-reduced numbers."""
+
+import math
+import threading
+import time
+from collections.abc import Mapping
+from contextlib import ExitStack
+from dataclasses import replace
+from typing import Any, Protocol
+
+import numpy as np
+import torch
+
+from zipcore.messages import say
+from zipcore.training.capacity import find_max_duration
+from zipcore.training.guards import HIGH_RATE_FACTOR, Divergence, health_window
+from zipcore.training.hardware import Hardware
+from zipcore.training.keeper import Keeper
+from zipcore.training.keys import keyed_seed
+from zipcore.training.learner import Learner
+from zipcore.training.loader import Loaded, Loader
+from zipcore.training.non_finite import Watch, find_culprit, hooked
+from zipcore.training.planner import Draws, Update
+from zipcore.training.ranks import Ranks
+from zipcore.training.setup import Run
+from zipcore.training.share import Outcome, ShareRunner
+from zipcore.training.task import Step
+from zipcore.zipformer.regularisers import Regularisation
+
+CHECKSUM_INTERVAL = 100
+_SAVE_EVERY_S = 600.0
+_WORSE_BY = 1.1
+# These ride behind the gradients and the task's sums, in the update's one all-reduce.
+_FLAGS = ("cuts", "skipped_cuts", "has_news", "wants_stop", "wants_save")
+
+
+class Log(Protocol):
+    def rewind(self, update: int, metrics_bytes: int) -> list[dict[str, Any]]: ...
+
+    def metrics(self, line: Mapping[str, float], total_updates: int, left_s: float) -> int: ...
+
+    def event(self, kind: str, text: str, update: int, hours: float, **details: Any) -> None: ...
+
+    def skipped(self, reasons: Mapping[str, str]) -> None: ...
+
+
+class Trainer:
+    def __init__(
+        self, run: Run, ranks: Ranks, hardware: Hardware, loader: Loader, log: Log | None, stop: threading.Event
+    ) -> None:
+        self.run, self.ranks, self.hardware = run, ranks, hardware
+        self._loader, self._log, self._stop = loader, log, stop
+        hardware.seed(run.settings.seed)
+        model: Any = run.task.build_model()
+        if run.resumed is None and ranks.is_first:
+            run.task.initialise(model)
+        model.to(hardware.device)
+        model.encoder.activation_checkpointing = run.settings.checkpoint_activations
+        if run.settings.compile:
+            model.encoder.compile_layers()
+        self.learner = Learner(model, run.state.schedule.optimizer, len(run.task.sum_names) + len(_FLAGS))
+        self.runner = ShareRunner(run.task, model, self.learner.flat.grads, hardware, loader, run.layout, ranks.rank)
+        self._keeper = Keeper(run, self.learner, ranks)
+        self._watch = Watch()
+        self._saved_at = self._timed_at = time.monotonic()
+        self._speed_from = (self._timed_at, run.state.position.audio_s)
+
+    def train(self) -> dict[str, Any]:
+        self._start()
+        with ExitStack() as stack:
+            if self.run.settings.inf_check:
+                stack.enter_context(hooked(self.learner.model, self._watch))
+            while True:
+                try:
+                    return self._finish() if self._run_updates() else self._result(finished=False)
+                except Divergence as divergence:
+                    self._recover(divergence)
+
+    def _start(self) -> None:
+        run = self.run
+        is_new = run.resumed is None
+        if run.resumed is None:
+            for tensor in (self.learner.flat.values, *self.learner.model.buffers()):
+                self.ranks.copy_from_first_(tensor)
+        else:
+            self.learner.restore(run.resumed)
+            run.resumed = None
+        if run.settings.max_duration == "auto":
+            found_s = find_max_duration(self.runner, 1.5 * run.state.schedule.batch_s / self.ranks.world_size)
+            self.runner.layout = replace(run.layout, max_duration_s=min(self.ranks.gather(found_s)))
+            if self._log:
+                say(f"--max-duration auto chose {self.runner.layout.max_duration_s:g} s")
+        if self._log:
+            self._log.rewind(run.state.position.update, run.state.metrics_bytes)
+            run.folder.discard_after(run.state.position.update)  # those are damaged, or the run would not be here
+        if is_new:
+            self._keeper.save(is_landmark=True)
+        self._timed_at = time.monotonic()
+        self._speed_from = (self._timed_at, run.state.position.audio_s)
+
+    def _run_updates(self) -> bool:
+        """Whether the run reached its end, rather than a request to stop."""
+        state, planner = self.run.state, self.run.planner()
+        shares = ((update, self.runner.share(update.draws)) for update in planner.updates(state.position))
+        for update, loaded in self._loader.ahead("train", shares):
+            totals = self.update(update, loaded)
+            is_last = planner.is_finished(state.position)
+            self._keep_house(is_last, must_save=is_last or bool(totals["wants_stop"] or totals["wants_save"]))
+            if totals["wants_stop"] and not is_last:
+                return False
+        return True
+
+    def update(self, update: Update, loaded: Loaded) -> dict[str, float]:
+        state, settings, task = self.run.state, self.run.settings, self.run.task
+        scale = state.loss_scale.value if self.hardware.precision == "fp16" else 1.0
+        step, seed = self._step(scale), keyed_seed(settings.seed, "model", state.position.update)
+        outcome = self.runner.run("train", loaded, step, scale, seed)
+        totals = self._reduce(outcome)
+        state.position = update.after
+        if totals["has_news"]:
+            self._share_news(outcome)
+        state.health.after_loading(totals["cuts"], totals["skipped_cuts"], str(self.run.folder.skipped_path))
+
+        if math.isfinite(totals["loss"]) and math.isfinite(totals["grad_square"]):
+            if totals["frames"]:
+                self._apply(totals, scale, step.hold_encoder)
+                rate_is_high = self._lr() > HIGH_RATE_FACTOR * self._default_lr()
+                window = health_window(state.schedule.planned_updates)
+                state.health.after_update(state.position.update, task.loss_over_guessing(totals), window, rate_is_high)
+        elif self.hardware.precision == "fp16" and math.isfinite(totals["loss"]):
+            state.loss_scale.shrink()
+            state.health.after_overflow(state.loss_scale.value)
+        else:
+            culprits = self.ranks.gather(find_culprit(self.runner, outcome, step, scale, seed))
+            blame = "; ".join(f"on rank {rank}, {text}" for rank, text in enumerate(culprits) if text)
+            blame = blame or "it did not happen when tried again, which points to the hardware"
+            self._event("skipped_update", f"update {state.position.update} is not finite, and is skipped: {blame}")
+            state.health.after_non_finite()
+        return totals
+
+    def _step(self, scale: float) -> Step:
+        schedule, audio_s = self.run.state.schedule, self.run.state.position.audio_s
+        clock = audio_s / schedule.regulariser_tick_s
+        regularisation = Regularisation(clock, 0, scale) if self.run.settings.regularisers else None
+        return Step(regularisation, schedule.loss_warmup(audio_s), audio_s < schedule.hold_s)
+
+    def _lr(self) -> float:
+        return self.run.state.schedule.lr(self.run.state.position.audio_s)
+
+    def _default_lr(self) -> float:
+        return self.run.task.recipe.rate_for(self.run.state.schedule.batch_s, self.run.state.schedule.optimizer)
+
+    def _reduce(self, outcome: Outcome) -> dict[str, float]:
+        flat, names = self.learner.flat, self.run.task.sum_names
+        if self._watch.first:
+            outcome.warnings.append(f"--inf-check: on rank {self.ranks.rank}, {self._watch.first} is not finite")
+            self._watch.first = None
+        flags = (
+            sum(len(batch.cut_ids) for _, batch, _ in outcome.done) + len(outcome.skipped),
+            len(outcome.skipped),
+            bool(outcome.skipped or outcome.warnings),
+            self._stop.is_set(),
+            time.monotonic() - self._saved_at > _SAVE_EVERY_S,
+        )
+        flat.tail[: len(names)] = outcome.sums
+        flat.tail[len(names) :].copy_(torch.tensor(flags, dtype=torch.float32), non_blocking=True)
+        self.ranks.sum_(flat.message)
+        numbers = torch.cat([flat.tail, torch.dot(flat.grads, flat.grads)[None]]).tolist()
+        return dict(zip((*names, *_FLAGS, "grad_square"), numbers, strict=True))
+
+    def _apply(self, totals: dict[str, float], scale: float, hold_encoder: bool) -> None:
+        state, settings = self.run.state, self.run.settings
+        divisor = scale * (totals["frames"] if settings.loss_reduction == "mean" else 1)
+        if divisor != 1:
+            self.learner.flat.grads.div_(divisor)
+        lr = self._lr()
+        self.learner.step(lr, None if hold_encoder else lr * self.run.task.recipe.encoder_lr_scale)
+        if self.hardware.precision == "fp16":
+            state.loss_scale.grow()
+        period = settings.average_period or state.schedule.interval(500, at_most=200)
+        if state.position.update % period == 0:
+            self.learner.add_to_average(state.num_averaged)
+            state.num_averaged += 1
+        for name in self.run.task.sum_names:
+            state.unlogged_sums[name] = state.unlogged_sums.get(name, 0.0) + totals[name]
+
+    def _share_news(self, outcome: Outcome) -> None:
+        for skipped, warnings in self.ranks.gather((outcome.skipped, outcome.warnings)):
+            for text in warnings:
+                self._event("notice", text)
+            if self._log:
+                self._log.skipped(skipped)
+
+    def _event(self, kind: str, text: str) -> None:
+        if self._log:
+            self._log.event(kind, text, self.run.state.position.update, self.run.state.position.audio_s / 3600)
+
+    def _keep_house(self, is_last: bool, must_save: bool) -> None:
+        state, settings = self.run.state, self.run.settings
+        update, schedule = state.position.update, state.schedule
+        now = time.monotonic()
+        state.training_s += now - self._timed_at
+        self._timed_at = now
+        validates = is_last or update % (settings.valid_interval or schedule.interval(5, at_most=3000)) == 0
+        if validates or update % (settings.log_interval or schedule.interval(100, at_most=50)) == 0:
+            self._log_metrics(self._validate_and_judge() if validates else {})
+        is_landmark = update % (settings.save_every_n or schedule.save_interval) == 0
+        if is_landmark or must_save:
+            self._keeper.save(is_landmark)
+            self._saved_at = time.monotonic()
+        elif update % CHECKSUM_INTERVAL == 0:
+            self.ranks.check_same_weights(self.learner.flat.values, update)
+
+    def _log_metrics(self, valid: dict[str, float]) -> None:
+        state = self.run.state
+        position, schedule = state.position, state.schedule
+        sums, state.unlogged_sums = state.unlogged_sums, {}
+        if not self._log:
+            return
+        since, audio_before_s = self._speed_from
+        self._speed_from = (self._timed_at, position.audio_s)
+        line = {
+            "update": position.update,
+            "epoch": position.epoch + bool(position.offset),
+            "hours": position.audio_s / 3600,
+            **(self._figures(sums) or {"loss": math.nan}),
+            "lr": self._lr(),
+            "audio_s_per_s": (position.audio_s - audio_before_s) / max(self._timed_at - since, 1e-9),
+            **({"loss_scale": state.loss_scale.value} if self.hardware.precision == "fp16" else {}),
+            **valid,
+        }
+        left_s = (schedule.total_s(position) - position.audio_s) * state.training_s / position.audio_s
+        state.metrics_bytes = self._log.metrics(line, schedule.total_updates(position), left_s)
+
+    def _figures(self, sums: Mapping[str, float]) -> dict[str, float]:
+        return {"loss": sums["loss"] / sums["frames"], **self.run.task.figures(sums)} if sums.get("frames") else {}
+
+    def validate(self) -> dict[str, float]:
+        task = self.run.task
+        source = task.items("dev")
+        share = self.runner.share(Draws.of(source, np.arange(source.count(0))))
+        whole = Outcome(self.learner.flat.grads.new_zeros(len(task.sum_names)))
+        for _, loaded in self._loader.ahead("dev", ((None, [part]) for part in share)):
+            outcome = self.runner.run("dev", loaded, Step(), None, 0)
+            whole.sums += outcome.sums
+            whole.skipped |= outcome.skipped
+            whole.warnings += outcome.warnings
+        self._share_news(whole)
+        sums = dict(zip(task.sum_names, np.sum(self.ranks.gather(whole.sums.tolist()), axis=0).tolist(), strict=True))
+        return {f"valid_{name}": value for name, value in self._figures(sums).items()}
+
+    def _validate_and_judge(self) -> dict[str, float]:
+        state, valid = self.run.state, self.validate()
+        loss, best = valid.get("valid_loss", math.nan), state.best_valid
+        if math.isfinite(loss) and (best is None or loss <= best["loss"]):
+            state.best_valid = {"loss": loss, "update": state.position.update}
+            self._keeper.save_weights(self.run.folder.best_path)
+        elif best and valid and not loss <= _WORSE_BY * best["loss"]:
+            self._event(
+                "validation_worse",
+                f"the validation loss is {loss:.3f}, up from {best['loss']:.3f} at update {best['update']}; "
+                f"the best checkpoint is {self.run.folder.best_path}",
+            )
+        return valid
+
+    def _recover(self, divergence: Divergence) -> None:
+        failed_at = self.run.state.position
+        text = self._keeper.roll_back(divergence)
+        state = self.run.state
+        if self._log:
+            abandoned = self._log.rewind(state.position.update, state.metrics_bytes)
+            details = {"to_update": state.position.update, "to_hours": state.position.audio_s / 3600}
+            self._log.event(
+                "rollback", text, failed_at.update, failed_at.audio_s / 3600, abandoned=abandoned, **details
+            )
+        self._keeper.save(is_landmark=True)
+        self._speed_from = (time.monotonic(), state.position.audio_s)
+
+    def _finish(self) -> dict[str, Any]:
+        with ExitStack() as stack:
+            if self.run.settings.use_averaged_model and self.run.state.num_averaged:
+                stack.enter_context(self.learner.averaged())
+            result = self._result(finished=True) | self.validate()
+            self._keeper.save_weights(self.run.folder.final_path, result=result)
+        return result
+
+    def _result(self, finished: bool) -> dict[str, Any]:
+        state, folder = self.run.state, self.run.folder
+        return {
+            "finished": finished,
+            "checkpoint": str(folder.final_path if finished else folder.checkpoint_path(state.position.update)),
+            "updates": state.position.update,
+            "hours": state.position.audio_s / 3600,
+            "base_lr": state.schedule.base_lr,
+            "rollbacks": len(state.recoveries),
+            "training_s": state.training_s,
+            "audio_s_per_s": state.position.audio_s / max(state.training_s, 1e-9),
+        }

@@ -1,0 +1,106 @@
+"""`zipssl run`: every stage in turn."""
+
+import shlex
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from finetune.train import COMMAND as FINETUNE
+from kmeans.command import COMMAND as KMEANS
+from pretraining.train import COMMAND as PRETRAIN
+from zipcore.cli import Command
+from zipcore.errors import UserError
+from zipcore.messages import say
+from zipcore.settings import REQUIRED, option, parse
+from zipcore.training.result import describe_result
+from zipcore.training.settings import Preset
+from zipssl.stages import run_stage
+
+_GROUP = 'more flags for one stage, in quotes: --pretrain-flags "--num-epochs 20"'
+
+
+@dataclass(frozen=True)
+class RunSettings:
+    """Prepare a corpus, label it, pretrain, fine-tune, score and report. Repeat the command to go on after a stop."""
+
+    source: tuple[Path, ...] = option(REQUIRED, "the corpus; several are merged", positional=True)
+    out: Path = option(REQUIRED, "the folder for everything that is made")
+    dev: Path | None = option(None, "a corpus to score on (default: hold some of SOURCE out)")
+    model: Preset | None = option(None, "(default: follows the corpus)")
+    rounds: int = option(1, "of labelling and pretraining; each clusters the encoder of the one before", at_least=1)
+    world_size: int | None = option(None, "ranks, one per GPU", at_least=1)
+    seed: int | None = option(None, "for the labels and both trainings", at_least=0)
+    prepare_flags: str = option("", "for `zipssl prepare`", _GROUP)
+    kmeans_flags: str = option("", "for `zipssl kmeans`", _GROUP)
+    pretrain_flags: str = option("", "for `zipssl pretrain`", _GROUP)
+    finetune_flags: str = option("", "for `zipssl finetune`", _GROUP)
+
+
+def run(settings: RunSettings) -> dict[str, Any]:
+    out, manifests = settings.out, ["--manifest-dir", settings.out / "manifests"]
+    seed = _given("--seed", settings.seed)
+    training = [*manifests, *seed, *_given("--world-size", settings.world_size)]
+    # A misspelt flag for the last stage should not wait for hours to be found.
+    kmeans_flags = _checked(settings.kmeans_flags, KMEANS, "kmeans")
+    pretrain_flags = [*_given("--model", settings.model), *_checked(settings.pretrain_flags, PRETRAIN, "pretrain")]
+    finetune_flags = _checked(settings.finetune_flags, FINETUNE, "finetune")
+
+    corpus = run_stage(
+        "prepare", [*settings.source, *_given("--dev", settings.dev), *manifests, *_split(settings.prepare_flags)]
+    )
+    result: dict[str, Any] = {}
+    encoder = None
+    for number in range(1, settings.rounds + 1):
+        suffix = f"-{number}" if encoder else ""
+        labels = ["--label-dir", out / f"labels{suffix}" if encoder else out / "manifests" / "labels"]
+        if encoder or not corpus["labels"]:
+            run_stage("kmeans", [*manifests, *labels, *seed, *kmeans_flags, *_given("--teacher", encoder)])
+        folder = ["--exp-dir", out / f"pretrain{suffix}", *_given("--init", encoder)]
+        result["pretrain"] = run_stage("pretrain", [*training, *labels, *folder, *pretrain_flags])
+        say(describe_result(result["pretrain"]))
+        encoder = result["pretrain"]["checkpoint"]
+
+    if corpus["train"]["transcribed_cuts"]:
+        folder = ["--exp-dir", out / ("finetune" if settings.rounds == 1 else f"finetune-{settings.rounds}")]
+        result["finetune"] = run_stage("finetune", [*training, *folder, "--init", encoder, *finetune_flags])
+        say(describe_result(result["finetune"]))
+        if corpus["dev"]["transcribed_cuts"]:
+            scores = run_stage("decode", [*manifests, "--checkpoint", result["finetune"]["checkpoint"]])
+            result |= {"wer": scores["wer"], "cer": scores["cer"]}
+    run_stage("report", [out, "--out", out / "report.html"])
+    return result | {
+        "checkpoint": result.get("finetune", result["pretrain"])["checkpoint"],
+        "report": out / "report.html",
+    }
+
+
+def describe(result: dict[str, Any]) -> str:
+    lines = [f"report: {result['report']}"]
+    if "finetune" not in result:
+        return "\n".join([*lines, f"encoder: {result['checkpoint']}; a recogniser needs some transcripts"])
+    lines += [
+        f"to use it: zipssl transcribe --checkpoint {result['checkpoint']} AUDIO",
+        f"to ship it: zipssl export --checkpoint {result['checkpoint']} --out DIR",
+    ]
+    if "wer" in result:
+        lines += [f"CER {result['cer']:.1f}%", f"WER {result['wer']:.1f}%"]
+    return "\n".join(lines)
+
+
+def _given(name: str, value: object) -> list[object]:
+    return [] if value is None else [name, value]
+
+
+def _split(flags: str) -> list[str]:
+    try:
+        return shlex.split(flags)
+    except ValueError as error:
+        raise UserError(f"cannot read the flags {flags!r}: {error}", "Check their quotes") from None
+
+
+def _checked(flags: str, command: Command, name: str) -> list[str]:
+    parse(command.settings_class, _split(flags), f"zipssl {name}", command.ignored_flags)
+    return _split(flags)
+
+
+COMMAND = Command(RunSettings, run, describe)

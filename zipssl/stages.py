@@ -1,0 +1,43 @@
+"""Running one of zipssl's commands in a process of its own, which gives back all its memory and threads."""
+
+import json
+import os
+import shlex
+import signal
+import subprocess
+import sys
+import threading
+from collections.abc import Sequence
+from typing import Any
+
+from zipcore.errors import UserError
+from zipcore.messages import say
+from zipcore.training.processes import on_stop_signals
+
+# The stage must not outlive a `kill -9` of its caller.
+_ENTRY = "import sys; from zipcore.training.processes import die_with; die_with(int(sys.argv[1])); "
+_ENTRY += "from zipssl.cli import main; main(sys.argv[2:])"
+
+
+def run_stage(command: str, words: Sequence[object]) -> dict[str, Any]:
+    """The command's `--json` result. A stage that fails or is stopped has said why, and ends this process too."""
+    argv = [command, *map(str, words)]
+    say(f"\n== zipssl {shlex.join(argv)}")
+    stopped = threading.Event()
+    entry = [sys.executable, "-c", _ENTRY, str(os.getpid())]
+    with subprocess.Popen([*entry, *argv, "--json"], stdout=subprocess.PIPE, text=True) as child:
+
+        def stop() -> None:
+            stopped.set()
+            child.send_signal(signal.SIGTERM)
+
+        with on_stop_signals(stop):
+            output = child.communicate()[0]
+    if child.returncode > 0 and not stopped.is_set():
+        raise SystemExit(child.returncode)
+    if child.returncode < 0 and not stopped.is_set():
+        raise UserError(f"`zipssl {command}` was killed by signal {-child.returncode}", "Repeat the command to go on")
+    if stopped.is_set() or not (result := json.loads(output)).get("finished", True):
+        say(f"stopped in `zipssl {command}`; repeat the command to go on")
+        raise SystemExit(0)
+    return dict(result)
