@@ -31,11 +31,9 @@ class Codebook:
     def fit(cls, sample: Sample, fitting: Fitting) -> "Codebook":
         frames = sample.frames
         if len(frames) < fitting.num_clusters:
-            is_capped = sample.sampling.max_frames < 2 * fitting.num_clusters
             raise UserError(
                 f"there are only {len(frames)} frames to fit {fitting.num_clusters} clusters to",
-                "Lower --num-clusters, or "
-                + ("raise --max-frames or --memory-budget-mb" if is_capped else "add audio"),
+                "Lower --num-clusters or add audio, or raise --max-frames or --memory-budget-mb if you lowered them",
             )
         projection = None
         if sample.sampling.source.features == "cepstra":

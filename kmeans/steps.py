@@ -50,7 +50,8 @@ def label(settings: KmeansSettings, corpora: dict[str, Corpus]) -> tuple[Codeboo
     assert codebook
     stored = codebook.fitting
     extractor = open_extractor(settings, stored.sampling.source)
-    wanted = replace(stored, sampling=replace(stored.sampling, source=extractor.source))
+    sampling = _with_flags(replace(stored.sampling, source=extractor.source), settings, "max_frames")
+    wanted = replace(stored, sampling=sampling)
     if different := difference(stored, _with_flags(wanted, settings, "num_clusters", "backend", "seed")):
         raise UserError(
             f"the codebook in {settings.folder} was made {different}",

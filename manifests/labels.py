@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from manifests.corpus import Corpus
 from manifests.labels_layout import CODEBOOK_NAME, RELABEL, SPLITS, Layout, lock_labels, remove_labels
-from manifests.labels_shard import FORMAT_VERSION, Footer, Shard, map_shard, read_footer
+from manifests.labels_shard import FORMAT_VERSION, DamagedShard, Footer, Shard, map_shard, read_footer
 from zipcore.errors import AudioError, UserError
 from zipcore.files import atomic_write, file_lock
 
@@ -108,11 +108,15 @@ class LabelStore:
         path = self._layout.shard_path(shard)
         same_cuts = self._corpus.fingerprint == self._layout.fingerprint
         remedy = "Repeat the labelling command: it redoes only the shards that need it"
-        if not path.exists():
+        try:
+            footer = read_footer(path)
+        except FileNotFoundError:
             fault = "is missing"
-        elif self._layout.owns(shard, footer := read_footer(path)):
-            return footer
+        except DamagedShard:
+            fault = "is cut short or damaged"
         else:
+            if self._layout.owns(shard, footer):
+                return footer
             fault = "has " + (_difference(footer, self._layout) or "the labels of other cuts")
         cuts = _such_as(self._corpus, shard) if same_cuts else ""
         raise UserError(f"the label shard {path}{cuts} {fault}", remedy)

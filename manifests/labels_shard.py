@@ -12,7 +12,6 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from zipcore.errors import UserError
 from zipcore.files import atomic_write, check_version
 
 FORMAT_VERSION = 1
@@ -81,7 +80,7 @@ def read_footer(path: Path) -> Footer:
         if _tables_start(footer.num_labels) + (2 * footer.num_cuts + 2) * _WORD_BYTES + text_bytes != size:
             raise ValueError("wrong size")
     except (ValueError, TypeError) as error:
-        raise DamagedShard(f"{path} is cut short or damaged", "Repeat the labelling command to redo it") from error
+        raise DamagedShard(path) from error
     return footer
 
 
@@ -96,7 +95,7 @@ def map_shard(path: Path, num_cuts: int, num_labels: int) -> Shard:
     )
 
 
-class DamagedShard(UserError):
+class DamagedShard(Exception):
     pass
 
 
