@@ -1,6 +1,8 @@
 """The speech encoder: a front end, then Zipformer2's stacks."""
 
 import math
+from collections.abc import Callable
+from functools import partial
 
 import torch
 from torch import Tensor, nn
@@ -10,9 +12,12 @@ from torch.utils.checkpoint import checkpoint
 from zipcore.errors import UserError
 from zipcore.zipformer.config import EncoderConfig
 from zipcore.zipformer.draws import Drawer, LayerDraws
+from zipcore.zipformer.fast.layer import run_fast_layer
+from zipcore.zipformer.fast.pointwise import Pointwise, compiled_pointwise
 from zipcore.zipformer.frontends import Encoded, FbankFrontend, WaveformFrontend
 from zipcore.zipformer.layer import Layer, Timeline
 from zipcore.zipformer.regularisers import Regularisation
+from zipcore.zipformer.shapes import round_up_frames
 from zipcore.zipformer.stack import Downsample, Stack
 
 __all__ = ["Encoded", "SpeechEncoder"]
@@ -30,6 +35,7 @@ class SpeechEncoder(nn.Module):
         self.config = config
         self.fast_path = True
         self.activation_checkpointing = False
+        self._compiled = False
         self.frontend = FbankFrontend(config) if config.frontend == "fbank" else WaveformFrontend(config)
         self.mask_emb = nn.Parameter(torch.rand(config.encoder_dim[0]))
         self.stacks = nn.ModuleList(Stack(config, index) for index in range(len(config.encoder_dim)))
@@ -42,9 +48,8 @@ class SpeechEncoder(nn.Module):
             self.frontend.fit(torch.as_tensor(fbank_frames))
 
     def compile_layers(self) -> None:
-        for module in self.modules():
-            if isinstance(module, Layer):
-                module.compile(dynamic=True)
+        """Fuse the fast path's elementwise steps with `torch.compile`, once for all shapes and random draws."""
+        self._compiled = True
 
     def forward(
         self,
@@ -115,9 +120,15 @@ class SpeechEncoder(nn.Module):
         step = math.lcm(self.config.output_downsampling_factor, *self.config.downsampling_factor)
         if torch.compiler.is_exporting():  # No branch on the length, and no stack left with a single frame.
             return (num_frames // step + 2) * step
-        return max(-(-num_frames // step), 1) * step
+        return round_up_frames(num_frames, step)
 
     def _run_layer(self, layer: Layer, x: Tensor, timeline: Timeline, draws: LayerDraws) -> Tensor:
+        run: Callable[[Tensor, Timeline, LayerDraws], Tensor] = layer
+        if self._is_fast():
+            run = partial(run_fast_layer, layer, pointwise=compiled_pointwise() if self._compiled else Pointwise())
         if self.activation_checkpointing and torch.is_grad_enabled():
-            return checkpoint(layer, x, timeline, draws, use_reentrant=False, preserve_rng_state=False)
-        return layer(x, timeline, draws)
+            return checkpoint(run, x, timeline, draws, use_reentrant=False, preserve_rng_state=False)
+        return run(x, timeline, draws)
+
+    def _is_fast(self) -> bool:
+        return self.fast_path and not (torch.compiler.is_exporting() or torch.jit.is_tracing())

@@ -13,6 +13,8 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
+from zipcore.zipformer.shapes import as_rows, from_rows
+
 # A constant, or (clock, value) points joined by straight lines.
 Schedule = float | tuple[tuple[float, float], ...]
 # (tensor, its gradient) -> the gradient to pass on.
@@ -65,21 +67,23 @@ class Balancer:
     probability: Schedule = ((0, 0.5), (8000, 0.125))
 
     def adjust(self, x: Tensor, grad: Tensor, valid: Tensor | None, now: Regularisation) -> Tensor:
-        centred, mean, count = _centre(x, valid)
-        variance = centred.square().sum(0) / count
-        std = variance.clamp(min=_TINY).sqrt()
+        mean, power = _moments(x, valid)
+        # A spread under 1% of the mean is mostly rounding, which must not be blown up to full size.
+        std = torch.addcmul(power, mean, mean, value=-1).clamp_(min=1e-4 * power + _TINY).sqrt_()
         rms = torch.hypot(mean, std)
         skew = mean / std
         skew_range = (_skew_of_share(now.value(self.min_positive)), _skew_of_share(now.value(self.max_positive)))
         rms_range = (math.sqrt(math.pi / 2) * now.value(limit) for limit in (self.min_abs, self.max_abs))
-        skew_side = (skew - skew.clamp(*skew_range)).sign()
-        rms_side = (rms - rms.clamp(*rms_range)).sign() * (std / rms).square()
-        # The direction is offset + slope * centred in each channel, so its size follows from the statistics alone.
-        offset = skew_side + rms_side * skew
-        slope = (rms_side - skew_side * skew) / std
-        step = 0.04 / torch.hypot(offset, slope * variance.sqrt()).clamp(min=_TINY)
-        direction = centred.mul_(slope * step).add_(offset * step)
-        return torch.addcmul(grad, grad.abs(), direction.to(grad.dtype).view(grad.shape))
+        skew_side = (skew - skew.clamp(*skew_range)).sign_()
+        rms_side = (rms - rms.clamp(*rms_range)).sign_() * (std / rms).square_()
+        # The direction is level + tilt * (x - mean) / std in each channel, so its size follows from those two.
+        level, tilt = skew_side.addcmul(rms_side, skew), rms_side.addcmul(skew_side, skew, value=-1)
+        step = 0.04 / torch.hypot(level, tilt).clamp_(min=_TINY)
+        largest = torch.finfo(x.dtype).max
+        slope = (tilt * step / std).clamp_(-largest, largest)
+        offset = (level * step).addcmul_(slope, mean, value=-1)
+        direction = torch.addcmul(offset.to(x.dtype), x, slope.to(x.dtype))
+        return torch.addcmul(grad, grad.abs(), direction, out=direction)
 
 
 @dataclass(frozen=True)
@@ -100,23 +104,25 @@ class Whiten:
         return self._measure(x, valid)[2]
 
     def adjust(self, x: Tensor, grad: Tensor, valid: Tensor | None, now: Regularisation) -> Tensor:
-        frames, covariance, metric = self._measure(x, valid)
+        frames, products, metric = self._measure(x, valid)
         over_limit = metric >= now.value(self.limit)
         if x.is_cpu and not over_limit:  # On a GPU, looking would stall the queue.
             return grad
-        covariance.diagonal(dim1=1, dim2=2).sub_(metric)
-        direction = (frames @ covariance.to(frames.dtype)).transpose(0, 1).reshape(grad.shape)
+        products.diagonal(dim1=1, dim2=2).sub_(metric)
+        products = products.to(frames.dtype)
+        direction = products @ frames if _is_wide(frames) else frames @ products
+        direction = from_rows(direction.transpose(0, 1).contiguous().flatten(1), grad)
         step = self.strength * over_limit * _norm(grad) / _norm(direction).clamp(min=_TINY)
         return direction.mul_(step).add_(grad).to(grad.dtype)
 
     def _measure(self, x: Tensor, valid: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
-        centred = _centre(x, valid)[0]
-        if x.dtype == torch.bfloat16:  # It has the range for these products, which fp16 lacks.
-            centred = centred.bfloat16()
-        frames = centred.unflatten(1, (self.groups, -1)).transpose(0, 1)
-        covariance = _widen(frames.mT @ frames)
-        covariance /= covariance.diagonal(dim1=1, dim2=2).mean().clamp(min=_TINY)
-        return frames, covariance, covariance.square().sum() / x.shape[-1]
+        """Return the centred (groups, frames, channels), the smaller of X'X and XX' in units of the mean variance,
+        and the metric, which is the same for both."""
+        centred = _centre(_widen_fp16(x), valid)
+        frames = as_rows(centred).unflatten(1, (self.groups, -1)).transpose(0, 1)
+        products = _widen(frames @ frames.mT if _is_wide(frames) else frames.mT @ frames)
+        products /= (products.diagonal(dim1=1, dim2=2).sum() / x.shape[-1]).clamp(min=_TINY)
+        return frames, products, products.square().sum() / x.shape[-1]
 
 
 @dataclass(frozen=True)
@@ -193,14 +199,36 @@ def _widen(x: Tensor) -> Tensor:
     return x.to(torch.promote_types(x.dtype, torch.float32))
 
 
+def _widen_fp16(x: Tensor) -> Tensor:
+    """bf16 has the range for sums of squares, which fp16 lacks."""
+    return x.float() if x.dtype == torch.float16 else x
+
+
 def _norm(x: Tensor) -> Tensor:
-    return torch.linalg.vector_norm(x.float() if x.dtype == torch.float16 else x)
+    return _widen(torch.linalg.vector_norm(_widen_fp16(x)))
 
 
-def _centre(x: Tensor, valid: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
-    """Return (frames, channels) less their mean and zero in padding, that mean, and the count of valid frames."""
-    frames = _widen(x).reshape(-1, x.shape[-1])
-    weights = frames.new_ones(len(frames)) if valid is None else valid.expand(*x.shape[:-1], 1).flatten().to(frames)
-    count = weights.sum().clamp(min=1)
-    mean = weights @ frames / count
-    return (frames - mean).mul_(weights[:, None]), mean, count
+def _is_wide(frames: Tensor) -> bool:
+    return frames.shape[1] < frames.shape[2]
+
+
+def _weights(x: Tensor, valid: Tensor | None) -> tuple[Tensor, Tensor]:
+    """1 for each valid frame and 0 for the others, and their count."""
+    shape = (*x.shape[:-1], 1)
+    weights = x.new_ones(shape) if valid is None else valid.expand(shape).to(x.dtype)
+    return weights, _widen(weights).sum().clamp_(min=1)
+
+
+def _moments(x: Tensor, valid: Tensor | None) -> tuple[Tensor, Tensor]:
+    """Each channel's mean and mean square, in fp32 at least."""
+    frames = x.to(torch.promote_types(x.dtype, torch.float32), copy=True)
+    weights, count = _weights(frames, valid)
+    frames = frames.mul_(weights).flatten(0, -2)
+    return frames.sum(dim=0) / count, frames.mul_(frames).sum(dim=0) / count
+
+
+def _centre(x: Tensor, valid: Tensor | None) -> Tensor:
+    """`x` less each channel's mean, and zero in padding."""
+    weights, count = _weights(x, valid)
+    frames = x * weights
+    return frames.addcmul_(weights, frames.flatten(0, -2).sum(dim=0) / count, value=-1)

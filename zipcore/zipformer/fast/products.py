@@ -1,0 +1,42 @@
+"""Matrix products and convolutions, in the forms that are quickest for tensors whose channels come last."""
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+# oneDNN can add a bias, and add or multiply by a second tensor, while a product is still in registers.
+_HAS_FUSED_BF16 = torch.backends.mkldnn.is_available() and torch.ops.mkldnn._is_mkldnn_bf16_supported()
+
+
+def linear(rows: Tensor, weight: Tensor, bias: Tensor | None = None, *, plus: Tensor | None = None) -> Tensor:
+    """`rows @ weight.T + bias + plus`, in the precision of `rows`."""
+    weight = weight.to(rows.dtype)
+    if _can_fuse(rows) and plus is None:  # This form also takes the bias unrounded.
+        return torch.ops.mkldnn._linear_pointwise.default(rows, weight, bias, "none", [], "")
+    bias = None if bias is None else bias.to(rows.dtype)
+    if _can_fuse(rows):
+        return torch.ops.mkldnn._linear_pointwise.binary(rows, plus, weight, bias, "add")
+    product = functional.linear(rows, weight, bias)
+    return product if plus is None else product.add_(plus)
+
+
+def depthwise(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """Convolve each channel of (B, T, D) with its own row of the (D, 1, K) weights, keeping the length."""
+    kernel = weight.to(x.dtype)[:, :, None]
+    bias = None if bias is None else bias.to(x.dtype)
+    image = x[:, None].permute(0, 3, 1, 2)
+    output = functional.conv2d(image, kernel, bias, padding=(0, weight.shape[2] // 2), groups=len(weight))
+    return output[:, :, 0].mT
+
+
+def depthwise_weight_grad(x: Tensor, grad: Tensor, weight: Tensor) -> Tensor:
+    # Time is the image's height here: oneDNN's kernel for this gradient refuses wide filters, but takes tall ones.
+    grad, x = (frames[:, :, None].permute(0, 3, 1, 2) for frames in (grad, x))
+    padding = (weight.shape[2] // 2, 0)
+    return torch.ops.aten.convolution_backward.default(
+        grad, x, weight.to(x.dtype)[..., None], None, (1, 1), padding, (1, 1), False, (0, 0), len(weight), (0, 1, 0)
+    )[1][..., 0]
+
+
+def _can_fuse(x: Tensor) -> bool:
+    return _HAS_FUSED_BF16 and x.is_cpu and x.dtype == torch.bfloat16
