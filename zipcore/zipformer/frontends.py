@@ -14,6 +14,7 @@ from zipcore.zipformer.config import (
     EncoderConfig,
 )
 from zipcore.zipformer.regularisers import attach
+from zipcore.zipformer.shapes import project
 from zipcore.zipformer.stack import valid_frames
 
 _EPSILON = 1e-5
@@ -54,7 +55,7 @@ class FbankFrontend(nn.Module):
         spare = (num_frames + 1) * FBANK_FRAMES_PER_FRAME - fbank.shape[1]
         normalised = functional.pad((fbank - self.mean) * self.scale, (0, 0, 0, spare))
         pairs = normalised.reshape(fbank.shape[0], num_frames + 1, self.projection.in_features)
-        frames = self.projection(pairs.masked_fill(~valid_frames(lengths, num_frames + 1), 0.0))
+        frames = project(self.projection, pairs.masked_fill(~valid_frames(lengths, num_frames + 1), 0.0))
         return Encoded(frames[:, :-1], lengths, None)
 
 

@@ -8,7 +8,8 @@ import math
 import os
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch.nn import functional
 
 # The default of 1,024 kernels is too few even so. These are read at the first product.
 os.environ.setdefault("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "4096")
@@ -60,6 +61,14 @@ def join_channels(*parts: Tensor) -> Tensor:
     """Concatenate along the last axis, with spare rows."""
     rows = _new_rows(parts[0], sum(part.shape[-1] for part in parts))
     return torch.cat(parts, dim=-1, out=from_rows(rows, parts[0]))
+
+
+def project(linear: nn.Linear, x: Tensor) -> Tensor:
+    """`linear(x)` under autograd, for inputs whose number of rows changes with every batch."""
+    if torch.compiler.is_exporting() or not x.is_cpu:
+        return linear(x)
+    used, height = _count_rows(x)
+    return from_rows(linear(functional.pad(x.flatten(0, -2), (0, 0, 0, height - used))), x)
 
 
 def _count_rows(x: Tensor) -> tuple[int, int]:

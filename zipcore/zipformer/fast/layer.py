@@ -1,4 +1,4 @@
-"""A whole layer as one autograd node with a backward pass written by hand. `zipformer.layer.Layer` is its plain twin."""
+"""A whole layer as one autograd node with a backward pass written by hand. `Layer` is its plain twin."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -69,7 +69,7 @@ class _Plan:
     def sites(self, parameters: tuple[Tensor, ...]) -> Sites:
         sites = {module: Site(self.timeline, draws, self.pointwise) for module, draws in self.draws.items()}
         for (module, name), parameter in zip(self.names, parameters, strict=True):
-            sites[module].parameters[name] = parameter.detach()
+            sites[module].parameters[name] = parameter
         return sites
 
 
