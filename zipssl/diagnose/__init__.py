@@ -1,0 +1,1 @@
+"""`zipssl diagnose`: what is wrong with a checkpoint, or what changed between two."""

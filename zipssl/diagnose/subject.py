@@ -1,0 +1,100 @@
+"""The model under examination, rebuilt from its checkpoint alone."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from finetune.model import AsrModel
+from finetune.record import read_record
+from pretraining.model import PretrainModel
+from pretraining.settings import PretrainSettings
+from zipcore.errors import UserError
+from zipcore.pretrained import SavedEncoder, load_weights, read_encoder
+from zipcore.zipformer.config import EncoderConfig
+
+_STAND_IN_CLASSES = 500
+
+
+@dataclass(frozen=True)
+class Subject:
+    path: Path
+    header: dict[str, Any] | None  # the checkpoint less its tensors; None for one of k2SSL's
+    config: EncoderConfig
+    model: nn.Module  # in fp32, with 0 for any weight that is not finite, so that the rest can be measured
+    num_outputs: int  # classes or tokens
+    weights: dict[str, Tensor]  # as saved
+    fresh: dict[str, Tensor]  # those of a new model
+    modules: dict[str, list[str]]  # the names of each module's own tensors, in the model's order
+
+    @property
+    def stage(self) -> str:
+        return str(self.header["stage"]) if self.header else "k2ssl"
+
+    @property
+    def update(self) -> int | None:
+        return self.header.get("update") if self.header else None
+
+    @property
+    def run_dir(self) -> Path:
+        folder = self.path.resolve().parent
+        return folder.parent if folder.name == "checkpoints" else folder
+
+    def has_task_of(self, other: "Subject") -> bool:
+        """Whether the same batches suit both."""
+        tasks = [(each.stage, each.config, each.num_outputs, (each.header or {}).get("task")) for each in (self, other)]
+        return tasks[0] == tasks[1]
+
+
+def load_subject(path: Path) -> Subject:
+    saved = read_encoder(path)
+    weights = {f"encoder.{name}": tensor for name, tensor in saved.state.items()} | saved.head_state
+    try:
+        with torch.random.fork_rng(devices=[]):
+            torch.manual_seed(0)
+            model, num_outputs = _build_model(saved)
+    except (KeyError, TypeError, ValueError) as error:
+        raise _incomplete(saved.path, f"its description lacks or garbles {error}") from error
+    fresh = {name: tensor.clone() for name, tensor in model.state_dict().items()}
+    loaded, missing = load_weights(model, weights)
+    if missing and saved.checkpoint:
+        raise _incomplete(saved.path, f"{missing[0]} is missing or of another shape")
+    for tensor in model.state_dict().values():
+        tensor.nan_to_num_(0.0, 0.0, 0.0)
+    header = saved.checkpoint and {
+        key: saved.checkpoint[key] for key in saved.checkpoint.keys() - {"model", "training"}
+    }
+    weights = {name: weights[name].float() for name in loaded}
+    return Subject(saved.path, header, saved.config, model.eval(), num_outputs, weights, fresh, _modules(model, loaded))
+
+
+def _build_model(saved: SavedEncoder) -> tuple[nn.Module, int]:
+    if saved.checkpoint is None:
+        count = len(saved.head_state.get("final_proj.bias", ())) or _STAND_IN_CLASSES
+        return PretrainModel(saved.config, count), count
+    record = saved.checkpoint["task"]
+    if saved.checkpoint["stage"] == "finetune":
+        heads, tokenizer, _ = read_record({**record, "heads": {**record["heads"], "transducer_backend": "torch"}})
+        return AsrModel(saved.config, heads, tokenizer.vocab_size), tokenizer.vocab_size
+    flags = vars(PretrainSettings()) | saved.checkpoint.get("settings", {})
+    count = record["num_classes"]
+    return PretrainModel(saved.config, count, flags["logit_temp"], flags["loss_weights"]), count
+
+
+def _modules(model: nn.Module, tensor_names: list[str]) -> dict[str, list[str]]:
+    """A tensor that sits beside submodules, such as encoder.mask_emb, counts as a module of its own."""
+    modules: dict[str, list[str]] = {}
+    for name in tensor_names:
+        owner = name.rpartition(".")[0]
+        is_leaf = not any(model.get_submodule(owner).children())
+        modules.setdefault(owner if is_leaf else name, []).append(name)
+    return modules
+
+
+def _incomplete(path: Path, detail: str) -> UserError:
+    return UserError(
+        f"{path} does not hold the model that it describes: {detail}",
+        "Give the file as training wrote it, to the version of zipssl that wrote it",
+    )

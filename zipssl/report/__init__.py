@@ -1,0 +1,1 @@
+"""`zipssl report`: runs on one HTML page."""
