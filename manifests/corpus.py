@@ -40,6 +40,8 @@ class Corpus:
         self.has_text = column("has_text")
         self._offsets = column("offsets")
         self._sizes = column("sizes")
+        if (index_dir / RECORDS_FILE).stat().st_size != header["records_bytes"]:
+            raise ValueError("the index is damaged")
         self._records = os.open(index_dir / RECORDS_FILE, os.O_RDONLY)
         weakref.finalize(self, os.close, self._records)
         self._locator = AudioLocator(cuts_path)

@@ -9,6 +9,7 @@ from typing import IO
 
 from manifests.cut import Cut, where
 from manifests.measure import Measurer
+from manifests.output import SKIPPED_FILE
 from manifests.readers.folders import read_source
 from manifests.readers.options import ReadOptions, Source
 from manifests.spool import Spool
@@ -26,7 +27,7 @@ class Gatherer:
     def __init__(
         self, spool: Spool, measurer: Measurer, options: ReadOptions, skipped: IO[str], num_workers: int
     ) -> None:
-        self.counts: Counter[tuple[Path, Source]] = Counter()
+        self.counts: Counter[Source] = Counter()
         self.num_skipped = 0
         self._spool, self._measurer, self._options, self._skipped = spool, measurer, options, skipped
         self._num_workers = num_workers
@@ -38,21 +39,18 @@ class Gatherer:
         items = iter(progress(read_source(path, self._options), f"Reading {path.name}"))
         with ThreadPoolExecutor(self._num_workers) as pool:
             while batch := list(islice(items, _BATCH_CUTS)):
-                measured = []
-                for (source, cut), outcome in zip(batch, self._measure(batch, pool), strict=True):
-                    if isinstance(outcome, AudioError):
-                        cause = (f"{where(source.path, cut.line)}: " if cut.line else "") + outcome.cause
-                        first_fault = first_fault or UserError(cause, outcome.remedy)
-                        num_bad += 1
-                        self._skipped.write(f"{cut.id}\t{cause}\n")
-                        self._options.notes.add("skipped for its audio (see skipped.txt)", cause.rstrip("."))
-                    else:
-                        number = self._number(path, source)
-                        self.counts[path, source] += len(outcome)
-                        measured += [(number, is_dev or source.is_dev, piece) for piece in outcome]
+                for source, group in groupby(zip(batch, self._measure(batch, pool), strict=True), lambda x: x[0][0]):
+                    cuts: list[Cut] = []
+                    for (_, cut), outcome in group:
+                        if isinstance(outcome, AudioError):
+                            fault = self._skip(source, cut, outcome)
+                            first_fault, num_bad = first_fault or fault, num_bad + 1
+                            continue
+                        cuts += outcome
                         if cut.text and (cut.duration_s or 0) > _LONG_TRANSCRIBED_S:
                             self._options.notes.add(_TOO_LONG, cut.id)
-                self._spool.add(measured)
+                    self._spool.add(cuts, self._number(path, source), is_dev or source.is_dev)
+                    self.counts[source] += len(cuts)
                 num_read += len(batch)
                 if num_bad == num_read >= _BATCH_CUTS and max_bad_fraction < 1:
                     break  # Evidently the audio is elsewhere; a large corpus would take hours to say so.
@@ -64,7 +62,13 @@ class Gatherer:
             else:
                 advice = f"None of the {num_read:,} cuts read is usable; if the audio has moved, pass --audio-root."
             raise UserError(first_fault.cause, f"{first_fault.remedy} {advice}")
-        self.num_skipped += num_bad
+
+    def _skip(self, source: Source, cut: Cut, error: AudioError) -> UserError:
+        cause = (f"{where(source.path, cut.line)}: " if cut.line else "") + error.cause
+        self.num_skipped += 1
+        self._skipped.write(f"{cut.id}\t{cause}\n")
+        self._options.notes.add(f"skipped for its audio, and listed in {SKIPPED_FILE}", cause.rstrip("."))
+        return UserError(cause, error.remedy)
 
     def _number(self, argument: Path, source: Source) -> int:
         key = (argument, source.path)

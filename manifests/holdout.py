@@ -50,7 +50,8 @@ def _choose(blocks: Callable[[], Iterator[np.ndarray]], keys: Keys, fraction: fl
     # Transcripts are usually few, so twice the share of them is needed to measure an error rate.
     wanted = np.minimum(totals * [fraction, 2 * fraction], MAX_DEV_S * SAMPLE_RATE)
     limits = np.minimum([2 * wanted.max(), 2 * wanted[1]], _MAX_SHARE * totals)
-    chosen, taken = [], np.zeros(2)
+    chosen: list[int] = []
+    taken = np.zeros(2)
     for column, members in ((1, sizes[:, 1] > 0), (0, sizes[:, 1] == 0)):
         if column == 1 and num_transcripts < 2:
             continue  # A lone transcript is left to train on.

@@ -55,7 +55,7 @@ def build_index(cuts_path: Path, folder: Path) -> None:
         _refuse_duplicate_ids(rows, records, file, folder)
         fingerprint = _write_columns(rows, folder)
         header = {"format_version": FORMAT_VERSION, "num_cuts": len(rows), "fingerprint": fingerprint}
-        write_json(folder / HEADER_FILE, header)
+        write_json(folder / HEADER_FILE, header | {"records_bytes": offset})
 
 
 def read_record(descriptor: int, offset: int, size: int) -> Cut:

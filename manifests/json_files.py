@@ -14,7 +14,7 @@ MAX_NESTING = 64  # A mixed lhotse cut with alignments has about ten levels.
 _CHUNK_CHARS = 1 << 20
 _STRING = re.compile(r'"[^"\\]*+(?:\\.[^"\\]*+)*+"?')
 _BRACKET = re.compile(r"[][{}]")
-_BETWEEN_ENTRIES = re.compile(r"[\s,\[\]]*")
+_BETWEEN_ENTRIES = re.compile(r"(?:[\s,\[\]]|(?:#|//)[^][\n]*\n)*+")
 _COMMENT_MARKS = ("#", "//")
 _JSON_START = re.compile(r"""\s*+(?:(?:#|//).*+\s*+)*+(?:(?:\[\s*+)?\{\s*+["'}]|\[\s*+[][])""")
 _YAML_LIST = re.compile(r"(?:---\s++|#.*+\s++)*+- +\w+:\s")
@@ -32,7 +32,7 @@ def entries(file: TextFile) -> Iterator[tuple[int, str]]:
     head = file.head().lstrip()
     if _YAML_LIST.match(head):
         return _yaml_entries(file)
-    first_line = head.partition("\n")[0].rstrip()
+    first_line = next((line for line in head.split("\n") if line and not line.startswith(_COMMENT_MARKS)), "").strip()
     is_spread_over_lines = first_line.startswith("[") or (first_line.endswith(("{", ",")) and first_line[0] == "{")
     if is_spread_over_lines:
         return _array_entries(file)

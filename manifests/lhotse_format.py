@@ -89,8 +89,8 @@ def to_cut(entry: Entry, file: TextFile, line: int, allow_commands: bool = False
     if recording is None or not recording.sources or recording.transforms:
         _check_is_plain(entry, file, line)
     assert recording is not None
-    start_s, duration_s = entry.start or 0.0, entry.duration
-    if duration_s is None or duration_s <= 0 or start_s < 0:
+    start_s, duration_s = entry.start, entry.duration
+    if start_s is None or duration_s is None or duration_s <= 0 or start_s < 0:
         cause = f"cut {entry.id} has start {start_s} and duration {duration_s}."
         raise file.error(line, cause, "A start must be 0 or more and a duration above 0: correct or remove the cut.")
     channels = _as_list(entry.channel) or recording.sources[0].channels or [0]
@@ -110,14 +110,18 @@ def to_cut(entry: Entry, file: TextFile, line: int, allow_commands: bool = False
     info = AudioInfo(recording.sampling_rate, recording.num_samples, len(source.channels)) if is_declared else None
     channel = None if channels == source.channels else source.channels.index(channels[0])
     text, speaker, labels = None, None, entry.custom.kmeans if entry.custom else None
-    if entry.supervisions:
-        heard = [s for s in entry.supervisions if _is_heard(s, channels, duration_s)]
-        text, speaker = _transcript(heard, duration_s), _speaker(heard)
-        if labels is None and len(heard) == 1 and heard[0].custom:
-            labels = heard[0].custom.kmeans
+    heard = entry.supervisions or []
+    if len(heard) == 1 and (only := heard[0]).channel == entry.channel and lies_inside(only, duration_s):
+        text, speaker = clean_text(only.text), only.speaker  # Nearly every cut, so it is spared the general case.
+    elif heard := [supervision for supervision in heard if _is_heard(supervision, channels, duration_s)]:
+        text = _transcript(heard, duration_s)
+        speaker = heard[0].speaker if len({supervision.speaker for supervision in heard}) == 1 else None
+    if labels is None and len(heard) == 1 and heard[0].custom:
+        labels = heard[0].custom.kmeans
     if isinstance(labels, list):
         labels = " ".join(map(str, labels))
-    return Cut(str(entry.id), audio, start_s, duration_s, channel, text, speaker, info, labels, line, True, is_command)
+    name = None if speaker is None else str(speaker) or None
+    return Cut(str(entry.id), audio, start_s, duration_s, channel, text, name, info, labels, line, True, is_command)
 
 
 def lies_inside(supervision: Supervision, duration_s: float) -> bool:
@@ -190,13 +194,6 @@ def _is_heard(supervision: Supervision, channels: list[int], duration_s: float) 
 
 def _transcript(heard: list[Supervision], duration_s: float) -> str | None:
     """The texts in order of time. If one is missing or runs over an edge, the cut's words are not known."""
-    if len(heard) > 1:
-        heard = sorted(heard, key=lambda supervision: supervision.start)
+    heard = sorted(heard, key=lambda supervision: supervision.start)
     texts = [s.text for s in heard if s.text is not None and lies_inside(s, duration_s)]
     return clean_text(" ".join(texts)) if len(texts) == len(heard) else None
-
-
-def _speaker(heard: list[Supervision]) -> str | None:
-    speakers = {supervision.speaker for supervision in heard}
-    speaker = speakers.pop() if len(speakers) == 1 else None
-    return None if speaker in (None, "") else str(speaker)

@@ -20,7 +20,7 @@ class AudioLocator:
     def __init__(self, manifest: Path, audio_root: Path | None = None) -> None:
         folder = Path(os.path.abspath(manifest)).parent
         root = [os.path.abspath(audio_root)] if audio_root else []
-        self._near = [*root, str(folder), *(str(folder / name) for name in _USUAL_FOLDERS)]
+        self._near = [*root, str(folder), *filter(os.path.isdir, (str(folder / name) for name in _USUAL_FOLDERS))]
         self._bases = [*self._near, os.getcwd(), *map(str, folder.parents[:_PARENTS_SEARCHED])]
         self._has_root = bool(root)
         self._last = ("", "")
@@ -36,7 +36,9 @@ class AudioLocator:
 
     def finds_audio(self, name: str) -> bool:
         """Whether `name` is an audio file without its extension, as in LJSpeech."""
-        return len(name) < 200 and name.count(" ") < 3 and has_audio_suffix(found := self.find(name)) and found != name
+        return " " not in name and any(
+            os.path.isfile(os.path.join(folder, name + suffix)) for folder in self._near for suffix in _USUAL_SUFFIXES
+        )
 
     def _search(self, written: str) -> str | None:
         if written.startswith("/") and os.path.isfile(written):

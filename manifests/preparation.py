@@ -92,7 +92,7 @@ def _gather(settings: "PrepareSettings", options: ReadOptions, spool: Spool) -> 
             gatherer.gather(settings.dev, True, settings.max_bad_fraction)
     outputs = [cuts_path_of(settings.manifest_dir, split).resolve() for split in _SPLITS]
     sources = []
-    for (_, source), count in gatherer.counts.items():
+    for source, count in gatherer.counts.items():
         if source.path.resolve() in outputs:
             raise UserError(f"{source.path} is a source, and would be written over.", "Give another --manifest-dir.")
         say(f"{source.path}: {source.format}, {count:,} cuts")

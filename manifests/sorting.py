@@ -2,13 +2,14 @@
 
 import os
 import tempfile
+from array import array
 from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
 
 BLOCK_ROWS = 1 << 18
-_PENDING_ROWS = 1 << 14
+_PENDING_VALUES = 1 << 17
 
 
 def mix(*columns: np.ndarray | int) -> np.ndarray:
@@ -35,7 +36,7 @@ class DiskTable:
         self.dtype = np.dtype([(name, ">u8") for name in columns])
         self._folder = folder
         self._file = tempfile.TemporaryFile(dir=folder)  # noqa: SIM115 (closed by __exit__)
-        self._pending: list[tuple[int, ...]] = []
+        self._pending = array("Q")
         self._num_stored = 0
 
     def __enter__(self) -> "DiskTable":
@@ -45,11 +46,11 @@ class DiskTable:
         self._file.close()
 
     def __len__(self) -> int:
-        return self._num_stored + len(self._pending)
+        return self._num_stored + len(self._pending) // len(self.dtype.names or ())
 
     def append(self, *values: int) -> None:
-        self._pending.append(values)
-        if len(self._pending) >= _PENDING_ROWS:
+        self._pending.extend(values)
+        if len(self._pending) >= _PENDING_VALUES:
             self._flush()
 
     def extend(self, *columns: np.ndarray) -> None:
@@ -110,8 +111,8 @@ class DiskTable:
 
     def _flush(self) -> None:
         if self._pending:
-            self._store(np.array(self._pending, np.uint64).astype(">u8"))
-            self._pending = []
+            self._store(np.frombuffer(self._pending, np.uint64).astype(">u8").view(self.dtype))
+            self._pending = array("Q")
 
     def _store(self, rows: np.ndarray) -> None:
         self._file.write(rows.tobytes())

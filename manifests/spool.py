@@ -1,7 +1,7 @@
 """The measured cuts of all sources, kept on disk while their splits and ids are decided."""
 
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from functools import lru_cache
 from pathlib import Path
 
@@ -10,7 +10,7 @@ import numpy as np
 
 from manifests.cut import Cut, file_stem, folder_of, hash_text, where
 from manifests.sorting import DiskTable, disk_array, mix
-from zipcore.audio import to_samples
+from zipcore.audio import AudioInfo, to_samples
 
 TRAIN, DEV, DROPPED = range(3)
 _COLUMNS = ("number", "source", "is_dev", "id", "id_is_given", "text", "start", "samples", "channel")
@@ -41,14 +41,14 @@ class Spool:
     def __len__(self) -> int:
         return len(self.table)
 
-    def add(self, batch: Sequence[tuple[int, bool, Cut]]) -> None:
-        """Add (number of its source, whether it was given as dev, cut)."""
-        self._batch_sizes.append(self._file.write(msgspec.msgpack.encode([cut for _, _, cut in batch])))
-        for number, (source, is_dev, cut) in enumerate(batch, len(self)):
+    def add(self, cuts: list[Cut], source: int, is_dev: bool) -> None:
+        self._batch_sizes.append(self._file.write(msgspec.msgpack.encode(cuts)))
+        for number, cut in enumerate(cuts, len(self)):
             assert cut.info is not None and cut.duration_s is not None
             text = hash_text(cut.text) | 1 if cut.text else 0
-            span = to_samples(cut.start_s), to_samples(cut.duration_s), _channel_code(cut)
-            groups = _groups(cut.audio, round(cut.info.duration_s), cut.speaker)
+            channel = 0 if cut.channel is None or cut.info.num_channels == 1 else cut.channel + 1
+            span = to_samples(cut.start_s), to_samples(cut.duration_s), channel
+            groups = _groups(cut.audio, cut.info, cut.speaker)
             self.table.append(number, source, is_dev, hash_text(cut.id), cut.id_is_given, text, *span, *groups)
 
     def given_fates(self) -> np.ndarray:
@@ -83,12 +83,8 @@ def spans(rows: np.ndarray) -> np.ndarray:
     return mix(rows["file"], rows["start"], rows["samples"], rows["channel"])
 
 
-def _channel_code(cut: Cut) -> int:
-    return 0 if cut.channel is None or cut.info is None or cut.info.num_channels == 1 else cut.channel + 1
-
-
 @lru_cache(64)
-def _groups(audio: str, whole_seconds: int, speaker: str | None) -> tuple[int, ...]:
+def _groups(audio: str, info: AudioInfo, speaker: str | None) -> tuple[int, ...]:
     speaker = speaker or "folder:" + folder_of(audio).rpartition("/")[2]
     stem = file_stem(audio)
-    return hash_text(audio), hash_text(stem), hash_text(f"{stem} {whole_seconds}"), hash_text(speaker)
+    return hash_text(audio), hash_text(stem), hash_text(f"{stem} {info.duration_s:.0f}"), hash_text(speaker)

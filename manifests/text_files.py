@@ -14,6 +14,7 @@ from manifests.cut import where
 from zipcore.errors import UserError
 
 MAX_LINE_CHARS = 1 << 25  # An hour of labels at 100 Hz takes 1.5 million.
+_CHUNK_CHARS = 1 << 16
 
 
 @dataclass(frozen=True)
@@ -30,20 +31,24 @@ class TextFile:
     def lines(self, keep_blank: bool = False) -> Iterator[tuple[int, str]]:
         """Yield (line number, line without its end)."""
         with self.open() as stream:
-            number = 0
-            while line := stream.readline(MAX_LINE_CHARS + 1):
-                number += 1
-                if len(line) > MAX_LINE_CHARS:
-                    raise self.too_long(number)
-                if not line.isascii():
-                    line = self.repaired(line, number).lstrip("\ufeff")  # Files joined by `cat` have several marks.
-                if keep_blank or (line and not line.isspace()):
-                    yield number, line.rstrip("\n")
+            number, unfinished = 0, ""
+            while (chunk := stream.read(max(_CHUNK_CHARS, len(unfinished)))) or unfinished:
+                *whole, unfinished = (unfinished + (chunk or "\n")).split("\n")
+                for line in whole:
+                    number += 1
+                    if len(line) > MAX_LINE_CHARS:
+                        raise self.too_long(number)
+                    if not line.isascii():
+                        line = self.repaired(line, number).lstrip("\ufeff")  # Files joined by `cat` have several marks.
+                    if keep_blank or (line and not line.isspace()):
+                        yield number, line
+                if len(unfinished) > MAX_LINE_CHARS:
+                    raise self.too_long(number + 1)
 
     def head(self) -> str:
         """Enough of the start to recognise the format."""
         with self.open() as stream:
-            return stream.read(1 << 16)
+            return stream.read(_CHUNK_CHARS)
 
     def too_long(self, line: int) -> UserError:
         cause = f"this line or entry is longer than the limit of {MAX_LINE_CHARS:,} characters."

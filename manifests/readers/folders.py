@@ -4,10 +4,12 @@ import os
 import re
 from collections import ChainMap, Counter
 from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import lru_cache
 from itertools import islice
 from pathlib import Path
 
-from manifests.cut import Cut, clean_text, file_stem, has_audio_suffix, hash_text, unnamed_cut
+from manifests.cut import Cut, clean_text, file_stem, folder_of, has_audio_suffix, hash_text, unnamed_cut
 from manifests.output import PREVIOUS_FOLDER, RECORD_FILE, SKIPPED_FILE, STORED_AUDIO_FOLDER
 from manifests.readers.options import ReadOptions, Source
 from manifests.readers.recognise import Format, found_format, read_manifest, recognise, unrecognised
@@ -23,6 +25,8 @@ _SPLIT_WORDS = {"train": "train|training", "dev": "dev|devel|val|valid|validatio
 _COMMON_VOICE_EXTRAS = {"invalidated.tsv", "other.tsv", "reported.tsv", "clip_durations.tsv"}
 _WRITTEN = {"cuts_train.jsonl.gz", "cuts_dev.jsonl.gz", "labels", PREVIOUS_FOLDER, SKIPPED_FILE, STORED_AUDIO_FOLDER}
 _JUNK = re.compile(r"\.|~\$|__MACOSX$|__pycache__$")
+_NO_MANIFESTS = (".trans.txt", ".trans.tsv", ".book.tsv")  # LibriSpeech's and LibriTTS's lists.
+_TEXT_FOLDERS = ("txt", "text", "texts", "transcripts", "transcriptions", "Transcripts", "lab")
 _LIBRISPEECH_ID = re.compile(r"(\d+)[-_](\d+)[-_][\d_]+")
 _UNPROMISING_FILES = 200  # After so many in one folder that are neither audio nor a manifest, the rest are not opened.
 # A folder often holds one corpus in several forms. The first group that is there is read.
@@ -33,7 +37,7 @@ _Items = Iterator[tuple[Source, Cut]]
 
 def read_source(path: Path, options: ReadOptions) -> _Items:
     if path.is_dir():
-        return _Walk(path, options).folder(path, False, ChainMap())
+        return _Tree(path, options).read()
     kind = recognise(path, options, was_named=True)
     if kind is None:
         raise unrecognised(path, options)
@@ -45,58 +49,77 @@ def read_source(path: Path, options: ReadOptions) -> _Items:
     return ((source, cut) for cut in read_manifest(path, kind, options))
 
 
-class _Walk:
+@dataclass(frozen=True)
+class _Folder:
+    path: Path
+    is_dev: bool
+    manifests: list[Source]
+    is_described: bool  # Its manifests are the whole corpus. A table, though, often covers part of the audio around it.
+    lists: tuple[Path, ...]  # Of transcripts, here and above.
+    audio_without_suffix: list[str]
+
+
+class _Tree:
+    """Reads the manifests first, and then the audio that they leave undescribed."""
+
     def __init__(self, root: Path, options: ReadOptions) -> None:
         self._root, self._options = root, options
-        self._visited: set[str] = set()
-        self._listed: set[int] = set()  # Hashes of the audio files that a table has described.
+        self._folders: dict[Path, _Folder] = {}
+        self._transcript_list = lru_cache(8)(lambda path: read_transcript_list(path, options))
+        self._survey(root, False, (), set())
 
-    def folder(self, folder: Path, is_dev: bool, texts: ChainMap[str, str]) -> _Items:
-        if (real := os.path.realpath(folder)) in self._visited:  # Links may form a loop.
+    def read(self) -> _Items:
+        described: set[int] = set()  # Hashes of the paths of files and folders.
+        loose = [folder for folder in self._folders.values() if not folder.is_described]
+        for folder in self._folders.values():
+            for source in folder.manifests:
+                for cut in read_manifest(source.path, Format(source.format), self._options):
+                    if loose:
+                        described.add(hash_text(folder_of(cut.audio) if folder.is_described else cut.audio))
+                    yield source, cut
+        for folder in loose:
+            if hash_text(os.path.abspath(folder.path)) not in described:
+                source = Source(self._root, Format.AUDIO, folder.is_dev)
+                yield from ((source, cut) for cut in self._audio_cuts(folder, described))
+
+    def _survey(self, folder: Path, is_dev: bool, lists: tuple[Path, ...], visited: set[str]) -> None:
+        if (real := os.path.realpath(folder)) in visited:  # Links may form a loop.
             return
-        self._visited.add(real)
+        visited.add(real)
+        names, subfolders = self._listing(folder)
+        audio, found, own_lists = self._sort_files(folder, names)
+        kinds = next((group for group in _PRECEDENCE if group & set(found.values())), set())
+        wanted = [path for path, kind in found.items() if kind in kinds and path.name not in _COMMON_VOICE_EXTRAS]
+        manifests = [
+            Source(path, found[path], is_dev or dev) for path, dev in self._by_split(wanted, keep_unnamed=False)
+        ]
+        is_described = bool(manifests) and (Format.TABLE not in kinds or len(manifests) < len(found))
+        lists = (*own_lists, *lists)
+        self._folders[folder] = _Folder(folder, is_dev, manifests, is_described, lists, audio)
+        if not is_described:
+            for path, dev in self._by_split([folder / name for name in subfolders], keep_unnamed=True):
+                self._survey(path, is_dev or dev, lists, visited)
+
+    def _listing(self, folder: Path) -> tuple[list[str], list[str]]:
+        """The names of its files and of its folders. What an earlier run wrote among the corpus is not part of it."""
+        is_output = os.path.realpath(folder) == os.path.realpath(self._options.manifest_dir)
+        was_written = (folder / RECORD_FILE).exists() and (is_output or folder != self._root)
+        own = _WRITTEN if was_written else {STORED_AUDIO_FOLDER} if is_output else set()
         with os.scandir(folder) as listing:
-            entries = sorted((entry.name, entry.is_dir()) for entry in listing if not _JUNK.match(entry.name))
-        if real == os.path.realpath(self._options.manifest_dir) or (folder / RECORD_FILE).exists():
-            is_named_source = folder == self._root and real != os.path.realpath(self._options.manifest_dir)
-            if not is_named_source:  # What an earlier run wrote among the corpus is not part of it.
-                own = _WRITTEN if (folder / RECORD_FILE).exists() else {STORED_AUDIO_FOLDER}
-                entries = [entry for entry in entries if entry[0] not in own]
-        names = [name for name, is_dir in entries if not is_dir]
-        subfolders = [folder / name for name, is_dir in entries if is_dir]
-        audio, manifests, lists = self._sort_files(folder, names)
-
-        kinds = next((group for group in _PRECEDENCE if group & set(manifests.values())), set())
-        wanted = [path for path, kind in manifests.items() if kind in kinds and path.name not in _COMMON_VOICE_EXTRAS]
-        chosen = self._by_split(wanted, keep_unnamed=False)
-        # Tables often cover a part of the audio around them. Other manifests, or a choice among them, are the corpus.
-        is_partial = not manifests or (Format.TABLE in kinds and len(chosen) == len(manifests))
-        for path, named_dev in chosen:
-            source = Source(path, manifests[path], is_dev or named_dev)
-            for cut in read_manifest(path, manifests[path], self._options):
-                if is_partial:
-                    self._listed.add(hash_text(cut.audio))
-                yield source, cut
-        if chosen and not is_partial:
-            return
-        for path in lists:
-            texts = texts.new_child(read_transcript_list(path, self._options))
-        source = Source(self._root, Format.AUDIO, is_dev)
-        yield from ((source, cut) for cut in self._audio_cuts(folder, audio, names, texts))
-        for path, named_dev in self._by_split(subfolders, keep_unnamed=True):
-            yield from self.folder(path, is_dev or named_dev, texts)
+            entries = sorted((e.name, e.is_dir()) for e in listing if not _JUNK.match(e.name) and e.name not in own)
+        return [name for name, is_dir in entries if not is_dir], [name for name, is_dir in entries if is_dir]
 
     def _sort_files(self, folder: Path, names: list[str]) -> tuple[list[str], dict[Path, Format], list[Path]]:
-        """The names of the audio files, the manifests, and the lists of transcripts."""
-        audio = [name for name in names if has_audio_suffix(name)]
-        stems = {name.partition(".")[0].casefold() for name in audio}
-        manifests, lists, misses = {}, [], 0
+        """Among the files not named as audio: those that are audio, the manifests, and the lists of transcripts."""
+        stems = {name.partition(".")[0].casefold() for name in names if has_audio_suffix(name)}
+        audio, lists, misses = [], [], 0
+        manifests: dict[Path, Format] = {}
         for name in names:
             is_sidecar = name.partition(".")[0].casefold() in stems and not _has_table_suffix(name)
             if has_audio_suffix(name) or is_sidecar or not (path := folder / name).is_file():
                 continue
-            is_promising = misses < _UNPROMISING_FILES or _has_table_suffix(name)
-            kind = found_format(path, self._options) if is_promising and not name.endswith(".trans.txt") else None
+            is_promising = (misses < _UNPROMISING_FILES or _has_table_suffix(name)) and not name.endswith(_NO_MANIFESTS)
+            kind = found_format(path, self._options) if is_promising else None
             if kind is Format.AUDIO:
                 audio.append(name)
             elif kind not in (None, Format.SUPERVISIONS):
@@ -109,25 +132,38 @@ class _Walk:
                     self._options.notes.add("not used, as there is no fairseq list to match it to audio", path)
         return audio, manifests, lists
 
-    def _audio_cuts(self, folder: Path, audio: list[str], names: list[str], texts: ChainMap[str, str]) -> Iterator[Cut]:
-        by_folded_name = {name.casefold(): name for name in names}
-        prefix = os.path.abspath(folder)
-        stems = Counter(map(file_stem, audio))
+    def _audio_cuts(self, folder: _Folder, described: set[int]) -> Iterator[Cut]:
+        names, _ = self._listing(folder.path)
+        if not (audio := [*filter(has_audio_suffix, names), *folder.audio_without_suffix]):
+            return
+        sidecars = {name.casefold(): (path, name) for path in self._mirrors(folder.path) for name in os.listdir(path)}
+        sidecars |= {name.casefold(): (folder.path, name) for name in names}
+        texts = ChainMap(*map(self._transcript_list, folder.lists))
+        prefix, stems = os.path.abspath(folder.path), Counter(map(file_stem, audio))
         for name in audio:
             cut = unnamed_cut(os.path.join(prefix, name))
-            if hash_text(cut.audio) in self._listed:
+            if hash_text(cut.audio) in described:
                 continue
             if stems[cut.id] > 1:
                 cut.id = name
                 self._options.notes.add("kept, though another file has the same name but for its extension", cut.audio)
-            sidecars = (by_folded_name.get(each.casefold()) for each in sidecar_names(name))
-            if sidecar := next(filter(None, sidecars), None):
-                cut.text = read_sidecar(folder / sidecar, self._options)
+            if sidecar := next(filter(None, (sidecars.get(each.casefold()) for each in sidecar_names(name))), None):
+                cut.text = read_sidecar(Path(*sidecar), self._options)
             else:
                 cut.text = clean_text(texts.get(file_stem(name).casefold()))
             if (parts := _LIBRISPEECH_ID.fullmatch(cut.id)) and prefix.endswith(f"/{parts[1]}/{parts[2]}"):
                 cut.speaker = parts[1]
             yield cut
+
+    def _mirrors(self, folder: Path) -> list[Path]:
+        """Folders that may hold this one's transcripts, as `txt/anna` does for `wav/anna`."""
+        parts = folder.relative_to(self._root).parts
+        paths = (
+            self._root.joinpath(*parts[:place], name, *parts[place + 1 :])
+            for place in range(len(parts) + 1)
+            for name in _TEXT_FOLDERS
+        )
+        return [path for path in paths if path in self._folders]
 
     def _by_split(self, paths: list[Path], keep_unnamed: bool) -> list[tuple[Path, bool]]:
         """(path, whether it is dev). Beside something named train, the corpus's own splits are respected."""

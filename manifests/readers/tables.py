@@ -114,7 +114,7 @@ def _first_audio(rows: list[list[str]], locator: AudioLocator) -> tuple[int, lis
     """The first row that names audio, and the cells that do: by their extension, or failing that by being found."""
     for names_audio in (lambda cell: has_audio_suffix(cell) and not set(cell) & set("\t;|"), locator.finds_audio):
         for index, cells in enumerate(rows):
-            if places := [place for place, cell in enumerate(cells[:32]) if cell and names_audio(cell.strip())]:
+            if places := [place for place, cell in enumerate(cells[:64]) if cell and names_audio(cell.strip())]:
                 return index, places
     return len(rows), []
 
