@@ -44,6 +44,8 @@ class FlatParameters:
                 span = slice(offset, offset + parameter.numel())
                 parameter.data = self.values[span].view(parameter.shape).copy_(parameter.detach())
                 parameter.grad = self.grads[span].view(parameter.shape)
+                # Lets autograd add a bf16 gradient as it is, where it would first make an fp32 copy.
+                parameter.grad_dtype = None
                 offset += ROW_SIZE * count_rows(parameter)
             self.groups[name] = FlatGroup(
                 names=[key for key, _ in group],

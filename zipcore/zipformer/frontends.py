@@ -48,14 +48,15 @@ class FbankFrontend(nn.Module):
         self.mean.copy_(means)
         self.scale.copy_(variances.mean().clamp(min=1.0).rsqrt())
 
-    def forward(self, fbank: Tensor, lengths: Tensor) -> Encoded:
+    def forward(self, fbank: Tensor, lengths: Tensor, fast: bool) -> Encoded:
         lengths = lengths // FBANK_FRAMES_PER_FRAME
         num_frames = fbank.shape[1] // FBANK_FRAMES_PER_FRAME
         # A spare frame keeps every size above zero, which exported graphs need.
         spare = (num_frames + 1) * FBANK_FRAMES_PER_FRAME - fbank.shape[1]
         normalised = functional.pad((fbank - self.mean) * self.scale, (0, 0, 0, spare))
         pairs = normalised.reshape(fbank.shape[0], num_frames + 1, self.projection.in_features)
-        frames = project(self.projection, pairs.masked_fill(~valid_frames(lengths, num_frames + 1), 0.0))
+        pairs = pairs.masked_fill(~valid_frames(lengths, num_frames + 1), 0.0)
+        frames = project(self.projection, pairs) if fast else self.projection(pairs)
         return Encoded(frames[:, :-1], lengths, None)
 
 
@@ -78,7 +79,7 @@ class WaveformFrontend(nn.Module):
         self.layer_norm = nn.LayerNorm(dim)
         self.projection = nn.Identity() if dim == config.encoder_dim[0] else nn.Linear(dim, config.encoder_dim[0])
 
-    def forward(self, samples: Tensor, lengths: Tensor) -> Encoded:
+    def forward(self, samples: Tensor, lengths: Tensor, fast: bool) -> Encoded:
         config = self.config
         num_frames = (samples.shape[1] + FRAME_HOP_SAMPLES - WAVEFORM_WINDOW_SAMPLES) // FRAME_HOP_SAMPLES
         valid = valid_frames(lengths, samples.shape[1])
@@ -89,7 +90,7 @@ class WaveformFrontend(nn.Module):
             samples, num_frames = functional.pad(samples, (0, 0, 0, WAVEFORM_WINDOW_SAMPLES - samples.shape[1])), 0
 
         with torch.set_grad_enabled(torch.is_grad_enabled() and config.feature_grad_mult > 0):
-            features = self.convolve(samples, lengths)[:, :num_frames].to(samples.dtype)
+            features = self.convolve(samples, lengths, fast)[:, :num_frames].to(samples.dtype)
         if config.feature_grad_mult != 1:
             features = attach(features, lambda _, grad: grad * config.feature_grad_mult)
 
@@ -98,17 +99,26 @@ class WaveformFrontend(nn.Module):
         penalty = power.sum(dim=(1, 2)) / lengths.clamp(min=1)
         return Encoded(self.projection(self.layer_norm(features)), lengths, penalty)
 
-    def convolve(self, x: Tensor, lengths: Tensor, fast: bool = False) -> Tensor:
+    def convolve(self, x: Tensor, lengths: Tensor, fast: bool) -> Tensor:
         """(B, samples, 1) -> (B, T, channels)"""
         for index, conv in enumerate(self.convs):
-            x = conv(x.transpose(1, 2)).transpose(1, 2)
-            if self.config.extractor_mode == "layer_norm":
-                x = self.norms[index](x)
-            elif index == 0:
-                kernel, stride = WAVEFORM_KERNELS_AND_STRIDES[0]
-                x = self.norms[0](x, valid_frames((lengths + stride - kernel) // stride, x.shape[1]))
+            assert isinstance(conv, nn.Conv1d)
+            if index == 0 and self.config.extractor_mode == "default":
+                x = self._convolve_and_standardise(conv, x, lengths, fast)
+            else:
+                x = _convolve_channels_last(conv, x) if fast else conv(x.mT).mT
+                if self.config.extractor_mode == "layer_norm":
+                    x = self.norms[index](x)
             x = functional.gelu(x)
         return x
+
+    def _convolve_and_standardise(self, conv: nn.Conv1d, samples: Tensor, lengths: Tensor, fast: bool) -> Tensor:
+        (kernel, stride), norm = WAVEFORM_KERNELS_AND_STRIDES[0], self.norms[0]
+        assert isinstance(norm, TimeNorm)
+        valid = valid_frames((lengths + stride - kernel) // stride, (samples.shape[1] + stride - kernel) // stride)
+        if fast:
+            return norm.of_filtered(samples[:, :, 0].unfold(1, kernel, stride), conv.weight[:, 0], valid)
+        return norm(conv(samples.mT).mT, valid)
 
 
 class TimeNorm(nn.Module):
@@ -121,6 +131,27 @@ class TimeNorm(nn.Module):
 
     def forward(self, x: Tensor, valid: Tensor) -> Tensor:
         return (standardise_over_time(x.to(self.weight.dtype), valid) * self.weight + self.bias).to(x.dtype)
+
+    def of_filtered(self, windows: Tensor, filters: Tensor, valid: Tensor) -> Tensor:
+        """`forward(windows @ filters.T)`, for (B, T, K) windows and (C, K) filters, as a single product.
+
+        A channel's variance follows from the K x K covariance of the windows, so the norm can be folded into the
+        filters, and the model's largest tensor is written once.
+        """
+        # A filter may pass a millionth of the power of speech, which fp32 would lose in the sum.
+        centred, count = centre_over_time(windows.double(), valid)
+        exact = filters.double().T
+        variances = ((centred.mT @ centred / count) @ exact * exact).sum(dim=1, keepdim=True)
+        scaled = (exact * (variances + _EPSILON).rsqrt()).to(filters.dtype) * self.weight
+        with_bias = torch.cat([scaled, self.bias.expand(len(scaled), 1, -1)], dim=1)
+        return functional.pad(centred.to(filters.dtype), (0, 1), value=1.0) @ with_bias
+
+
+def _convolve_channels_last(conv: nn.Conv1d, x: Tensor) -> Tensor:
+    """As an image one pixel high, (B, T, C) is convolved where it lies. Conv1d would transpose it, there and back."""
+    image = x[:, None].permute(0, 3, 1, 2)
+    output = functional.conv2d(image, conv.weight[:, :, None], conv.bias, stride=(1, conv.stride[0]))
+    return output.permute(0, 2, 3, 1).squeeze(1)
 
 
 def centre_over_time(x: Tensor, valid: Tensor) -> tuple[Tensor, Tensor]:

@@ -74,7 +74,7 @@ class SpeechEncoder(nn.Module):
             raise UserError(
                 f"This encoder has no layer {layer}.", f"Choose from 0 (the front end) to {self.config.num_layers}."
             )
-        x, lengths, penalty = self.frontend(inputs, input_lengths.to(inputs.device, non_blocking=True))
+        x, lengths, penalty = self.frontend(inputs, input_lengths.to(inputs.device, non_blocking=True), self._is_fast())
         if torch.is_autocast_enabled(x.device.type):
             x = x.to(torch.get_autocast_dtype(x.device.type))
         drawer = None if regularisation is None else Drawer(regularisation, x.shape[0], x.device, x.dtype)

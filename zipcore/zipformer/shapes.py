@@ -65,8 +65,6 @@ def join_channels(*parts: Tensor) -> Tensor:
 
 def project(linear: nn.Linear, x: Tensor) -> Tensor:
     """`linear(x)` under autograd, for inputs whose number of rows changes with every batch."""
-    if torch.compiler.is_exporting() or not x.is_cpu:
-        return linear(x)
     used, height = _count_rows(x)
     return from_rows(linear(functional.pad(x.flatten(0, -2), (0, 0, 0, height - used))), x)
 

@@ -59,7 +59,7 @@ def attention_weights_backward(site: Site, grad: Tensor, all_heads: list[Factors
         position_grad = _position_scores_backward(site, scores_grad)
     scores_grad = scores_grad.flatten(0, 1)
     queries_grad = _join_heads(scores_grad @ site.saved["head_keys"], batch_size)
-    keys_grad = _join_heads(scores_grad.mT @ site.saved["head_queries"], batch_size)
+    keys_grad = _join_heads(_mix_backward(scores_grad, site.saved["head_queries"]), batch_size)
     site.enter_backward(join_channels(queries_grad, site.adjust("keys", keys_grad), position_grad), grad)
 
 
@@ -70,7 +70,7 @@ def self_attention(site: Site, x: Tensor, weights: Tensor) -> Tensor:
 
 def self_attention_backward(site: Site, grad: Tensor, weights: Tensor) -> Factors:
     mixed_grad = _split_heads(site.leave_backward(grad), len(weights) // len(grad))
-    site.enter_backward(_join_heads(weights.mT @ mixed_grad, len(grad)), grad)
+    site.enter_backward(_join_heads(_mix_backward(weights, mixed_grad), len(grad)), grad)
     return Factors(mixed_grad, site.saved["head_values"])
 
 
@@ -106,6 +106,11 @@ def _uniform_weights(site: Site) -> Tensor:
     return site.timeline.key_bias[:, 0].softmax(dim=2).mT
 
 
+def _mix_backward(square: Tensor, thin: Tensor) -> Tensor:
+    """`square.mT @ thin`, with the transposing left to the small side."""
+    return (thin.mT @ square).mT
+
+
 def _split_heads(x: Tensor, num_heads: int) -> Tensor:
     return x.unflatten(2, (num_heads, -1)).permute(2, 0, 1, 3).contiguous().flatten(0, 1)
 
@@ -138,7 +143,7 @@ def _position_scores_backward(site: Site, scores_grad: Tensor) -> Tensor:
     by_offset = scores_grad.new_zeros(num_heads, blocks, batch_size, num_frames // blocks, keys.shape[1])
     _by_key(by_offset).copy_(scores_grad.unflatten(2, (blocks, -1)))
     by_offset = by_offset.view(len(keys), -1, keys.shape[1])
-    site.note_linear_grads("linear_pos", _join_heads((queries.mT @ by_offset).mT, blocks))
+    site.note_linear_grads("linear_pos", _join_heads(_mix_backward(by_offset, queries), blocks))
     queries_grad = (by_offset @ keys).view(num_heads, blocks, batch_size, num_frames // blocks, -1)
     return queries_grad.permute(2, 1, 3, 0, 4).reshape(batch_size, num_frames, -1)
 

@@ -21,7 +21,7 @@ class Pointwise:
         sigmoid = flipped.sigmoid()
         # On a CPU a logarithm costs a third of a log-sigmoid. It serves unless the sigmoid has underflowed.
         can_look = flipped.is_cpu and not torch.compiler.is_compiling()
-        if can_look and float(flipped.amin()) > math.log(torch.finfo(flipped.dtype).tiny):
+        if can_look and float(flipped.min()) > math.log(torch.finfo(flipped.dtype).tiny):
             curve = sigmoid.log()
         else:
             curve = functional.logsigmoid(flipped)
