@@ -10,15 +10,13 @@ from typing import TYPE_CHECKING, Any
 
 from finetune.search.settings import SearchSettings
 from finetune.source import ModelSource
-from zipcore.cli import Command, progress, warn
-from zipcore.errors import AudioError, UserError
+from zipcore.cli import Command, progress
+from zipcore.errors import UserError
 from zipcore.files import atomic_write, write_json
 from zipcore.rates import SAMPLE_RATE
 from zipcore.settings import option
 
 if TYPE_CHECKING:
-    import numpy as np
-
     from manifests.corpus import Corpus
 
 FORMAT_VERSION = 1
@@ -41,40 +39,32 @@ class DecodeSettings:
 def run(settings: DecodeSettings) -> dict[str, Any]:
     from finetune import scoring
     from finetune.recognizer import Recognizer
+    from finetune.references import References
     from finetune.saved import load_model
     from manifests.corpus import Corpus
 
     saved = load_model(settings.source.checkpoint, settings.source.avg)
     recognizer = Recognizer(saved, settings.search, max_duration_s=settings.max_duration)
     corpus = Corpus.open(settings.cuts) if settings.cuts else Corpus.of_split(settings.manifest_dir, "dev")
-    rows = corpus.has_text.nonzero()[0].tolist()
-    references = [saved.normalisation(corpus.text(row) or "") for row in rows]
-    if not any(references):
-        raise UserError(
-            f"No cut in {corpus.cuts_path} has a transcript to score against.",
-            "Give --cuts with transcribed cuts, or use `python -m finetune.transcribe` for the text alone.",
-        )
+    references = References(corpus, saved.normalisation)
+    rows = references.rows
     folder, split = settings.out or saved.path.parent, _split_name(corpus.cuts_path)
     stem = folder / "decode" / _results_name(settings, saved.path, split, recognizer.head)
     _check_writable(stem.parent)
 
-    started, unreadable = time.perf_counter(), []
-    transcripts = recognizer.recognize_all(_recordings(corpus, rows, unreadable))
+    started = time.perf_counter()
+    transcripts = recognizer.recognize_all([clip] for clip in references.clips())
     hypotheses = [transcript.text for transcript in progress(transcripts, "Decoding", len(rows))]
     elapsed_s, audio_s = time.perf_counter() - started, int(corpus.num_samples[rows].sum()) / SAMPLE_RATE
-    if len(unreadable) == len(rows):
-        raise unreadable[0]
-    if unreadable:
-        warn(f"{len(unreadable)} cut(s) could not be read, and count as all deleted. The first: {unreadable[0]}")
 
-    records = [_record(corpus, *utterance) for utterance in zip(rows, references, hypotheses, strict=True)]
+    records = [_record(corpus, *utterance) for utterance in zip(rows, references.texts, hypotheses, strict=True)]
     records.sort(key=lambda record: record["id"])
     commonest = scoring.commonest_errors([record["alignment"] for record in records])
     result = {
-        **scoring.score(references, hypotheses),
+        **scoring.score(references.texts, hypotheses),
         "utterances": len(rows),
         "untranscribed": len(corpus) - len(rows),
-        "unreadable": len(unreadable),
+        "unreadable": len(references.unreadable),
         "audio_seconds": audio_s,
         "audio_seconds_per_second": audio_s / elapsed_s,
         "checkpoint": str(saved.path),
@@ -89,15 +79,6 @@ def run(settings: DecodeSettings) -> dict[str, Any]:
     worst = sorted((each for each in records if each["errors"]), key=lambda each: -each["errors"])[:_WORST_KEPT]
     write_json(folder / f"decode-{split}.json", {"format_version": FORMAT_VERSION, **result, "worst": worst})
     return result
-
-
-def _recordings(corpus: "Corpus", rows: list[int], unreadable: list[AudioError]) -> Iterator[list["np.ndarray"]]:
-    for row in rows:
-        try:
-            yield [corpus.load_audio(row)]
-        except AudioError as error:
-            unreadable.append(error)
-            yield []
 
 
 def _check_writable(folder: Path) -> None:
@@ -162,6 +143,7 @@ def _rate_lines(result: dict[str, Any]) -> Iterator[str]:
 
 def describe(result: dict[str, Any]) -> str:
     left_out = f"; {result['untranscribed']} without transcripts left out" if result["untranscribed"] else ""
+    left_out += f"; {result['unreadable']} unreadable" if result["unreadable"] else ""
     lines = list(_rate_lines(result))
     lines.append(f"{result['utterances']} utterances, {result['head']} head, {result['decoding_method']}{left_out}")
     if commonest := result["commonest_errors"]:

@@ -17,7 +17,7 @@ from finetune.search.settings import SearchSettings
 from finetune.search.transducer import TransducerSearch
 from finetune.tokens import BLANK_ID
 from finetune.transcript import Transcript, Word, join_texts, timed_words
-from finetune.waveforms import batches, encoder_inputs
+from finetune.waveforms import MIN_SPEECH_SAMPLES, batches, encoder_inputs
 from zipcore.audio import resample, stream_audio
 from zipcore.errors import AudioError
 from zipcore.pauses import split_at_pauses
@@ -25,9 +25,10 @@ from zipcore.rates import FRAME_RATE_HZ, SAMPLE_RATE
 
 Audio = str | os.PathLike[str] | np.ndarray | Tensor
 
-MIN_SPEECH_S = 0.05  # No word is shorter, so whatever a model makes of less is noise.
 MAX_WHOLE_S = 30.0  # Longer audio is cut at pauses.
 DEFAULT_BATCH_S = 60.0
+_SHORTEST_LIMIT_S = 3.0  # A lower limit on pieces would force cuts inside words.
+_MOST_TOKENS_PER_S = 40  # Faster than any speech, even spelled in bytes.
 
 
 class Recognizer:
@@ -43,6 +44,8 @@ class Recognizer:
         self.head = search.choose_head(saved.model.heads.names)
         self._search, self._max_duration_s = search, max_duration_s
         self._frame_s = self.model.encoder.config.output_downsampling_factor / FRAME_RATE_HZ
+        # A model makes more errors on audio much longer than it was trained on.
+        self._piece_s = min(max(saved.typical_duration_s or MAX_WHOLE_S, _SHORTEST_LIMIT_S), MAX_WHOLE_S)
         self._fusion = None
         if search.lm:
             lm = Path(search.lm)
@@ -54,26 +57,27 @@ class Recognizer:
 
     def recognize(self, audio: Audio, sample_rate: int = SAMPLE_RATE) -> Transcript:
         """The same with word times. A file is read a block at a time, so its length does not matter."""
-        is_file = isinstance(audio, str | os.PathLike)
-        return next(self.recognize_all([stream_audio(Path(audio)) if is_file else [_mono(audio, sample_rate)]]))
+        blocks = stream_audio(Path(audio)) if isinstance(audio, str | os.PathLike) else [_mono(audio, sample_rate)]
+        return next(self.recognize_all([blocks]))
 
     def recognize_all(self, recordings: Iterable[Iterable[np.ndarray]]) -> Iterator[Transcript]:
         """A transcript for each recording, which comes as consecutive 16 kHz blocks. Recordings share batches."""
-        pieces = (piece for blocks in recordings for piece in _pieces(blocks))
+        pieces = (piece for blocks in recordings for piece in _pieces(blocks, self._piece_s))
         texts: list[str] = []
         words: list[Word] = []
         for batch in batches(pieces, self._max_duration_s):
             for ((start, is_last), samples), best in zip(batch, self.search([each for _, each in batch]), strict=True):
                 texts.append(self.tokenizer.decode(best.tokens))
-                words += timed_words(best, self.tokenizer, self._frame_s, start / SAMPLE_RATE)
+                start_s, end_s = start / SAMPLE_RATE, (start + len(samples)) / SAMPLE_RATE
+                words += timed_words(best, self.tokenizer, self._frame_s, start_s, end_s)
                 if is_last:
-                    yield Transcript(join_texts(texts), tuple(words), (start + len(samples)) / SAMPLE_RATE)
+                    yield Transcript(join_texts(texts), tuple(words), end_s)
                     texts, words = [], []
 
     @torch.inference_mode()
     def search(self, waveforms: Sequence[np.ndarray]) -> list[Hypothesis]:
         """The best hypothesis for each 16 kHz waveform of one batch."""
-        rows = [row for row, samples in enumerate(waveforms) if len(samples) >= MIN_SPEECH_S * SAMPLE_RATE]
+        rows = [row for row, samples in enumerate(waveforms) if len(samples) >= MIN_SPEECH_SAMPLES]
         found: dict[int, Hypothesis] = {}
         if rows:
             inputs, lengths = encoder_inputs([waveforms[row] for row in rows], self.model.encoder.config)
@@ -86,7 +90,8 @@ class Recognizer:
         is_greedy = search.decoding_method == "greedy_search"
         rows = [row[:length] for row, length in zip(frames, lengths.tolist(), strict=True)]
         if self.head == "attention":
-            return [attention.greedy_search(model.attention, row) for row in rows]
+            per_frame = _MOST_TOKENS_PER_S * self._frame_s
+            return [attention.greedy_search(model.attention, row, round(per_frame * len(row))) for row in rows]
         if self.head == "transducer":
             transducer = TransducerSearch(model.transducer, self.tokenizer.unknown_id, search.blank_penalty)
             if is_greedy:
@@ -107,7 +112,7 @@ class Recognizer:
         return scores
 
 
-def _pieces(blocks: Iterable[np.ndarray]) -> Iterator[tuple[tuple[int, bool], np.ndarray]]:
+def _pieces(blocks: Iterable[np.ndarray], piece_s: float) -> Iterator[tuple[tuple[int, bool], np.ndarray]]:
     """((start sample, whether the recording ends here), samples). Short audio is one piece, exactly as it came."""
     num_samples = 0
 
@@ -126,14 +131,16 @@ def _pieces(blocks: Iterable[np.ndarray]) -> Iterator[tuple[tuple[int, bool], np
     else:
         yield (0, True), np.concatenate(opening)
         return
-    for start, samples in split_at_pauses(itertools.chain(opening, remaining), MAX_WHOLE_S):
+    for start, samples in split_at_pauses(itertools.chain(opening, remaining), piece_s):
         yield (start, False), samples
     yield (num_samples, True), nothing
 
 
 def _mono(audio: np.ndarray | Tensor, sample_rate: int) -> np.ndarray:
     """16 kHz floats from floats or PCM integers, with any channels on the shorter axis."""
-    samples = audio.detach().cpu().numpy() if isinstance(audio, Tensor) else np.asarray(audio)
+    if isinstance(audio, Tensor):
+        audio = (audio.float() if audio.is_floating_point() else audio).numpy(force=True)  # NumPy has no bf16.
+    samples = np.asarray(audio)
     if samples.dtype in (np.int16, np.int32):
         samples = samples / -float(np.iinfo(samples.dtype).min)
     if samples.dtype.kind != "f" or samples.ndim not in (1, 2) or sample_rate <= 0:

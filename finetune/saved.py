@@ -12,10 +12,10 @@ from finetune.model import AsrModel
 from finetune.record import read_record
 from finetune.text import Normalisation
 from finetune.tokens import Tokenizer
-from zipcore.checkpoint import find_checkpoint, load_checkpoint
+from zipcore.checkpoint import load_checkpoint
 from zipcore.errors import UserError
 from zipcore.messages import say
-from zipcore.zipformer.config import EncoderConfig
+from zipcore.pretrained import read_encoder
 
 _PERIODIC_NAME = re.compile(r"update-(\d+)\.pt")
 
@@ -26,20 +26,23 @@ class SavedModel:
     model: AsrModel  # On the CPU, in eval mode.
     tokenizer: Tokenizer
     normalisation: Normalisation
+    typical_duration_s: float | None  # Of its longer training examples.
 
 
 def load_model(name: Path, avg: int = 1) -> SavedModel:
-    path = find_checkpoint(name)
-    checkpoint = load_checkpoint(path)
-    if checkpoint.get("stage") != "finetune":
+    if avg < 1:
+        raise UserError(f"{avg} checkpoints cannot be averaged.", "Give 1 or more.")
+    saved = read_encoder(name)
+    path, checkpoint = saved.path, saved.checkpoint
+    if checkpoint is None or checkpoint.get("stage") != "finetune":
         raise UserError(
-            f"{path} is not fine-tuned, so it has no head to recognise speech with.",
+            f"{path} was not fine-tuned by zipssl, so it has no head and tokens to recognise speech with.",
             f"Run `python -m finetune.train --init {name}`, and give the finetune.pt that it writes.",
         )
     weights = checkpoint["model"] if avg == 1 else _averaged(path, checkpoint, avg)
     try:
         heads, tokenizer, normalisation = read_record(checkpoint["task"])
-        model = AsrModel(EncoderConfig.from_dict(checkpoint["encoder"]), heads, tokenizer.vocab_size)
+        model = AsrModel(saved.config, heads, tokenizer.vocab_size)
         model.load_state_dict(weights)
     except (KeyError, TypeError, RuntimeError) as error:
         raise UserError(
@@ -48,7 +51,8 @@ def load_model(name: Path, avg: int = 1) -> SavedModel:
         ) from error
     if not all(tensor.isfinite().all() for tensor in weights.values()):
         raise UserError(f"{path} holds weights that are NaN or infinite.", "Use an earlier checkpoint.")
-    return SavedModel(path, model.eval().requires_grad_(False), tokenizer, normalisation)
+    typical_duration_s = checkpoint["task"].get("typical_duration_s")
+    return SavedModel(path, model.eval().requires_grad_(False), tokenizer, normalisation, typical_duration_s)
 
 
 def _averaged(path: Path, last: Mapping[str, Any], count: int) -> dict[str, Tensor]:

@@ -31,7 +31,9 @@ class Transcript:
     duration: float
 
 
-def timed_words(hypothesis: Hypothesis, tokenizer: Tokenizer, frame_s: float, offset_s: float) -> Iterator[Word]:
+def timed_words(
+    hypothesis: Hypothesis, tokenizer: Tokenizer, frame_s: float, start_s: float, end_s: float
+) -> Iterator[Word]:
     characters = codecs.getincrementaldecoder("utf-8")(errors="replace")  # A byte token is part of a character.
     spelled = [
         (character, frame)
@@ -41,7 +43,7 @@ def timed_words(hypothesis: Hypothesis, tokenizer: Tokenizer, frame_s: float, of
     word, first, last = "", 0, 0
     for character, frame in [*spelled, (" ", 0)]:
         if word and (character.isspace() or is_unspaced(character) or is_unspaced(word[-1])):
-            yield Word(word, round(offset_s + first * frame_s, 3), round(offset_s + (last + 1) * frame_s, 3))
+            yield Word(word, round(start_s + first * frame_s, 3), round(min(start_s + (last + 1) * frame_s, end_s), 3))
             word = ""
         if not character.isspace():
             word, first, last = word + character, first if word else frame, frame

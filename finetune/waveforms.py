@@ -9,10 +9,14 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from zipcore.features import fbank
-from zipcore.rates import SAMPLE_RATE
+from zipcore.rates import FBANK_HOP_SAMPLES, SAMPLE_RATE
 from zipcore.zipformer.config import EncoderConfig
 
 Key = TypeVar("Key")
+
+# No word is shorter than 45 ms, so whatever a model makes of less is noise. Exported graphs know only the frames.
+MIN_SPEECH_FBANK_FRAMES = 5
+MIN_SPEECH_SAMPLES = MIN_SPEECH_FBANK_FRAMES * FBANK_HOP_SAMPLES - FBANK_HOP_SAMPLES // 2
 
 
 def encoder_inputs(waveforms: Sequence[np.ndarray], config: EncoderConfig) -> tuple[Tensor, Tensor]:

@@ -4,7 +4,7 @@ From node (t, u), a blank leads to (t + 1, u) and token u to (t, u + 1). Paths r
 `symbol` is (B, U, T) and `blank` is (B, U + 1, T): the log-scores of the arcs that leave each node.
 Symbol scores may be -inf; blank scores must be finite. Padding holds anything.
 
-This module and `pruned_loss` import only torch, and run on Python 3.9 with torch 1.13, where k2's wheels stop.
+This module, `chunks` and `pruned_loss` need only torch, and run on Python 3.9 with torch 1.13, where k2's wheels stop.
 """
 
 from __future__ import annotations

@@ -7,23 +7,29 @@ Anything with a V axis is made a chunk at a time and made again in the backward 
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import partial
-from typing import Any
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn import functional
-from torch.utils.checkpoint import checkpoint
 
+from finetune.heads.chunks import WHOLE, Chunk, map_chunks
 from finetune.heads.lattice import Paths, Recursion, length_mask, sum_paths, torch_recursion
 
 # Elements in a chunk's widest tensor: small enough for a CPU's cache and allocator, large enough to keep a GPU busy.
 CPU_CHUNK_ELEMENTS = 1 << 22
 GPU_CHUNK_ELEMENTS = 1 << 25
 
-Projection = Callable[[Tensor], Tensor]
+
+class Projection(NamedTuple):
+    """A linear map to the vocabulary. It runs in the precision of its weights."""
+
+    weight: Tensor
+    bias: Tensor
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return functional.linear(x.to(self.weight.dtype), self.weight, self.bias)
 
 
 @dataclass(frozen=True)
@@ -50,15 +56,17 @@ class PrunedLoss:
     ) -> Paths:
         """The smoothed lattice of am_proj(frames) + lm_proj(predicted)."""
 
-        def score(frames: Tensor, predicted: Tensor, tokens: Tensor, token_lengths: Tensor) -> tuple[Tensor, Tensor]:
-            am, lm = am_proj(frames).float(), lm_proj(predicted).float()
-            with torch.autocast(am.device.type, enabled=False):
-                return self.smoothed_scores(am, lm, tokens, _own_unigram(lm, token_lengths) if self.am_scale else None)
+        def score(frames: Tensor, predicted: Tensor, tokens: Tensor, token_lengths: Tensor, *weights: Tensor) -> Tensor:
+            am, lm = Projection(*weights[:2])(frames).float(), Projection(*weights[2:])(predicted).float()
+            unigram = _own_unigram(lm, token_lengths) if self.am_scale else None
+            return torch.cat(self.smoothed_scores(am, lm, tokens, unigram), dim=1)
 
-        rows = _chunk_size(frames, max(frames.shape[1], predicted.shape[1]) * self.vocab_size)
-        parts = [tensor.split(rows) for tensor in (frames, predicted, targets.tokens, targets.token_lengths)]
-        scores = _map_chunks(score, [[part[index] for part in parts] for index in range(len(parts[0]))])
-        symbol, blank = torch.cat([pair[0] for pair in scores]), torch.cat([pair[1] for pair in scores])
+        batch, num_rows = predicted.shape[:2]
+        step = _chunk_size(frames, max(frames.shape[1], num_rows) * self.vocab_size)
+        utterances = [slice(first, min(first + step, batch)) for first in range(0, batch, step)]
+        chunks = [Chunk(rows, [rows] * 4 + [WHOLE] * 4) for rows in utterances]
+        scores = map_chunks(score, chunks, frames, predicted, targets.tokens, targets.token_lengths, *am_proj, *lm_proj)
+        symbol, blank = scores.split([num_rows - 1, num_rows], dim=1)
         return sum_paths(symbol, blank, targets.frame_lengths, targets.token_lengths, self.recursion)
 
     def smoothed_scores(self, am: Tensor, lm: Tensor, tokens: Tensor, unigram: Tensor | None) -> tuple[Tensor, Tensor]:
@@ -83,9 +91,9 @@ class PrunedLoss:
         return torch.minimum(needed.clamp(min=self.prune_range), targets.token_lengths + 1)
 
     def pruned(
-        self, frames: Tensor, predicted: Tensor, targets: Targets, starts: Tensor, widths: Tensor, join: Projection
+        self, frames: Tensor, predicted: Tensor, targets: Targets, starts: Tensor, widths: Tensor, output: Projection
     ) -> Tensor:
-        """(B,): the log-sum over the kept nodes, whose logits are join(frames (B, T, J) + predicted (B, U + 1, J))."""
+        """(B,): the log-sum over kept nodes. Logits are output(tanh(frames (B, T, J) + predicted (B, U + 1, J)))."""
         batch, num_frames, num_rows = frames.shape[0], frames.shape[1], predicted.shape[1]
         widest = int(widths.max())
         kept = length_mask(targets.frame_lengths, num_frames)[:, :, None] & length_mask(widths, widest)[:, None, :]
@@ -95,13 +103,13 @@ class PrunedLoss:
 
         flat_frame = utterance * num_frames + frame
         step = _chunk_size(frames, min(widest, self.prune_range) * max(self.vocab_size, frames.shape[2]))
-        edges = torch.searchsorted(flat_frame, torch.arange(0, batch * num_frames + step, step, device=frames.device))
-        bounds, chunks = edges.tolist(), []
-        flat_predicted = predicted.float().flatten(0, 1)
-        for index, chunk in enumerate(frames.float().flatten(0, 1).split(step)):
-            nodes = slice(bounds[index], bounds[index + 1])
-            chunks.append([chunk, flat_predicted, flat_frame[nodes] - index * step, row[nodes], token[nodes]])
-        scores = torch.cat(_map_chunks(partial(_node_scores, join), chunks))
+        firsts = torch.arange(0, batch * num_frames + step, step, device=frames.device)
+        bounds, chunks = torch.searchsorted(flat_frame, firsts).tolist(), []
+        for index in range(len(bounds) - 1):
+            nodes, own_frames = slice(bounds[index], bounds[index + 1]), slice(index * step, (index + 1) * step)
+            chunks.append(Chunk(nodes, [own_frames, WHOLE, nodes, nodes, nodes, WHOLE, WHOLE]))
+        flat = frames.flatten(0, 1), predicted.flatten(0, 1)
+        scores = map_chunks(_node_scores, chunks, *flat, flat_frame % step, row, token, *output)
 
         # A row's kept nodes are one run of frames. So it is enough to forbid the symbol arcs that leave the range:
         # no complete path can then use a blank outside it.
@@ -135,18 +143,14 @@ def _own_unigram(lm: Tensor, token_lengths: Tensor) -> Tensor:
 
 
 def _node_scores(
-    join: Projection, frames: Tensor, predicted: Tensor, frame: Tensor, row: Tensor, token: Tensor
+    frames: Tensor, predicted: Tensor, frame: Tensor, row: Tensor, token: Tensor, *output: Tensor
 ) -> Tensor:
     """(nodes, 2): the log-probabilities of the blank and of the next token."""
-    logits = join(frames.index_select(0, frame) + predicted.index_select(0, row))
+    # In fp32, so that the gradient of a row, which sums over many frames, is too.
+    summed = frames.float().index_select(0, frame) + predicted.float().index_select(0, row)
+    logits = Projection(*output)(summed.tanh_())
     return logits.log_softmax(1, dtype=torch.float32).gather(1, torch.stack([torch.zeros_like(token), token], dim=1))
 
 
 def _chunk_size(like: Tensor, elements_per_item: int) -> int:
     return max((GPU_CHUNK_ELEMENTS if like.is_cuda else CPU_CHUNK_ELEMENTS) // max(elements_per_item, 1), 1)
-
-
-def _map_chunks(function: Callable[..., Any], chunks: Sequence[Sequence[Tensor]]) -> list[Any]:
-    if len(chunks) == 1 or not torch.is_grad_enabled():
-        return [function(*chunk) for chunk in chunks]
-    return [checkpoint(function, *chunk, use_reentrant=False, preserve_rng_state=False) for chunk in chunks]

@@ -19,6 +19,7 @@ _LOWEST_LOG10 = -99.0  # ARPA's own stand-in for log 0.
 _UNLISTED_LOG_PROB = -10 * _LOG_10  # For a word that a model without <unk> does not know.
 _COUNT = re.compile(r"ngram\s+(\d+)\s*=\s*(\d+)", re.IGNORECASE)
 _SECTION = re.compile(r"\\(\d+)-grams:", re.IGNORECASE)
+_KENLM_BINARY_START = "mmap lm "
 _REMEDY = "Give an ARPA text file, plain or gzipped, as KenLM's lmplz or SRILM writes it."
 
 
@@ -55,18 +56,21 @@ def read_arpa(path: Path) -> NgramModel:
     declared: dict[int, int] = {}
     found: Counter[int] = Counter()
     entries: dict[Ngram, Entry] = {}
-    lines = ((number, line.strip(" \t")) for number, line in TextFile(path).lines())
-    if not any(line.lower() == "\\data\\" for _, line in lines):  # Anything may come before it.
+    if TextFile(path).head().startswith(_KENLM_BINARY_START):
+        raise UserError(f"{path} is in KenLM's binary format.", "Give the ARPA file that it was built from.")
+    lines = TextFile(path).lines()
+    if not any(line.strip().lower() == "\\data\\" for _, line in lines):  # Anything may come before it.
         raise UserError(f"{path} has no \\data\\ line.", _REMEDY)
     order = 0
-    for number, line in lines:
+    for number, whole_line in lines:
+        line = whole_line.strip()
         if line.lower() == "\\end\\":
             break
         if section := _SECTION.fullmatch(line):
             order = int(section[1])
         elif not order and (count := _COUNT.fullmatch(line)):
             declared[int(count[1])] = int(count[2])
-        elif order and (parsed := _parse_entry(line, order)):
+        elif order and (parsed := _parse_entry(whole_line, order)):
             entries[parsed[0]] = parsed[1]
             found[order] += 1
         elif not line.startswith("#"):
@@ -85,7 +89,7 @@ def _parse_entry(line: str, order: int) -> tuple[Ngram, Entry] | None:
     fields = line.split()
     if len(fields) not in (order + 1, order + 2):
         # Tools split on ASCII spaces only, so a word may hold, or be, a no-break or ideographic space.
-        fields = re.split(r"[ \t]+", line)
+        fields = re.split(r"[ \t]+", line.strip(" \t"))
     try:
         log_prob, backoff = float(fields[0]), float(fields[order + 1]) if len(fields) == order + 2 else 0.0
     except ValueError:

@@ -18,10 +18,10 @@ def rescore(head: AttentionHead, frames: Tensor, hypotheses: list[Hypothesis], s
     return max(rescored, key=lambda hypothesis: hypothesis.score)
 
 
-def greedy_search(head: AttentionHead, frames: Tensor) -> Hypothesis:
-    """Generate until the end mark. A decoder can loop for ever, so it also stops at two tokens a frame."""
+def greedy_search(head: AttentionHead, frames: Tensor, max_tokens: int) -> Hypothesis:
+    """Generate until the end mark. A decoder can loop for ever, so it also stops at `max_tokens`."""
     tokens: list[int] = []
-    for _ in range(2 * len(frames)):
+    for _ in range(max_tokens):
         history = torch.tensor([tokens], dtype=torch.long, device=frames.device)
         best = int(head(frames[None], _length(frames), history, _length(history[0]))[0, -1].argmax())
         if best == BOUNDARY_ID:

@@ -1,0 +1,1 @@
+"""ONNX files for sherpa-onnx, and the checks that they must pass."""

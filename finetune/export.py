@@ -1,0 +1,120 @@
+"""Export a fine-tuned model to ONNX, for sherpa-onnx."""
+
+import importlib.util
+import os
+import tempfile
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from finetune.deploy.plan import (
+    CTC,
+    PRECISIONS,
+    TOKENS_FILE,
+    TRANSDUCER,
+    Bundle,
+    plan_export,
+    token_table,
+)
+from finetune.source import ModelSource
+from zipcore.cli import Command, say, warn
+from zipcore.errors import UserError
+from zipcore.files import PARTIAL_SUFFIX
+from zipcore.settings import option
+
+if TYPE_CHECKING:
+    from finetune.references import References
+    from finetune.saved import SavedModel
+
+_PACKAGES = ("onnx", "onnxscript", "onnxruntime")
+
+
+@dataclass(frozen=True)
+class ExportSettings:
+    """Write fp32 and int8 ONNX files and tokens.txt for each head that sherpa-onnx can run, and check them."""
+
+    source: ModelSource = field(default_factory=ModelSource)
+    out: Path = option(Path("exp/export"), "folder for the files")
+    cuts: Path | None = option(None, "transcribed cuts on which to measure each export's WER and speed in sherpa-onnx")
+
+
+def run(settings: ExportSettings) -> dict[str, Any]:
+    if missing := [name for name in _PACKAGES if not importlib.util.find_spec(name)]:
+        raise UserError(f"Exporting needs {', '.join(missing)}.", f"Run `pip install {' '.join(missing)}`.")
+
+    from finetune.deploy import check, graphs, sherpa
+    from finetune.references import References
+    from finetune.saved import load_model
+    from manifests.corpus import Corpus
+
+    if settings.cuts and not sherpa.is_installed():
+        raise UserError("--cuts measures the files in sherpa-onnx, which is absent.", "Run `pip install sherpa-onnx`.")
+    saved = load_model(settings.source.checkpoint, settings.source.avg)
+    bundles, notes = plan_export(saved.model.encoder.config, saved.model.heads.names)
+    references = References(Corpus.open(settings.cuts), saved.normalisation) if settings.cuts else None
+
+    settings.out.mkdir(parents=True, exist_ok=True)
+    # Files reach their names only once every check has passed, so a failure leaves an earlier export as it was.
+    with tempfile.TemporaryDirectory(PARTIAL_SUFFIX, ".export-", settings.out) as name:
+        staging = Path(name)
+        say(f"Exporting the {' and '.join(bundle.head for bundle in bundles)} head{'s' * (len(bundles) > 1)}")
+        graphs.write_graphs(saved.model, bundles, staging)
+        (staging / TOKENS_FILE).write_text(token_table(saved.tokenizer.symbols), encoding="utf-8")
+        differences = check.check_graphs(saved.model, bundles, staging)
+        trials = _trials(saved, bundles, staging, references) if sherpa.is_installed() else None
+        sizes = {file.name: file.stat().st_size for file in sorted(staging.iterdir())}
+        for file in sizes:
+            os.replace(staging / file, settings.out / file)
+
+    if lossy := [file for file, difference in differences.items() if difference > check.INT8_TOLERANCE]:
+        notes.append(f"Quantising changes {', '.join(lossy)} a lot. Measure the int8 WER with --cuts before using it.")
+    if stale := [file for file in _every_graph_file() if file not in sizes and (settings.out / file).exists()]:
+        notes.append(f"{', '.join(stale)} in {settings.out} came from another model, and may not fit {TOKENS_FILE}.")
+    for note in notes:
+        warn(note)
+    return {
+        "checkpoint": str(saved.path),
+        "out": str(settings.out),
+        "files": sizes,
+        "loaders": {bundle.head: bundle.loader for bundle in bundles},
+        "differences": differences,
+        "sherpa_onnx": trials,
+        "warnings": notes,
+    }
+
+
+def _trials(
+    saved: "SavedModel", bundles: list[Bundle], folder: Path, references: "References | None"
+) -> dict[str, Any]:
+    from finetune.deploy.check import probe_clips
+    from finetune.deploy.trial import try_bundle
+
+    clips, texts = (references.clips, references.texts) if references else (probe_clips, None)
+    return {bundle.head: try_bundle(saved, bundle, folder, clips, texts) for bundle in bundles}
+
+
+def _every_graph_file() -> list[str]:
+    return [name for bundle in (CTC, TRANSDUCER) for each in PRECISIONS for name in bundle.files(each).values()]
+
+
+def describe(result: dict[str, Any]) -> str:
+    lines = [f"Wrote to {result['out']}:"]
+    for name, size in result["files"].items():
+        checked = f"  differs from the model by {result['differences'][name]:.1e}" if name != TOKENS_FILE else ""
+        lines.append(f"  {name:18}{size / 1e6:8.2f} MB{checked}")
+    for head, loader in result["loaders"].items():
+        lines.append(f"Load the {head} head with sherpa_onnx.OfflineRecognizer.{loader}")
+        for precision, trial in (result["sherpa_onnx"] or {}).get(head, {}).items():
+            line = f"  {precision} in sherpa-onnx: our text on {trial['same_text']} of {trial['clips']} clips"
+            if "wer" in trial:
+                line += f", WER {trial['wer']:.1f}%, {trial['audio_seconds_per_second']:.0f} s of audio a second"
+            lines.append(line)
+    if result["sherpa_onnx"] is None:
+        lines.append("Checked with onnxruntime only: sherpa-onnx is not installed")
+    return "\n".join(lines)
+
+
+COMMAND = Command(ExportSettings, run, describe)
+
+if __name__ == "__main__":
+    COMMAND.main()

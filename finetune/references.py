@@ -1,0 +1,38 @@
+"""The transcribed cuts of a corpus, as something to score against."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from finetune.text import Normalisation
+from manifests.corpus import Corpus
+from zipcore.errors import AudioError, UserError
+from zipcore.messages import warn
+
+
+class References:
+    def __init__(self, corpus: Corpus, normalisation: Normalisation) -> None:
+        self.corpus = corpus
+        self.rows: list[int] = corpus.has_text.nonzero()[0].tolist()
+        self.texts = [normalisation(corpus.text(row) or "") for row in self.rows]
+        self.unreadable: dict[int, AudioError] = {}
+        if not any(self.texts):
+            raise UserError(
+                f"No cut in {corpus.cuts_path} has a transcript to score against.",
+                "Give --cuts with transcribed cuts, or use `python -m finetune.transcribe` for the text alone.",
+            )
+
+    def clips(self) -> Iterator[np.ndarray]:
+        """Each row's audio. A cut that cannot be read is empty, so that it counts against the score."""
+        for row in self.rows:
+            try:
+                yield self.corpus.load_audio(row)
+            except AudioError as error:
+                if not self.unreadable:
+                    warn(f"cuts that cannot be read count as all deleted. The first: {error}")
+                self.unreadable[row] = error
+                yield np.zeros(0, np.float32)
+        if len(self.unreadable) == len(self.rows):
+            raise UserError(
+                f"None of the audio of {self.corpus.cuts_path} can be read.", "Restore it, or prepare the corpus again."
+            )

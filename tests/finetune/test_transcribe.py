@@ -1,0 +1,94 @@
+import json
+import re
+import tracemalloc
+
+import numpy as np
+import pytest
+import soundfile
+
+from finetune import scoring
+from finetune.search.hypothesis import Hypothesis
+from finetune.tokens import build_tokenizer
+from finetune.transcribe import COMMAND
+from finetune.transcript import Word, join_texts, timed_words, to_srt
+from tests.finetune import tones
+
+
+def record(path, text, rate=16000, channels=1):
+    samples, spans = tones.speak(text, rate)
+    path.parent.mkdir(exist_ok=True)
+    soundfile.write(path, np.tile(samples[:, None], channels), rate)
+    return spans
+
+
+def test_six_minutes_are_as_accurate_as_clips_in_the_memory_of_two(checkpoint, cuts, texts, tmp_path, result_of):
+    flags, peaks = ["--checkpoint", checkpoint, "--head", "ctc"], []
+    clips = result_of(COMMAND, *flags, *sorted(cuts.parent.glob("*.wav")))["files"]
+    for repeats in (6, 19):
+        text = " ".join(texts * repeats)
+        spans = record(tmp_path / "long.wav", text)
+        tracemalloc.start()
+        (file,) = result_of(COMMAND, *flags, tmp_path / "long.wav")["files"]
+        peaks.append(tracemalloc.get_traced_memory()[1])
+        tracemalloc.stop()
+    assert file["duration"] > 360 and peaks[1] < 1.2 * peaks[0]
+    clips_wer = scoring.score(texts, [clip["text"] for clip in clips])["wer"]
+    assert scoring.score([text], [file["text"]])["wer"] <= clips_wer + 2
+    assert file["words"][-1]["start"] == pytest.approx(spans[-1][0], abs=0.15)
+
+
+@pytest.mark.parametrize("head", ["ctc", "transducer"])
+@pytest.mark.parametrize(("name", "rate", "channels"), [("a.wav", 16000, 1), ("a.flac", 44100, 2)])
+def test_word_times_fall_on_the_words_at_any_rate(checkpoint, tmp_path, result_of, head, name, rate, channels):
+    spans = record(tmp_path / name, "cab ƒa bcƒ", rate, channels)
+    (file,) = result_of(COMMAND, "--checkpoint", checkpoint, "--head", head, tmp_path / name)["files"]
+    assert [word["word"] for word in file["words"]] == file["text"].split() == ["cab", "ƒa", "bcƒ"]
+    np.testing.assert_allclose([(word["start"], word["end"]) for word in file["words"]], spans, atol=0.2)
+
+
+def test_each_format_is_written_and_a_bad_file_is_skipped(checkpoint, tmp_path, result_of, capsys):
+    files = [tmp_path / "x/1.wav", tmp_path / "y/1.wav", tmp_path / "x/empty.wav", tmp_path / "x/broken.wav"]
+    record(files[0], "ab c")
+    record(files[1], "ba")
+    soundfile.write(files[2], np.zeros(0), 16000)
+    files[3].write_text("not audio")
+    for form in ("text", "json", "srt"):
+        result = result_of(COMMAND, "--checkpoint", checkpoint, "--format", form, "--out", tmp_path / "out", *files)
+        assert len(result["skipped"]) == 1 and "broken.wav" in result["skipped"][0]
+    assert [(tmp_path / f"out/{name}.txt").read_text() for name in ("x/1", "y/1", "x/empty")] == [
+        "ab c\n",
+        "ba\n",
+        "\n",
+    ]
+    assert [word["word"] for word in json.loads((tmp_path / "out/x/1.json").read_text())["words"]] == ["ab", "c"]
+    assert re.fullmatch(r"1\n00:00:00,\d{3} --> 00:00:00,\d{3}\nab c\n\n", (tmp_path / "out/x/1.srt").read_text())
+    COMMAND.main(["--checkpoint", checkpoint, files[0]])
+    assert capsys.readouterr().out == "ab c\n"
+
+
+def test_mistakes_get_one_message_and_no_true_transcript_is_overwritten(checkpoint, tmp_path, refusal_of):
+    record(tmp_path / "a.wav", "c")
+    (tmp_path / "a.txt").write_text("the truth")
+    flags = ["--checkpoint", checkpoint, tmp_path / "a.wav"]
+    assert "true transcript" in refusal_of(COMMAND, *flags, "--out", tmp_path)
+    assert "does not exist" in refusal_of(COMMAND, *flags, tmp_path / "b.wav")
+    assert "no word times" in refusal_of(COMMAND, *flags, "--head", "attention", "--format", "srt")
+    assert "a.txt" in refusal_of(COMMAND, "--checkpoint", checkpoint, tmp_path / "a.txt")
+    assert (tmp_path / "a.txt").read_text() == "the truth"
+
+
+def test_characters_spelled_in_bytes_become_timed_words():
+    tokenizer = build_tokenizer(["ok"], byte_fallback=True)
+    tokens = tuple(tokenizer.encode("ok 你好"))
+    words = list(timed_words(Hypothesis(tokens, tuple(range(len(tokens)))), tokenizer, 0.1, 10.0, 10.95))
+    assert words == [Word("ok", 10.1, 10.3), Word("你", 10.6, 10.7), Word("好", 10.9, 10.95)]
+    assert join_texts(["ok", "", "你", "好"]) == "ok 你好"
+
+
+def test_subtitles_break_at_pauses_and_keep_to_two_short_lines():
+    words = [Word("syllables", 3599 + 0.3 * index, 3599.2 + 0.3 * index) for index in range(20)]
+    cues = [cue.splitlines() for cue in to_srt([*words, Word("end", 3700, 3700.1)], 3700.2).split("\n\n")]
+    assert cues[0][:2] == ["1", "00:59:59,000 --> 01:00:01,400"]
+    assert cues[-1] == ["4", "01:01:40,000 --> 01:01:40,200", "end"]
+    assert all(len(cue) <= 4 and max(map(len, cue)) <= 42 for cue in cues)
+    assert sum(line.count("syllables") for cue in cues for line in cue) == 20
