@@ -26,7 +26,7 @@ class TokenSettings:
             raise UserError("--bpe-model and --lang-dir both give the tokens", "Give one of them")
         if (self.bpe_model or self.lang_dir) and (self.tokens != "auto" or self.vocab_size or self.byte_fallback):
             raise UserError(
-                "--tokens, --vocab-size and --byte-fallback build new tokens, and --bpe-model or --lang-dir gives yours",
+                "--tokens, --vocab-size and --byte-fallback build new tokens, but you also give your own",
                 "Drop one or the other",
             )
 

@@ -100,7 +100,7 @@ class FinetuneTask:
         if not len(rows) and split == "train":
             raise UserError(
                 f"no cut in {corpus.cuts_path} has a transcript",
-                "Put a .txt beside some clips, or add a transcribed source, and run `python -m manifests.prepare` again",
+                "Put a .txt beside some clips, or add a transcribed source, and prepare the corpus again",
             )
         if not len(rows):
             self.notes.append("warning: no dev cut has a transcript, so there is no validation")

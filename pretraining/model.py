@@ -8,6 +8,7 @@ from torch.nn import functional
 from zipcore.zipformer.config import EncoderConfig
 from zipcore.zipformer.model import SpeechEncoder
 from zipcore.zipformer.regularisers import Regularisation
+from zipcore.zipformer.shapes import project
 
 
 class PretrainModel(nn.Module):
@@ -36,7 +37,9 @@ class PretrainModel(nn.Module):
             regularisation=regularisation,
         )
         scored, labels = batch["scored"], batch["labels"]
-        logits = self.final_proj(encoded.frames.flatten(0, 1).index_select(0, scored)).float() / self.logit_temp
+        logits = (
+            project(self.final_proj, encoded.frames.flatten(0, 1).index_select(0, scored)).float() / self.logit_temp
+        )
         losses = functional.cross_entropy(logits, labels, reduction="none")
         loss = (losses * batch["weights"]).sum()
         if encoded.feature_penalty is not None:

@@ -14,16 +14,16 @@
 #SBATCH --open-mode append
 set -uo pipefail
 
+# Five minutes before the limit, srun and torchrun pass SIGTERM on; the ranks save at their next update and end.
+out_of_time=0
+trap 'out_of_time=1; scancel --signal TERM "$SLURM_JOB_ID"' USR1
+
 first_host=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | head -n 1)
 srun --kill-on-bad-exit torchrun \
   --nnodes "$SLURM_NNODES" --nproc-per-node "${RANKS_PER_NODE:-gpu}" --max-restarts 3 \
   --rdzv-backend c10d --rdzv-endpoint "$first_host:${RDZV_PORT:-29400}" --rdzv-id "$SLURM_JOB_ID" \
   -m "$@" &
 step=$!
-
-# Five minutes before the limit, srun and torchrun pass SIGTERM on; the ranks save at their next update and end.
-out_of_time=0
-trap 'out_of_time=1; scancel --signal TERM "$SLURM_JOB_ID"' USR1
 status=0
 wait "$step" || status=$?
 if ((out_of_time)); then

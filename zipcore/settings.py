@@ -29,9 +29,13 @@ def option(
     above: float | None = None,
     at_most: float | None = None,
     aliases: Sequence[str] = (),
+    rival: str | None = None,
 ) -> Any:
-    """A dataclass field that is also a flag. The bounds apply to numbers, and to each number of a list."""
-    metadata = {"help": help, "group": group, "positional": positional, "aliases": aliases}
+    """A dataclass field that is also a flag. The bounds apply to numbers, and to each number of a list.
+
+    A `rival` sets the same thing another way: on the command line, either one overrides the other in a file.
+    """
+    metadata = {"help": help, "group": group, "positional": positional, "aliases": aliases, "rival": rival}
     metadata |= {"at_least": at_least, "above": above, "at_most": at_most}
     return dataclasses.field(default=default, metadata=metadata, kw_only=True)
 
@@ -71,7 +75,11 @@ def parse(cls: type, argv: Sequence[str], prog: str, ignored_flags: Mapping[str,
     given = {name: raw for name, raw in vars(namespace).items() if raw not in (None, [])}
     as_json = given.pop("json", False)
     if "config" in given:
-        given = _read_toml(Path(given.pop("config"))) | given
+        from_file = _read_toml(Path(given.pop("config")))
+        for pair in ((name, field.metadata["rival"]) for name, (field, _) in leaves.items()):
+            if pair[1] and given.keys() & pair:
+                from_file = {name: value for name, value in from_file.items() if name not in pair}
+        given = from_file | given
     ignored = [name for name in given if name not in leaves]
     for name in ignored:
         if flag(name) not in ignored_flags:

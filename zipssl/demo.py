@@ -14,7 +14,7 @@ CORPUS = Path(__file__).parent / "demo_corpus"
 
 @dataclass(frozen=True)
 class DemoSettings:
-    """Train a recogniser on 22 minutes of synthetic speech, a third of it transcribed, and score it on new sentences."""
+    """Train a recogniser on 22 minutes of synthetic speech, a third of it transcribed, and score new sentences."""
 
     out: Path = option(Path("exp/demo"), "the folder for everything that is made")
     seed: int | None = option(None, "for the labels and both trainings", at_least=0)

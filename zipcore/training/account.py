@@ -5,7 +5,6 @@ from itertools import islice
 from typing import Any
 
 import numpy as np
-import torch
 
 from zipcore.messages import format_bytes, format_duration
 from zipcore.rates import FRAME_RATE_HZ, SAMPLE_RATE
@@ -24,14 +23,14 @@ _OVERHEAD_FLOPS_PER_FRAME = 5e6  # what `tiny` spends outside its matrix product
 
 def account(run: Run, device_type: str, host_threads: int) -> dict[str, Any]:
     task, schedule, layout, position = run.task, run.state.schedule, run.layout, run.state.position
-    sample = list(islice(run.planner().updates(position), _SAMPLED_UPDATES))
+    count = min(_SAMPLED_UPDATES, math.ceil(3 * schedule.epoch_s / schedule.real_batch_s))
+    sample = list(islice(run.planner().updates(position), count))
     parts = [layout.cut(update.draws) for update in sample]
     padded = sum(len(part) * int(part.lengths.max()) for each in parts for part in each)
     # The first updates are of one length band, so they tell only if utterances outgrow the batch.
     real_batch_s = max(schedule.real_batch_s, _mean_s(sample) if all(len(u.draws) == 1 for u in sample) else 0)
     total_updates, total_s = schedule.total_updates(position), schedule.total_s(position)
-    with torch.device("meta"):
-        parameters = sum(weight.numel() for weight in task.build_model().parameters())
+    parameters = sum(weight.numel() for weight in run.model.parameters())
     num_saves = total_updates // (run.settings.save_every_n or schedule.save_interval) + 1
     num_kept = len(thinned(range(num_saves), run.settings.keep_last_k)) + 1
     ends_s = {
@@ -79,7 +78,7 @@ def describe_account(figures: dict[str, Any]) -> str:
     lines = [
         *figures["notes"],
         f"effective batch: {figures['batch_duration']:g} s nominal, {figures['real_batch_duration']:.4g} s of audio, "
-        f"about {figures['frames_per_update']:,} {figures['frame_name']}; the loss is their {figures['loss_reduction']}",
+        f"about {figures['frames_per_update']:,} {figures['frame_name']}, reduced by {figures['loss_reduction']}",
         f"layout: {figures['world_size']} {figures['device']} rank(s) x {figures['micro_batches_per_rank']:.3g} "
         f"micro-batch(es) of {cap}, {figures['padding']:.0%} padding",
         f"length: {figures['updates']:,} updates, {figures['epochs']:.4g} epochs of "
@@ -123,7 +122,7 @@ def _warnings(run: Run, figures: dict[str, Any]) -> list[str]:
     if figures["idle_ranks"] > 0:
         found.append(
             f"up to {figures['idle_ranks']} of {figures['world_size']} ranks will idle, as an update has fewer "
-            "utterances than ranks; the result is the same, but fewer ranks or a larger --batch-duration would waste less"
+            "utterances than ranks; the result is the same, but fewer ranks or a larger batch would waste less"
         )
     if figures["base_lr"] > _HIGH_FOR_BATCH * figures["default_lr"]:
         found.append(

@@ -50,8 +50,7 @@ class Trainer:
     ) -> None:
         self.run, self.ranks, self.hardware = run, ranks, hardware
         self._loader, self._log, self._stop = loader, log, stop
-        hardware.seed(run.settings.seed)
-        model: Any = run.task.build_model()
+        model: Any = run.model
         if run.resumed is None and ranks.is_first:
             run.task.initialise(model)
         model.to(hardware.device)

@@ -43,8 +43,22 @@ class Layout:
         count = min(len(costs), multiple * math.ceil(_fewest_parts(costs, self.max_duration_s) / multiple))
         return [draws[start:stop] for start, stop in pairwise(_even_edges(costs, count, self.max_duration_s))]
 
+    def deal(self, draws: Draws) -> list[list[MicroBatch]]:
+        """Each rank's micro-batches. Round by round, the dearest goes to the rank with the least so far."""
+        parts = self.cut(draws)
+        costs = self.costs_s(np.array([part.lengths[0] for part in parts])) * [len(part) for part in parts]
+        shares: list[list[MicroBatch]] = [[] for _ in range(self.world_size)]
+        loads = np.zeros(self.world_size)
+        dearest_first = np.argsort(-costs, kind="stable")
+        for indices in np.split(dearest_first, range(self.world_size, len(parts), self.world_size)):
+            ranks = np.argsort(loads, kind="stable")[: len(indices)]
+            loads[ranks] += costs[indices]
+            for rank, index in zip(ranks.tolist(), indices.tolist(), strict=True):
+                shares[rank].append(MicroBatch((index,), parts[index]))
+        return shares
+
     def share(self, draws: Draws, rank: int) -> list[MicroBatch]:
-        return [MicroBatch((index,), part) for index, part in enumerate(self.cut(draws))][rank :: self.world_size]
+        return self.deal(draws)[rank]
 
 
 def _room(longest_cost: float, cap: float) -> int:
@@ -68,7 +82,7 @@ def _fewest_parts(costs: list[float], cap: float) -> int:
 def _even_edges(costs: list[float], count: int, cap: float) -> list[int]:
     """Make the dearest of `count` parts as cheap as can be, and then the others as even as that allows."""
     low, limit = 0.0, min(cap, len(costs) * costs[0] * 1.001)
-    while limit - low > 1e-4 * limit and limit > costs[-1] / 2:
+    while limit - low > 1e-3 * limit and limit > costs[-1] / 2:
         middle = (low + limit) / 2
         low, limit = (low, middle) if _fewest_parts(costs, middle) <= count else (middle, limit)
 

@@ -70,7 +70,7 @@ class Ranks:
         if odd := [rank for rank, checksum in enumerate(checksums) if checksum != usual]:
             raise UserError(
                 f"at update {update} the weights of {_names(odd)} differ from those of rank {checksums.index(usual)}",
-                "Check that host's memory, GPU and library versions. Repeat the command to go on from the last checkpoint",
+                "Check that host's memory, GPU and library versions. Repeat the command to resume",
             )
 
     @contextmanager

@@ -24,7 +24,7 @@ class TrainingSettings:
     )
     world_size: int | None = option(None, "ranks, one per GPU (default: 1, or torchrun's count)", at_least=1)
     num_epochs: int | None = option(None, "length of the run (default: follows the corpus)", at_least=1)
-    num_updates: int | None = option(None, "length of the run, in place of --num-epochs", at_least=1)
+    num_updates: int | None = option(None, "length of the run, in updates", at_least=1, rival="num_epochs")
     seed: int = option(42, "fixes the first weights, the order, the masks and every random drop", at_least=0)
 
     batch_duration: float | None = option(None, "nominal seconds of audio per update", "batch", above=0)
@@ -45,7 +45,7 @@ class TrainingSettings:
     warmup_start: float = option(0.0, "share of the rate at which warm-up starts", "schedule", at_least=0, at_most=1)
     lr_batches: float | None = option(None, "updates after which Eden's first term decays", "schedule", above=0)
     lr_epochs: float | None = option(None, "epochs after which Eden's second term decays", "schedule", above=0)
-    lr_hours: float | None = option(None, "the same in nominal hours", "schedule", above=0)
+    lr_hours: float | None = option(None, "the same in nominal hours", "schedule", above=0, rival="lr_epochs")
     ref_duration: float | None = option(
         None, "nominal seconds per tick of the regularisers' clock", "schedule", above=0
     )

@@ -3,8 +3,12 @@
 import hashlib
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
+
+import torch
+from torch import nn
 
 from zipcore.checkpoint import find_checkpoint, load_checkpoint
 from zipcore.cli import strict_json
@@ -43,6 +47,11 @@ class Run:
     layout: Layout
     resumed: dict[str, Any] | None  # the checkpoint, until the trainer has taken its tensors
     notes: list[str]
+
+    @cached_property
+    def model(self) -> nn.Module:
+        torch.default_generator.manual_seed(self.settings.seed)
+        return self.task.build_model()
 
     def planner(self) -> Planner:
         schedule = self.state.schedule

@@ -1,0 +1,52 @@
+"""The share of a real update that goes to the guards: the fault flags, the finite check, the verdicts, the checksum."""
+
+import time
+from collections.abc import Callable
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+from unittest.mock import patch
+
+from scripts.benchmarks.real_run import in_own_process, labelled_corpus, pretrain
+from zipcore.training.guards import Health
+from zipcore.training.loop import CHECKSUM_INTERVAL, Trainer
+from zipcore.training.ranks import weights_checksum
+
+_UPDATES, _WARMUP_UPDATES = 9, 4
+_GUARDS = ((Trainer, "_reduce"), (Health, "after_loading"), (Health, "after_update"))
+
+
+def measure() -> dict[str, list[float]]:
+    with labelled_corpus() as corpus:
+        return {
+            "guards": in_own_process(_shares, corpus, "base"),
+            "guards_tiny": in_own_process(_shares, corpus, "tiny"),
+        }
+
+
+def _shares(corpus: Path, model: str) -> list[float]:
+    update, spent_s, shares = Trainer.update, [], []
+
+    def timed(function: Callable[..., Any]) -> Callable[..., Any]:
+        def call(*arguments: Any) -> Any:
+            start = time.perf_counter()
+            result = function(*arguments)
+            spent_s.append(time.perf_counter() - start)
+            return result
+
+        return call
+
+    def accounted(trainer: Trainer, *arguments: Any) -> Any:
+        spent_s.clear()
+        totals = timed(update)(trainer, *arguments)
+        timed(weights_checksum)(trainer.learner.flat.values)  # a single rank has no need of it, but several do
+        *guards_s, update_s, checksum_s = spent_s
+        shares.append((sum(guards_s) + checksum_s / CHECKSUM_INTERVAL) / update_s)
+        return totals
+
+    with ExitStack() as stack:
+        for owner, name in _GUARDS:
+            stack.enter_context(patch.object(owner, name, timed(getattr(owner, name))))
+        stack.enter_context(patch.object(Trainer, "update", accounted))
+        pretrain(corpus, f"--model {model} --batch-duration 55 --num-updates {_UPDATES}")
+    return shares[_WARMUP_UPDATES:]

@@ -1,0 +1,56 @@
+"""Settings, checkpoints and the filterbank."""
+
+import numpy as np
+import pytest
+import torch
+
+from pretraining.train import COMMAND
+from zipcore.checkpoint import load_checkpoint, save_checkpoint
+from zipcore.errors import UserError
+from zipcore.features import fbank
+
+CONFIG = '[run]\nnum-epochs = 3\nbase_lr = 0.01\nuse-fp16 = true\nencoder-dim = [8, 16]\nexp-dir = "données"\n'
+
+
+@pytest.mark.parametrize("spelling", ["--use-fp16 1", "--use-fp16 True", "--use-fp16=True", "--use_fp16"])
+def test_booleans_are_read_as_icefall_users_write_them(spelling):
+    assert COMMAND.parse(spelling.split(), "")[0].training.use_fp16 is True
+    assert COMMAND.parse([*spelling.split(), "--use-fp16", "False"], "")[0].training.use_fp16 is False
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("newline", ["\n", "\r\n"])
+def test_flags_win_over_a_file_however_it_was_saved(tmp_path, encoding, newline):
+    (tmp_path / "run.toml").write_text(CONFIG, encoding, newline=newline)
+    settings = COMMAND.parse(["--config", str(tmp_path / "run.toml"), "--base-lr", "0.02", "--num-updates", "5"], "")[0]
+    training = settings.training
+    assert (training.base_lr, training.num_updates, training.num_epochs, training.use_fp16) == (0.02, 5, None, True)
+    assert settings.encoder.encoder_dim == (8, 16) and training.exp_dir.name == "données"
+
+
+def test_a_flipped_byte_never_loads_as_other_weights(tmp_path):
+    path, weights = tmp_path / "model.pt", torch.arange(64.0)
+    save_checkpoint(path, {"model": {"weights": weights}})
+    whole, refused = path.read_bytes(), 0
+    for place in range(0, len(whole), 3):
+        path.write_bytes(whole[:place] + bytes([whole[place] ^ 0x10]) + whole[place + 1 :])
+        try:
+            assert torch.equal(load_checkpoint(path)["model"]["weights"], weights)
+        except UserError:
+            refused += 1
+    assert refused > weights.nbytes // 3
+
+
+def test_a_later_format_is_refused(tmp_path):
+    torch.save({"format_version": 99, "model": {}}, tmp_path / "model.pt")
+    with pytest.raises(UserError, match="Upgrade zipssl"):
+        load_checkpoint(tmp_path / "model.pt")
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@pytest.mark.parametrize("num_samples", [400, 16_079, 16_080])
+def test_the_filterbank_is_lhotses(num_samples):
+    from lhotse import Fbank
+
+    samples = np.random.default_rng(0).normal(0, 0.1, num_samples).astype(np.float32)
+    np.testing.assert_allclose(fbank(samples), Fbank().extract(samples, 16000), atol=2e-3)

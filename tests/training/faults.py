@@ -1,0 +1,183 @@
+"""Faults and spies, patched into a training process before its command starts. The product has no hook for them."""
+
+import functools
+import json
+import os
+import resource
+import signal
+import sys
+import time
+import zlib
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+
+from zipcore import checkpoint
+from zipcore.training.learner import Learner
+from zipcore.training.loop import Trainer
+from zipcore.training.share import ShareRunner
+
+
+def _around(owner, name):
+    def patch(wrapper):
+        original = getattr(owner, name)
+        setattr(owner, name, functools.wraps(original)(lambda *args, **kwargs: wrapper(original, *args, **kwargs)))
+
+    return patch
+
+
+def _rank():
+    return dist.get_rank() if dist.is_initialized() else 0
+
+
+def _before_updates(action):
+    """Call `action(trainer, number)` before each update, counted from 1."""
+
+    @_around(Trainer, "update")
+    def _(original, trainer, update, loaded):
+        action(trainer, update.after.update)
+        return original(trainer, update, loaded)
+
+
+def spy():
+    now = {}
+    _before_updates(lambda trainer, number: now.update(update=number))
+
+    def record(kind, **facts):
+        with open(f"spy-{_rank()}.jsonl", "a") as file:
+            print(json.dumps({"kind": kind, "rank": _rank(), **now, **facts}), file=file)
+
+    @_around(ShareRunner, "forward_backward")
+    def _(original, runner, part, batch, step, loss_scale, seed):
+        sums, arrays = original(runner, part, batch, step, loss_scale, seed), batch.arrays
+        rows = zip(arrays["inputs"], arrays["frame_mask"], arrays["input_lengths"], strict=True)
+        contents = [zlib.crc32(inputs[:size].tobytes() + mask[: size // 2].tobytes()) for inputs, mask, size in rows]
+        frames = float(sums[runner.task.sum_names.index("frames")])
+        record("dev" if loss_scale is None else "train", cuts=batch.cut_ids, contents=contents, frames=frames)
+        return sums
+
+    @_around(Learner, "step")
+    def _(original, learner, *rates):
+        if _rank() == 0 and not Path("gradient.pt").exists():
+            torch.save(learner.flat.grads.clone(), "gradient.pt")
+        return original(learner, *rates)
+
+    @_around(dist, "all_reduce")
+    def _(original, tensor):
+        record("all_reduce", size=tensor.numel())
+        return original(tensor)
+
+
+def not_finite(updates, rank, where="output", until_recoveries=1):
+    """One module gives NaN going forward, or back, in these updates."""
+    active = []
+
+    def spoil(_module, _inputs, output):
+        if active[-1] and where == "gradient" and output.requires_grad:
+            output.register_hook(lambda grad: grad * torch.inf)
+        return output * torch.nan if active[-1] and where == "output" else output
+
+    def arm(trainer, number):
+        if not active:
+            trainer.learner.model.encoder.stacks[1].register_forward_hook(spoil)
+        active.append(number in updates and _rank() == rank and len(trainer.run.state.recoveries) < until_recoveries)
+
+    _before_updates(arm)
+
+
+def wreck_weights(at_update):
+    """The model forgets what it has learnt, and learns no more, until the run rolls back."""
+
+    def wreck(trainer, number):
+        if number >= at_update and not trainer.run.state.recoveries:
+            for name, weight in trainer.learner.model.named_parameters():
+                if not name.startswith("encoder."):
+                    weight.data.copy_(torch.randn(weight.shape, generator=torch.Generator().manual_seed(number)))
+
+    _before_updates(wreck)
+
+
+def worse_validation(from_update):
+    @_around(Trainer, "validate")
+    def _(original, trainer):
+        figures = original(trainer)
+        return figures | {"valid_loss": figures["valid_loss"] + 10 * (trainer.run.state.position.update >= from_update)}
+
+
+def small_memory(limit_s, rank):
+    """Fails late in the backward pass, when part of the gradient has been written."""
+
+    def run_out(_):
+        raise torch.OutOfMemoryError("CUDA out of memory")
+
+    @_around(ShareRunner, "forward_backward")
+    def _(original, runner, part, batch, *rest):
+        if _rank() != rank or batch.arrays["frame_mask"].size / 50 <= limit_s:
+            return original(runner, part, batch, *rest)
+        handle = runner.model.encoder.mask_emb.register_hook(run_out)
+        try:
+            return original(runner, part, batch, *rest)
+        finally:
+            handle.remove()
+
+
+def signal_at(update, number, rank=0, whom="launcher"):
+    launcher = os.getpid()
+
+    def send(_trainer, reached):
+        if reached == update and _rank() == rank:
+            os.kill({"launcher": launcher, "group": -launcher, "self": os.getpid()}[whom], number)
+            time.sleep(0.3)  # for the launcher to pass it on
+
+    _before_updates(send)
+
+
+def pause_at(update, until_path):
+    def pause(_trainer, reached):
+        while reached == update and not Path(until_path).exists():
+            time.sleep(0.01)
+
+    _before_updates(pause)
+
+
+def die_while_saving(update):
+    @_around(checkpoint.torch, "save")
+    def _(original, content, file):
+        original(content, file)
+        if content["update"] == update:
+            file.truncate(file.tell() // 2)
+            os.kill(0, signal.SIGKILL)
+
+
+def full_disk(from_update):
+    def fill(_trainer, number):
+        if number == from_update:
+            resource.setrlimit(resource.RLIMIT_FSIZE, (60_000, 60_000))
+
+    _before_updates(fill)
+
+
+def drift(at_update, rank):
+    def nudge(trainer, number):
+        if number == at_update and _rank() == rank:
+            trainer.learner.flat.values[3] += 1e-4
+
+    _before_updates(nudge)
+
+
+def die_once(update, rank, marker_path):
+    def die(_trainer, number):
+        if number == update and _rank() == rank and not Path(marker_path).exists():
+            Path(marker_path).touch()
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    _before_updates(die)
+
+
+if __name__ == "__main__":  # for torchrun: the faults as JSON, then pretraining's flags
+    from pretraining.train import COMMAND
+
+    for fault, arguments in json.loads(sys.argv[1]).items():
+        globals()[fault](*arguments)
+    COMMAND.main(sys.argv[2:])
