@@ -13,7 +13,7 @@ from zipssl.diagnose.subject import Subject
 
 ODD_FACTOR = 10.0  # a module this far from its expected size is worth a word
 _TRIED_FROM_FACTOR, _MAX_TRIALS = 4.0, 5
-_CLEAR_CHANGE = 0.05  # of the loss
+_CLEAR_FALL, _CLEAR_RISE = 0.05, 0.25  # of the loss; a rise clears a module of blame, so it must be beyond doubt
 _HAS_LEARNT = 0.9  # of the loss of guessing
 
 
@@ -72,11 +72,11 @@ class Examination:
 
     def resizing_helps(self, module: Module) -> bool:
         after = module.loss_if_resized
-        return after is not None and math.isfinite(after) and not after > (1 - _CLEAR_CHANGE) * self.measured.loss
+        return after is not None and math.isfinite(after) and not after > (1 - _CLEAR_FALL) * self.measured.loss
 
     def size_is_needed(self, module: Module) -> bool:
         after = module.loss_if_resized or 0.0
-        return self.loss_over_guessing < _HAS_LEARNT and after > (1 + _CLEAR_CHANGE) * self.measured.loss
+        return self.loss_over_guessing < _HAS_LEARNT and after > (1 + _CLEAR_RISE) * self.measured.loss
 
     def group(self, name: str) -> Module:
         if name in self.leaves:

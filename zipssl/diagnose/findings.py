@@ -13,7 +13,7 @@ _ALARMING_FACTOR = 30.0
 _FP16_MAX = 65504.0
 _COLLAPSED_BELOW = 0.01
 _NOT_LEARNING = 0.95
-_WIDESPREAD_SHARE = 0.2
+_LEARNS_BY_UPDATE = 5000  # the end of the published warm-up
 _NAMED = 3
 _GO_BACK = "Go back to an earlier checkpoint"
 
@@ -26,11 +26,11 @@ class Finding:
 
 
 def findings_of(exam: Examination) -> list[Finding]:
-    findings = [*_non_finite_weights(exam), *_sizes(exam), *_flow(exam)]
-    if not any(finding.level == "problem" for finding in findings):
-        text = "Nothing is wrong with it: every value is finite, and no module has a harmful size."
-        findings.insert(0, Finding("note", None, text))
-    return _problems_first([*findings, *_learning(exam)])
+    findings = [*_non_finite_weights(exam), *_sizes(exam), *_flow(exam), *_learning(exam)]
+    if any(finding.level == "problem" for finding in findings):
+        return _problems_first(findings)
+    verdict = "No fault was found: every value is finite, and no module has a harmful size."
+    return [Finding("note", None, verdict), *findings]
 
 
 def findings_of_pair(comparison: Comparison) -> list[Finding]:
@@ -40,7 +40,7 @@ def findings_of_pair(comparison: Comparison) -> list[Finding]:
         for finding in findings_of(exam)
         if finding.level == "problem"
     ]
-    verdict = [] if problems else [Finding("note", None, "Nothing is wrong with either checkpoint.")]
+    verdict = [] if problems else [Finding("note", None, "No fault was found in either checkpoint.")]
     return [*problems, *_changes(comparison), *verdict]
 
 
@@ -62,36 +62,34 @@ def _non_finite_weights(exam: Examination) -> Iterator[Finding]:
 
 
 def _sizes(exam: Examination) -> Iterator[Finding]:
-    findings = [finding for module in exam.suspects if module.weights.count and (finding := _size(exam, module))]
-    yield from _problems_first(findings)[:_NAMED]
-    large = sum(leaf.size_factor >= ODD_FACTOR for leaf in exam.leaves.values())
-    if len(findings) > _NAMED and large > _WIDESPREAD_SHARE * len(exam.leaves) and not _has_learnt(exam):
-        yield Finding(
-            "problem",
-            None,
-            f"{large} of the {len(exam.leaves)} modules are over {ODD_FACTOR:g} times their expected size, as when "
-            f"the learning rate is too high. {_GO_BACK}, with a lower --base-lr.",
-        )
-    elif len(findings) > _NAMED:
-        yield Finding("note", None, f"{len(findings) - _NAMED} more modules have odd sizes; --top lists more.")
+    judged = [(module, _judge_size(exam, module)) for module in exam.suspects if module.weights.count]
+    findings = _problems_first([finding for _, finding in judged if finding])
+    at_fault = [module for module, finding in judged if finding and finding.level == "problem"]
+    if len(at_fault) == 1:
+        proof = " So the fault is here." if exam.resizing_helps(at_fault[0]) else ""
+        advice = f"{proof} {_GO_BACK}; if training did this, lower --base-lr."
+        findings[0] = replace(findings[0], text=findings[0].text + advice)
+    elif at_fault:
+        cause = f"{len(at_fault)} modules have harmful sizes, as happens when the learning rate is too high."
+        yield Finding("problem", at_fault[0].name, f"{cause} {_GO_BACK}, with a lower --base-lr.")
+    yield from findings[:_NAMED]
 
 
-def _size(exam: Examination, module: Module) -> Finding | None:
+def _judge_size(exam: Examination, module: Module) -> Finding | None:
     name, factor, after = module.name, module.size_factor, module.loss_if_resized
     if factor == 0:
-        return Finding("problem", name, f"The weights of {name} are all 0, so it passes nothing on. {_GO_BACK}.")
+        return Finding("problem", name, f"The weights of {name} are all 0.")
     size = f"{factor:,.0f} times" if factor >= 1 else f"1/{1 / factor:,.0f} of"
     text = f"The weights of {name} are {size} the size expected from its start and its peers."
     if exam.resizing_helps(module):
         before = f"{exam.measured.loss:.4g}" if math.isfinite(exam.measured.loss) else "not finite"
-        text += f" Resizing it alone takes the loss from {before} to {after:.4g}, so the fault is here."
-        return Finding("problem", name, f"{text} {_GO_BACK}; if training did this, lower --base-lr.")
+        return Finding("problem", name, f"{text} Resizing it alone takes the loss from {before} to {after:.4g}.")
     if 1 / ODD_FACTOR < factor < ODD_FACTOR:
         return None
     if exam.size_is_needed(module):
         return Finding("note", name, f"{text} The model has learnt to use that: resizing it raises the loss.")
     if factor >= _ALARMING_FACTOR:
-        return Finding("problem", name, f"{text} {_GO_BACK}; if training did this, lower --base-lr.")
+        return Finding("problem", name, text)
     return Finding("note", name, f"{text} Compare an earlier checkpoint, to see whether it is still drifting.")
 
 
@@ -113,28 +111,25 @@ def _flow(exam: Examination) -> Iterator[Finding]:
         yield Finding("problem", None, f"{text} {_GO_BACK}, with a lower --base-lr.")
 
 
-def _has_learnt(exam: Examination) -> bool:
-    return exam.loss_over_guessing < _NOT_LEARNING
-
-
 def _learning(exam: Examination) -> Iterator[Finding]:
     sample, share = exam.sample, exam.loss_over_guessing
     if not sample.task:
+        remedy = " Give --manifest-dir, and for a pretrained model --label-dir, to use the run's own data."
         yield Finding(
             "note",
             None,
             f"The model ran on {sample.source}, because {sample.why_stand_in}. The weights' figures are exact, the "
-            "gradients and importance only rough, and the loss unknown. Give --manifest-dir, and for a pretrained "
-            "model --label-dir, to use the run's own data.",
+            f"gradients and importance only rough, and the loss unknown.{remedy if exam.subject.header else ''}",
         )
-    elif _has_learnt(exam):
+    elif share < _NOT_LEARNING:
         yield Finding("note", None, f"It has learnt from the audio: its loss is {share:.0%} of that of guessing.")
     elif math.isfinite(share):
+        update = exam.subject.update or 0
         yield Finding(
-            "note",
+            "problem" if update >= _LEARNS_BY_UPDATE else "note",
             None,
-            f"Its loss is {share:.3g} times that of guessing, which is usual only early in a run "
-            f"(this is update {exam.subject.update}). `zipssl report` shows whether it was falling.",
+            f"At update {update:,} its loss is {share:.3g} times that of guessing, which a run should soon "
+            "beat. `zipssl report` shows whether the loss is falling; if not, check the targets, and lower --base-lr.",
         )
     if weighed := [leaf for leaf in exam.leaves.values() if leaf.importance > 0]:
         top = max(weighed, key=lambda leaf: leaf.importance)

@@ -4,6 +4,7 @@ import math
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -33,7 +34,7 @@ class Moments:
 
     @staticmethod
     def merged(parts: Sequence["Moments"]) -> "Moments":
-        sums = {name: sum(getattr(part, name) for part in parts) for name in vars(parts[0])}
+        sums: dict[str, Any] = {name: sum(getattr(part, name) for part in parts) for name in vars(parts[0])}
         return Moments(**sums | {"abs_max": max(part.abs_max for part in parts)})
 
     def add(self, tensor: Tensor) -> None:

@@ -39,8 +39,8 @@ class Size:
     def oddness(self) -> float:
         """For ranking, from 1 up. What is too small, or large but harmless, counts for less than what is too large."""
         ratio = max(self.rms, _LEAST_RMS) / self.peers_rms
-        slight = ratio if self.is_offset else 1 / ratio
-        return max(1.0, self.factor, min(slight**_SLIGHT_WEIGHT, _MOST_SLIGHT_SCORE))
+        slight = (ratio if self.is_offset else 1 / ratio) ** _SLIGHT_WEIGHT
+        return max(1.0, self.factor, _MOST_SLIGHT_SCORE * slight / (slight + _MOST_SLIGHT_SCORE - 1))
 
 
 def judge_sizes(subject: Subject) -> dict[str, Size]:

@@ -67,10 +67,11 @@ def draw_metric(plot: Plot, runs: Sequence[tuple[Run, str]], salt: str) -> Marku
             axes.yaxis.set_minor_locator(NullLocator())
         for run, colour in runs:
             _draw_kept(axes, plot, run, colour)
-        # An abandoned stretch may reach any height, and must not flatten the rest.
-        axes.set_ylim(*((0, 1.08 * axes.dataLim.y1 or 1) if plot.from_zero else axes.get_ylim()))
+        low, high = (0, 1.08 * axes.dataLim.y1 or 1) if plot.from_zero else axes.get_ylim()
         for run, colour in runs:
             _draw_events(axes, plot, run, colour, tips)
+        # An abandoned stretch may reach any height, and must not flatten the rest.
+        axes.set_ylim(low, min(max(high, axes.dataLim.y1), high + (high - low) / 2))
         axes.set_xlim(0, 1.02 * max(axes.dataLim.x1, 1e-9))
         axes.yaxis.set_major_formatter(FuncFormatter(lambda y, _: f"{100 * y:.3g}%" if plot.is_share else _tick(y)))
         return _svg(axes, plot.title, tips)
@@ -165,7 +166,7 @@ def _svg(axes: Axes, label: str, tips: Mapping[str, str]) -> Markup:
         if element.tag == "text":
             anchors = (rule for rule in element.get("style", "").split(";") if "text-anchor" in rule)
             element.set("style", next(anchors, "").strip())
-        if element.tag == "g" and (name := element.attrib.pop("id", None)) in tips:
+        if element.tag == "g" and (name := element.attrib.pop("id", "")) in tips:
             element.set("class", "recovery")
             ElementTree.SubElement(element, "title").text = tips[name]
     root.attrib = {"viewBox": root.attrib["viewBox"], "role": "img", "aria-label": label}

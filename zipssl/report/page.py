@@ -30,7 +30,7 @@ _PLOTS = (
     Plot("Throughput", "audio_s_per_s", "seconds of audio per second", from_zero=True),
     Plot("Loss scale", "loss_scale", "of fp16"),
 )
-_EVENTS_SHOWN = 10  # of each kind but rollbacks, for each run
+_EVENTS_SHOWN = 5  # of each kind but rollbacks, for each run
 
 
 def render(contents: Contents) -> str:

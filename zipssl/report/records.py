@@ -12,7 +12,6 @@ class Plan(Struct):
     parameters: int = 0
     batch_duration: float = 0.0
     optimizer: str = ""
-    base_lr: float = 0.0
     world_size: int = 1
     device: str = ""
     warnings: list[str] = []
