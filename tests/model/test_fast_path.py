@@ -5,6 +5,7 @@ import torch
 
 from tests.model.helpers import random_batch, small_encoder
 from zipcore.zipformer import draws, regularisers
+from zipcore.zipformer.fast import attention
 from zipcore.zipformer.regularisers import Regularisation
 from zipcore.zipformer.stack import valid_frames
 
@@ -66,7 +67,8 @@ def test_with_every_rule_firing_on_extreme_activations(monkeypatch):
 
 @pytest.mark.parametrize("frontend", ["fbank", "waveform"])
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
-def test_low_precision_costs_the_fast_path_about_as_much_as_the_plain(dtype, frontend):
+def test_low_precision_costs_the_fast_path_about_as_much_as_the_plain(dtype, frontend, monkeypatch):
+    monkeypatch.setattr(attention, "_SMALL_ATTENTION", 100_000)  # Only the first stack's is above it.
     encoder = small_encoder(frontend=frontend)
     exact = run(encoder, False)
 

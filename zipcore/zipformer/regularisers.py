@@ -13,7 +13,7 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
-from zipcore.zipformer.shapes import as_rows, from_rows
+from zipcore.zipformer.shapes import as_rows
 
 # A constant, or (clock, value) points joined by straight lines.
 Schedule = float | tuple[tuple[float, float], ...]
@@ -53,7 +53,7 @@ class Rule(Protocol):
     def probability(self) -> Schedule: ...
 
     def adjust(self, x: Tensor, grad: Tensor, valid: Tensor | None, now: Regularisation) -> Tensor:
-        """Return the new gradient of `x`, whose channels come last. `valid` is bool and broadcasts against it."""
+        """Return the new gradient of `x`, whose channels come last. `valid` is bool: (B, T, 1) for frames."""
 
 
 @dataclass(frozen=True)
@@ -110,19 +110,19 @@ class Whiten:
             return grad
         products.diagonal(dim1=1, dim2=2).sub_(metric)
         products = products.to(frames.dtype)
-        direction = products @ frames if _is_wide(frames) else frames @ products
-        direction = from_rows(direction.transpose(0, 1).contiguous().flatten(1), grad)
+        direction = products.bmm(frames) if _is_wide(frames) else frames.bmm(products)
+        direction = direction.transpose(0, 1).flatten(1)[: grad.numel() // grad.shape[-1]].view(grad.shape)
         step = self.strength * over_limit * _norm(grad) / _norm(direction).clamp(min=_TINY)
         return direction.mul_(step).add_(grad).to(grad.dtype)
 
     def _measure(self, x: Tensor, valid: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
         """Return the centred (groups, frames, channels), the smaller of X'X and XX' in units of the mean variance,
         and the metric, which is the same for both."""
-        centred = _centre(_widen_fp16(x), valid)
-        frames = as_rows(centred).unflatten(1, (self.groups, -1)).transpose(0, 1)
-        products = _widen(frames @ frames.mT if _is_wide(frames) else frames.mT @ frames)
+        centred = _centre(_widen_fp16(x), valid).contiguous()
+        frames = as_rows(centred.view(1, -1, x.shape[-1])).unflatten(1, (self.groups, -1)).transpose(0, 1)
+        products = _widen(frames.bmm(frames.mT) if _is_wide(frames) else frames.mT.bmm(frames))
         products /= (products.diagonal(dim1=1, dim2=2).sum() / x.shape[-1]).clamp(min=_TINY)
-        return frames, products, products.square().sum() / x.shape[-1]
+        return frames, products, products.mul(products).sum() / x.shape[-1]
 
 
 @dataclass(frozen=True)
@@ -196,7 +196,7 @@ def _skew_of_share(share: float) -> float:
 
 
 def _widen(x: Tensor) -> Tensor:
-    return x.to(torch.promote_types(x.dtype, torch.float32))
+    return x if x.itemsize > 2 else x.float()
 
 
 def _widen_fp16(x: Tensor) -> Tensor:
@@ -212,23 +212,23 @@ def _is_wide(frames: Tensor) -> bool:
     return frames.shape[1] < frames.shape[2]
 
 
-def _weights(x: Tensor, valid: Tensor | None) -> tuple[Tensor, Tensor]:
-    """1 for each valid frame and 0 for the others, and their count."""
-    shape = (*x.shape[:-1], 1)
-    weights = x.new_ones(shape) if valid is None else valid.expand(shape).to(x.dtype)
-    return weights, _widen(weights).sum().clamp_(min=1)
+def _mean_over_frames(x: Tensor, valid: Tensor | None) -> Tensor:
+    """`x` must be zero in padding."""
+    frames = x.flatten(0, -2)
+    return frames.mean(dim=0) if valid is None else frames.sum(dim=0) / valid.sum().clamp_(min=1)
 
 
 def _moments(x: Tensor, valid: Tensor | None) -> tuple[Tensor, Tensor]:
     """Each channel's mean and mean square, in fp32 at least."""
     frames = x.to(torch.promote_types(x.dtype, torch.float32), copy=True)
-    weights, count = _weights(frames, valid)
-    frames = frames.mul_(weights).flatten(0, -2)
-    return frames.sum(dim=0) / count, frames.mul_(frames).sum(dim=0) / count
+    if valid is not None:
+        frames.mul_(valid)
+    return _mean_over_frames(frames, valid), _mean_over_frames(frames.mul_(frames), valid)
 
 
 def _centre(x: Tensor, valid: Tensor | None) -> Tensor:
     """`x` less each channel's mean, and zero in padding."""
-    weights, count = _weights(x, valid)
-    frames = x * weights
-    return frames.addcmul_(weights, frames.flatten(0, -2).sum(dim=0) / count, value=-1)
+    if valid is None:
+        return x - _mean_over_frames(x, None)
+    frames = x * valid
+    return frames.addcmul_(valid, _mean_over_frames(frames, valid), value=-1)

@@ -31,16 +31,14 @@ def round_up_rows(num_rows: int) -> int:
 
 
 def as_rows(x: Tensor) -> Tensor:
-    """(..., D) as a matrix, which on a CPU ends in spare rows that round its height up.
+    """(B, T, D) as a matrix, which on a CPU ends in spare rows that round its height up.
 
     A tensor from `from_rows` still has its spare rows behind it, and is not copied. Otherwise they are zero. Products
     keep a gradient's spare rows at zero, so those of the activations, which are merely finite, never count.
     """
     width = x.shape[-1]
     used, height = _count_rows(x)
-    if height == used:
-        return x.reshape(used, width).contiguous()
-    if x.untyped_storage().nbytes() == height * width * x.itemsize and x.storage_offset() == 0 and x.is_contiguous():
+    if x.is_contiguous() and (height == used or _fills_storage(x, height * width)):
         return x.as_strided((height, width), (width, 1))
     rows = _new_rows(x, width)
     from_rows(rows, x).copy_(x)
@@ -48,8 +46,9 @@ def as_rows(x: Tensor) -> Tensor:
 
 
 def from_rows(rows: Tensor, like: Tensor) -> Tensor:
-    """View a matrix without its spare rows, in the leading shape of `like`."""
-    return rows[: like.numel() // like.shape[-1]].view(*like.shape[:-1], rows.shape[1])
+    """View a contiguous matrix without its spare rows, with the B and T of `like`."""
+    batch_size, num_frames, width = like.shape[0], like.shape[1], rows.shape[1]
+    return rows.as_strided((batch_size, num_frames, width), (num_frames * width, width, 1))
 
 
 def with_spare_rows(x: Tensor) -> Tensor:
@@ -66,7 +65,12 @@ def join_channels(*parts: Tensor) -> Tensor:
 def project(linear: nn.Linear, x: Tensor) -> Tensor:
     """`linear(x)` under autograd, for inputs whose number of rows changes with every batch."""
     used, height = _count_rows(x)
-    return from_rows(linear(functional.pad(x.flatten(0, -2), (0, 0, 0, height - used))), x)
+    rows = linear(functional.pad(x.flatten(0, -2), (0, 0, 0, height - used)))
+    return rows[:used].unflatten(0, x.shape[:-1])
+
+
+def _fills_storage(x: Tensor, num_elements: int) -> bool:
+    return x.storage_offset() == 0 and x.untyped_storage().nbytes() == num_elements * x.itemsize
 
 
 def _count_rows(x: Tensor) -> tuple[int, int]:

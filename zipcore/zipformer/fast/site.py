@@ -48,7 +48,7 @@ class Site:
     def note_linear_grads(self, name: str, grad: Tensor) -> Tensor:
         """Work out the gradients of a Linear's parameters from that of its output, which is returned as rows."""
         rows = as_rows(grad)
-        self.grads[f"{name}.weight"] = rows.T @ self.saved[name]
+        self.grads[f"{name}.weight"] = rows.t().mm(self.saved[name])
         if f"{name}.bias" in self.parameters:
             self.grads[f"{name}.bias"] = rows.sum(dim=0)
         return rows
@@ -67,7 +67,7 @@ class Site:
     def leave_backward(self, residual_grad: Tensor) -> Tensor:
         """Return the gradient of the hidden frames."""
         rows = self.note_linear_grads("out_proj", self.adjust("output", self.draws.drop(residual_grad)))
-        return from_rows(rows @ self.parameters["out_proj.weight"].to(rows.dtype), residual_grad)
+        return from_rows(rows.mm(self.parameters["out_proj.weight"].to(rows.dtype)), residual_grad)
 
     def enter_backward(self, grad: Tensor, residual_grad: Tensor) -> None:
         """Take the gradient of `in_proj`'s output, and add that of its input to `residual_grad` in place.
