@@ -35,7 +35,8 @@ class Moments:
     @staticmethod
     def merged(parts: Sequence["Moments"]) -> "Moments":
         sums: dict[str, Any] = {name: sum(getattr(part, name) for part in parts) for name in vars(parts[0])}
-        return Moments(**sums | {"abs_max": max(part.abs_max for part in parts)})
+        sums["abs_max"] = max(part.abs_max for part in parts)
+        return Moments(**sums)
 
     def add(self, tensor: Tensor) -> None:
         values = tensor.detach().double().flatten()
