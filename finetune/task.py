@@ -105,7 +105,7 @@ class FinetuneTask:
         if not len(rows):
             self.notes.append("warning: no dev cut has a transcript, so there is no validation")
         rows = np.asarray(rows_within(corpus, rows, self._settings.durations.limits_s(_LONGEST_S), split, self.notes))
-        return corpus, rows, [corpus.text(row) or "" for row in rows]
+        return corpus, rows, [corpus.text(row) or "" for row in rows.tolist()]
 
     def _examples(
         self,

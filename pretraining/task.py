@@ -48,7 +48,7 @@ class PretrainTask:
         self._commonest_label = int(labels.counts.argmax())
         self.recipe = self._preset.recipe(epoch_duration_s(train))
         self.frames_per_s = FRAME_RATE_HZ * train.corruption.masked_share
-        self.record = {"num_classes": labels.num_classes, "codebook_hash": labels.codebook_hash}
+        self.record: dict[str, Any] = {"num_classes": labels.num_classes, "codebook_hash": labels.codebook_hash}
         self.identity = {
             "cuts": corpus.fingerprint,
             "labels": f"{labels.num_classes} classes at {labels.rate_hz} Hz from codebook {labels.codebook_hash}",

@@ -2,7 +2,6 @@
 
 import errno
 import json
-import math
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, redirect_stdout
@@ -11,6 +10,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from zipcore.errors import UserError
+from zipcore.files import strict_json
 from zipcore.messages import say, warn
 from zipcore.settings import parse
 
@@ -71,17 +71,6 @@ def reporting_errors() -> Iterator[None]:
 def explain_os_error(error: OSError) -> UserError:
     cause = f"{error.filename}: {error.strerror}" if error.filename else str(error)
     return UserError(cause, _REMEDIES.get(error.errno or 0, "Check the path, and repeat the command"))
-
-
-def strict_json(value: Any) -> Any:
-    """`value` with paths as text, and null for the NaN and infinity that JSON lacks."""
-    if isinstance(value, Mapping):
-        return {key: strict_json(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [strict_json(item) for item in value]
-    if isinstance(value, float) and not math.isfinite(value):
-        return None
-    return str(value) if isinstance(value, Path) else value
 
 
 def progress(items: Iterable[T], description: str, total: int | None = None) -> Iterable[T]:

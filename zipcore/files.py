@@ -2,9 +2,10 @@
 
 import fcntl
 import json
+import math
 import os
 import secrets
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, Any
@@ -36,6 +37,17 @@ def write_json(path: Path, content: Any) -> None:
     with atomic_write(path, "w") as file:
         json.dump(content, file, indent=2, ensure_ascii=False, default=str)
         file.write("\n")
+
+
+def strict_json(value: Any) -> Any:
+    """`value` with paths as text, and null for the NaN and infinity that JSON lacks."""
+    if isinstance(value, Mapping):
+        return {key: strict_json(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [strict_json(item) for item in value]
+    if isinstance(value, float) and not math.isfinite(value):
+        return None
+    return str(value) if isinstance(value, Path) else value
 
 
 def check_version(found: object, supported: int, path: Path) -> None:

@@ -50,7 +50,7 @@ def flag_names(cls: type) -> set[str]:
 
 def flatten(settings: Any) -> dict[str, Any]:
     """Every setting by name, those of nested dataclasses included."""
-    values = {}
+    values: dict[str, Any] = {}
     for field in dataclasses.fields(settings):
         value = getattr(settings, field.name)
         values |= flatten(value) if dataclasses.is_dataclass(value) else {field.name: value}
@@ -219,7 +219,7 @@ def _is_list(hint: Any) -> bool:
 
 
 def _spell(hint: Any, names: Mapping[Any, str], separator: str, list_form: str) -> str:
-    words = []
+    words: list[str] = []
     for kind in _alternatives(hint):
         if get_origin(kind) is Literal:
             words += map(str, get_args(kind))

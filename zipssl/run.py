@@ -1,5 +1,6 @@
 """`zipssl run`: every stage in turn."""
 
+import argparse
 import shlex
 from dataclasses import dataclass
 from pathlib import Path
@@ -54,7 +55,7 @@ def run(settings: RunSettings) -> dict[str, Any]:
         suffix = f"-{number}" if encoder else ""
         labels = ["--label-dir", out / f"labels{suffix}" if encoder else out / "manifests" / "labels"]
         if encoder or not corpus["labels"]:
-            run_stage("kmeans", [*manifests, *labels, *seed, *kmeans_flags, *_given("--teacher", encoder)])
+            run_stage("kmeans", [*manifests, *labels, *seed, *_for_round(kmeans_flags, encoder)])
         folder = ["--exp-dir", out / f"pretrain{suffix}", *_given("--init", encoder)]
         result["pretrain"] = run_stage("pretrain", [*training, *labels, *folder, *pretrain_flags])
         say(describe_result(result["pretrain"]))
@@ -87,8 +88,19 @@ def describe(result: dict[str, Any]) -> str:
     return "\n".join(lines)
 
 
-def _given(name: str, value: object) -> list[object]:
-    return [] if value is None else [name, value]
+def _given(name: str, value: object) -> list[str]:
+    return [] if value is None else [name, str(value)]
+
+
+def _for_round(kmeans_flags: list[str], encoder: str | None) -> list[str]:
+    """The first round's features or teacher are the user's; a later round's teacher is the encoder before it."""
+    parser = argparse.ArgumentParser(allow_abbrev=False)
+    for name in ("--features", "--teacher", "--layer"):
+        parser.add_argument(name)
+    source, others = parser.parse_known_args(kmeans_flags)
+    if encoder is None:
+        return kmeans_flags if source.teacher else [*others, *_given("--features", source.features)]
+    return [*others, "--teacher", encoder, *_given("--layer", None if source.teacher else source.layer)]
 
 
 def _split(flags: str) -> list[str]:

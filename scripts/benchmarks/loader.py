@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Iterator
+from itertools import repeat
 from pathlib import Path
 from typing import Any
 from unittest.mock import patch
@@ -24,7 +25,7 @@ def _seconds(corpus: Path, in_memory: bool) -> float:
 
     def all_at_once(*arguments: Any) -> Iterator[Any]:
         shares = list(ahead(*arguments))
-        return iter([(label, [(part, lambda batch=get(): batch) for part, get in loaded]) for label, loaded in shares])
+        return iter([(label, [(part, repeat(get()).__next__) for part, get in loaded]) for label, loaded in shares])
 
     def timed(*arguments: Any) -> dict[str, float]:
         totals = update(*arguments)

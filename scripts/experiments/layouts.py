@@ -3,6 +3,7 @@
 import sys
 import tempfile
 from pathlib import Path
+from typing import Any
 
 from matplotlib.figure import Figure
 
@@ -11,7 +12,7 @@ from zipssl.stages import run_stage
 
 PICTURE = Path(__file__).resolve().parents[2] / "docs" / "layouts.png"
 _SHARED = "--model tiny --precision fp32 --max-duration 10 --num-epochs 3 --base-lr 0.04 --valid-interval 10000"
-_RUNS = {
+_RUNS: dict[str, tuple[str, dict[str, Any]]] = {
     "1 rank × 4": ("--world-size 1 --accum-grad 4 --log-interval 4", {"linewidth": 7, "color": "#bcd7f0"}),
     "2 ranks × 2": ("--world-size 2 --accum-grad 2 --log-interval 4", {"linewidth": 3, "color": "#2b7bba"}),
     "4 ranks × 1": ("--world-size 4 --accum-grad 1 --log-interval 4", {"linestyle": ":", "color": "#0b1f33"}),

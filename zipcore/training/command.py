@@ -13,9 +13,10 @@ from zipcore.messages import copying_messages_to, say
 from zipcore.training.account import account, describe_account
 from zipcore.training.folder import RunFolder
 from zipcore.training.hardware import Hardware, choose_device_type
-from zipcore.training.launch import count_ranks, is_first_process, launch
+from zipcore.training.launch import count_ranks, launch
 from zipcore.training.loader import Loader
 from zipcore.training.loop import Trainer
+from zipcore.training.processes import is_first_process
 from zipcore.training.ranks import Ranks
 from zipcore.training.run_log import FORMAT_VERSION, RunLog
 from zipcore.training.settings import TrainingSettings

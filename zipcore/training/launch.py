@@ -17,19 +17,10 @@ from typing import Any
 import torch.distributed as dist
 
 from zipcore.errors import UserError
-from zipcore.training.processes import die_with, on_stop_signals
+from zipcore.training.processes import die_with, on_stop_signals, under_torchrun
 from zipcore.training.ranks import Ranks
 
 Work = Callable[[Ranks, threading.Event], dict[str, Any]]
-
-
-def under_torchrun() -> bool:
-    # RANK and WORLD_SIZE alone may be left over from another job, and would give every GPU the same data.
-    return "TORCHELASTIC_RUN_ID" in os.environ
-
-
-def is_first_process() -> bool:
-    return not under_torchrun() or os.environ["RANK"] == "0"
 
 
 def count_ranks(asked: int | None) -> tuple[int, int]:

@@ -9,19 +9,20 @@ from torch import Tensor, nn
 
 from zipcore.optim.build import build_optimizer
 from zipcore.optim.flat import FlatParameters
+from zipcore.training.settings import OptimizerName
 
 # The n-th snapshot weighs about n^8, which centres the average on the last tenth of a run of any length.
 _AVERAGE_POWER = 8
 
 
 class Learner:
-    def __init__(self, model: nn.Module, optimizer_name: str, tail_size: int) -> None:
+    def __init__(self, model: nn.Module, optimizer_name: OptimizerName, tail_size: int) -> None:
         self.model = model
         groups: dict[str, list[tuple[str, nn.Parameter]]] = {"encoder": [], "head": []}
         for name, weight in model.named_parameters():
             groups["encoder" if name.startswith("encoder.") else "head"].append((name, weight))
         self.flat = FlatParameters(groups, tail_size)
-        self._optimizer_name: Any = optimizer_name
+        self._optimizer_name = optimizer_name
         self._optimizers = {
             name: build_optimizer(self._optimizer_name, each) for name, each in self.flat.groups.items()
         }

@@ -1,4 +1,4 @@
-"""Signals, and children that never outlive their parent."""
+"""Who started this process, signals, and children that never outlive their parent."""
 
 import os
 import signal
@@ -8,6 +8,15 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT)
+
+
+def under_torchrun() -> bool:
+    # RANK and WORLD_SIZE alone may be left over from another job, and would give every GPU the same data.
+    return "TORCHELASTIC_RUN_ID" in os.environ
+
+
+def is_first_process() -> bool:
+    return not under_torchrun() or os.environ["RANK"] == "0"
 
 
 def die_with(parent_pid: int) -> None:

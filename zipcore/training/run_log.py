@@ -8,7 +8,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from zipcore.cli import strict_json
+from zipcore.files import strict_json
 from zipcore.messages import format_duration, say, warn
 from zipcore.training.folder import RunFolder
 from zipcore.training.result import describe_figures

@@ -7,7 +7,7 @@ from zipcore.errors import UserError
 from zipcore.optim.eden import eden_factor
 from zipcore.training.microbatches import Layout
 from zipcore.training.planner import REAL_SHARE, Position
-from zipcore.training.settings import TrainingSettings
+from zipcore.training.settings import OptimizerName, TrainingSettings
 
 # Each optimiser's rate over ScaledAdam's, and how the rate grows with the batch; docs/pretraining.md has the trials.
 _RATE_FACTORS = {"scaled-adam": 1.0, "adamw": 0.08, "muon": 0.12}
@@ -50,7 +50,7 @@ class Schedule:
 
     batch_s: float
     base_lr: float
-    optimizer: str
+    optimizer: OptimizerName
     num_epochs: int | None
     num_updates: int | None
     epoch_s: float

@@ -11,8 +11,8 @@ import torch
 from torch import nn
 
 from zipcore.checkpoint import find_checkpoint, load_checkpoint
-from zipcore.cli import strict_json
 from zipcore.errors import UserError
+from zipcore.files import strict_json
 from zipcore.settings import flag, flatten
 from zipcore.training.folder import RunFolder
 from zipcore.training.microbatches import Layout

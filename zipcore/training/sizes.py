@@ -102,7 +102,9 @@ def encoder_identity(config: EncoderConfig) -> dict[str, Any]:
 
 
 def _with_sizes(config: EncoderConfig, sizes: EncoderConfig) -> EncoderConfig:
-    per_stack = {name: value for name, value in dataclasses.asdict(sizes).items() if isinstance(value, tuple)}
+    per_stack: dict[str, Any] = {
+        name: value for name, value in dataclasses.asdict(sizes).items() if isinstance(value, tuple)
+    }
     return dataclasses.replace(config, **per_stack)
 
 
