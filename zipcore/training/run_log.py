@@ -41,7 +41,7 @@ class RunLog:
             from torch.utils.tensorboard import SummaryWriter
 
             self.close()
-            self._writer = SummaryWriter(self._folder.path / "tensorboard", purge_step=update + 1)
+            self._writer = SummaryWriter(self._folder.path / "tensorboard", purge_step=update + 1, flush_secs=10)
         return _parse_lines(dropped)
 
     def metrics(self, line: Mapping[str, float], total_updates: int, left_s: float) -> int:
