@@ -12,6 +12,9 @@ from zipcore.zipformer.config import EncoderConfig
 from zipcore.zipformer.model import SpeechEncoder
 from zipcore.zipformer.regularisers import Regularisation
 
+# A CPU builds a half-precision kernel for each new shape, which costs narrower heads more than it saves.
+_NARROWEST_CPU_AUTOCAST = 256
+
 
 class AsrModel(nn.Module):
     """It has an attribute for each of `heads.names`, and no other head."""
@@ -44,15 +47,24 @@ class AsrModel(nn.Module):
         regularisation: None turns off every drop and gradient rule.
         """
         tokens, token_lengths, frame_lengths = (x.to(frames.device) for x in (tokens, token_lengths, frame_lengths))
-        targets, terms = Targets(tokens, token_lengths, frame_lengths), {}
-        if self.heads.use_transducer:
-            terms["simple_loss"], terms["pruned_loss"] = self.transducer.losses(frames, targets, regularisation)
-        if self.heads.use_ctc:
-            terms["ctc_loss"] = self.ctc.loss(frames, targets, regularisation)
-        if self.heads.use_attention_decoder:
-            terms["attention_loss"] = self.attention.cross_entropy(
-                frames, frame_lengths, tokens, token_lengths, regularisation, LABEL_SMOOTHING
-            )
+        targets = Targets(tokens, token_lengths, frame_lengths)
+        if frames.is_cpu and frames.shape[2] < _NARROWEST_CPU_AUTOCAST:
+            with torch.autocast("cpu", enabled=False):
+                terms = self._terms(frames.float(), targets, regularisation)
+        else:
+            terms = self._terms(frames, targets, regularisation)
         sums = {name: term.sum() for name, term in terms.items()}
         weighted = [weight * sums[name] for name, weight in self.heads.loss_weights(min(warmup, 1.0)).items()]
         return {"loss": torch.stack(weighted).sum(), **sums}
+
+    def _terms(self, frames: Tensor, targets: Targets, now: Regularisation | None) -> dict[str, Tensor]:
+        terms = {}
+        if self.heads.use_transducer:
+            terms["simple_loss"], terms["pruned_loss"] = self.transducer.losses(frames, targets, now)
+        if self.heads.use_ctc:
+            terms["ctc_loss"] = self.ctc.loss(frames, targets, now)
+        if self.heads.use_attention_decoder:
+            terms["attention_loss"] = self.attention.cross_entropy(
+                frames, targets.frame_lengths, targets.tokens, targets.token_lengths, now, LABEL_SMOOTHING
+            )
+        return terms

@@ -84,7 +84,7 @@ def write_graphs(model: AsrModel, bundles: Sequence[Bundle], folder: Path) -> No
             quantize_dynamic(graph, int8, ["MatMul"], per_channel=True, weight_type=QuantType.QInt8)
 
 
-def _graphs(model: AsrModel, bundles: Sequence[Bundle]) -> Iterator[tuple[str, onnx.ModelProto, dict[str, object]]]:
+def _graphs(model: AsrModel, bundles: Sequence[Bundle]) -> Iterator[tuple[str, onnx.ModelProto, Mapping[str, object]]]:
     if WAVEFORM_CTC in bundles:
         yield "model", _trace(WaveformGraph(model), {"x": torch.zeros(2, SAMPLE_RATE)}, ["log_probs"], True), {}
         return

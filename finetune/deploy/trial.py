@@ -35,7 +35,7 @@ def try_bundle(
         waveforms = [samples for _, samples in batch]
         ours += [saved.tokenizer.decode(best.tokens) for best in recognizer.search(waveforms)]
         audio_s += sum(map(len, waveforms)) / SAMPLE_RATE
-    results = {}
+    results: dict[str, Any] = {}
     for precision in PRECISIONS:
         names = {**bundle.files(precision), "tokens": TOKENS_FILE}
         try:

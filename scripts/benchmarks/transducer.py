@@ -8,8 +8,10 @@ import resource
 import statistics
 import sys
 import time
+from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
+from typing import TypeVar
 
 import torch
 
@@ -17,9 +19,12 @@ from finetune.heads.pruned_loss import Targets
 from finetune.heads.transducer import TransducerHead
 from finetune.heads_config import HeadSettings
 from finetune.model import AsrModel
+from zipcore.allocator import keep_freed_memory
 from zipcore.rates import FBANK_HOP_SAMPLES, FRAME_RATE_HZ, NUM_MEL_BINS, SAMPLE_RATE
 from zipcore.zipformer.config import PRESETS
 from zipcore.zipformer.regularisers import Regularisation
+
+T = TypeVar("T")
 
 UTTERANCE_S = 15
 TOKENS_PER_S = 4
@@ -28,15 +33,17 @@ HEADS = HeadSettings(use_transducer=True, transducer_backend="torch")
 SETTLED_CLOCK = 20_000.0  # Every regulariser's schedule has ended, as in most of a run.
 
 
-def measure(repeats: int = 3) -> dict[str, list[float]]:
-    samples = {}
-    for rate_hz in RATES_HZ:
-        # A process's peak never falls, so each needs a fresh one.
-        with ProcessPoolExecutor(1, multiprocessing.get_context("forkserver")) as pool:
-            samples[f"transducer_peak_gb_{rate_hz}hz"] = [pool.submit(peak_gigabytes, rate_hz).result()]
-    for rate_hz in RATES_HZ:
-        samples[f"transducer_step_share_{rate_hz}hz"] = step_shares(rate_hz, repeats)
-    return samples
+def measure(repeats: int = 5) -> dict[str, list[float]]:
+    samples = {f"transducer_peak_gb_{rate}hz": [_in_new_process(peak_gigabytes, rate)] for rate in RATES_HZ}
+    return samples | {
+        f"transducer_step_share_{rate}hz": _in_new_process(step_shares, rate, repeats) for rate in RATES_HZ
+    }
+
+
+def _in_new_process(function: Callable[..., T], *arguments: int) -> T:
+    """A process's peak never falls, and a forkserver's children do not inherit ours."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("forkserver")) as pool:
+        return pool.submit(function, *arguments).result()
 
 
 def peak_gigabytes(rate_hz: int, vocab_size: int = 6800, audio_s: int = 600) -> float:
@@ -51,6 +58,7 @@ def peak_gigabytes(rate_hz: int, vocab_size: int = 6800, audio_s: int = 600) -> 
 def step_shares(rate_hz: int, repeats: int, vocab_size: int = 500, audio_s: int = 30) -> list[float]:
     """The head's part of the processor time of `base`'s two passes. The optimiser would only lower it."""
     torch.manual_seed(0)
+    keep_freed_memory()  # As training does.
     model = AsrModel(replace(PRESETS["base"], output_downsampling_factor=FRAME_RATE_HZ // rate_hz), HEADS, vocab_size)
     rows = audio_s // UTTERANCE_S
     fbank = torch.randn(rows, UTTERANCE_S * SAMPLE_RATE // FBANK_HOP_SAMPLES, NUM_MEL_BINS)

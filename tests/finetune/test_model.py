@@ -52,8 +52,10 @@ def test_heads_are_weighted_as_in_icefall(flags, warmup, weights):
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
-def test_mixed_precision_gives_fp32_losses_near_the_true_ones(dtype):
-    model, frames, now = untrained(), torch.randn(4, 23, 32, requires_grad=True), Regularisation(0.0, 1)
+@pytest.mark.parametrize("dim", [32, 256])
+def test_mixed_precision_gives_fp32_losses_near_the_true_ones(dtype, dim):
+    model, now = untrained(encoder_dim=(dim,)), Regularisation(0.0, 1)
+    frames = torch.randn(4, 23, dim, requires_grad=True)
     with torch.autocast("cpu", dtype):
         low = losses(model, frames.to(dtype), LENGTHS, TOKENS, now)
     low["loss"].backward()
