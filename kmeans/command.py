@@ -22,6 +22,7 @@ def _run_step(settings: KmeansSettings) -> dict[str, Any]:
     from manifests.corpus import Corpus, cuts_path_of
     from manifests.labels import LabelStore
     from manifests.labels_layout import REPORT_NAME
+    from manifests.text_files import TextFile
 
     folder = settings.folder
     if settings.step == "fit":
@@ -29,8 +30,9 @@ def _run_step(settings: KmeansSettings) -> dict[str, Any]:
     corpora = {"train": Corpus.of_split(settings.manifest_dir, "train")}
     if settings.step == "dump":
         return {"label_dir": str(folder), "sample_frames": len(steps.dump(settings, corpora["train"]).frames)}
-    if cuts_path_of(settings.manifest_dir, "dev").exists():
-        corpora["dev"] = Corpus.of_split(settings.manifest_dir, "dev")
+    dev_path = cuts_path_of(settings.manifest_dir, "dev")
+    if dev_path.exists() and TextFile(dev_path).head().strip():
+        corpora["dev"] = Corpus.open(dev_path)
 
     # A fault in the alignments should not come to light only after hours of labelling.
     alignments = read_ctm(settings.alignments) if settings.alignments else None

@@ -45,7 +45,7 @@ def aligned_rows(alignments: Alignments, corpora: dict[str, Corpus]) -> dict[str
     id_hashes = np.array([hash_text(cut_id) for cut_id in alignments.phones], dtype=np.uint64)
     rows = {split: np.flatnonzero(np.isin(corpus.id_hashes, id_hashes)) for split, corpus in corpora.items()}
     for split, corpus in corpora.items():
-        for row in rows[split]:
+        for row in rows[split].tolist():
             alignments.check_fits(corpus.cut_id(row), corpus.num_samples[row] / SAMPLE_RATE)
     num_found = sum(map(len, rows.values()))
     if not num_found:

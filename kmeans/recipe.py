@@ -1,6 +1,6 @@
 """The settings that decide a sample and a codebook. Both files record them, so a repeated command can compare."""
 
-from dataclasses import dataclass, field, fields, is_dataclass
+from dataclasses import dataclass, field, fields, is_dataclass, replace
 from typing import Any, Literal
 
 from zipcore.settings import flag
@@ -28,7 +28,7 @@ class Sampling:
 
     @classmethod
     def from_dict(cls, values: dict[str, Any]) -> "Sampling":
-        return cls(**values | {"source": Source(**values["source"])})
+        return replace(cls(**values), source=Source(**values["source"]))
 
 
 @dataclass(frozen=True)
@@ -40,7 +40,7 @@ class Fitting:
 
     @classmethod
     def from_dict(cls, values: dict[str, Any]) -> "Fitting":
-        return cls(**values | {"sampling": Sampling.from_dict(values["sampling"])})
+        return replace(cls(**values), sampling=Sampling.from_dict(values["sampling"]))
 
 
 def difference(stored: Any, wanted: Any) -> str | None:

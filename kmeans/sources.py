@@ -1,5 +1,6 @@
 """From the flags, or from what a codebook recorded, to the features that they mean."""
 
+import os
 import re
 from pathlib import Path
 
@@ -25,14 +26,17 @@ def open_extractor(settings: KmeansSettings, recorded: Source | None = None) -> 
 
 
 def _open_teacher(teacher: str, layer: int | None, settings: KmeansSettings) -> Extractor:
+    # Every worker keeps its own CPU kernels, one per shape. Cuts come in order of length, so only the latest recur.
+    for name in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
+        os.environ.setdefault(name, "256")
+
     # These import torch, which a first round does without.
-    from kmeans.teacher import Placement, zipformer_extractor
+    from kmeans.teacher import zipformer_extractor
     from kmeans.teacher_hub import hub_extractor
 
     path = Path(teacher).expanduser()
-    placement = Placement.choose(settings)
     if (path / "config.json").is_file() and (path / "preprocessor_config.json").is_file():
-        return hub_extractor(str(path.resolve()), layer, placement)
+        return hub_extractor(str(path.resolve()), layer, settings)
     if _HUB_NAME.fullmatch(teacher) and not path.exists() and path.suffix not in (".pt", ".pth", ".ckpt"):
-        return hub_extractor(teacher, layer, placement)
-    return zipformer_extractor(path, layer, placement)
+        return hub_extractor(teacher, layer, settings)
+    return zipformer_extractor(path, layer, settings)

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
 from kmeans.cepstra import Frames
@@ -23,6 +23,7 @@ from zipcore.rates import FRAME_RATE_HZ, SAMPLE_RATE
 from zipcore.zipformer.config import EncoderConfig
 
 _BATCH_DURATION_S = {"cpu": 30, "cuda": 300}
+_MIN_PARAMETERS_FOR_CPU_BF16 = 10**7  # a smaller model loses in making kernels what it gains in running them
 
 
 @dataclass(frozen=True)
@@ -31,17 +32,18 @@ class Placement:
     bf16: bool
 
     @classmethod
-    def choose(cls, settings: KmeansSettings) -> "Placement":
+    def choose(cls, settings: KmeansSettings, model: nn.Module) -> "Placement":
         num_gpus = 0 if settings.device == "cpu" else torch.cuda.device_count()
         if settings.device == "cuda" and not num_gpus:
             raise UserError("--device cuda needs a GPU, and this host has none", "Give --device cpu")
         if num_gpus:
             device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)) % num_gpus)
-            has_bf16 = torch.cuda.get_device_capability(device)[0] >= 8
+            bf16_pays = torch.cuda.get_device_capability(device)[0] >= 8
         else:
             device = torch.device("cpu")
-            has_bf16 = torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported()
-        return cls(device, has_bf16 if settings.precision == "auto" else settings.precision == "bf16")
+            is_large = sum(parameter.numel() for parameter in model.parameters()) >= _MIN_PARAMETERS_FOR_CPU_BF16
+            bf16_pays = is_large and (torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported())
+        return cls(device, bf16_pays if settings.precision == "auto" else settings.precision == "bf16")
 
     @contextmanager
     def inference(self) -> Iterator[None]:
@@ -61,17 +63,18 @@ def check_layer(layer: int, first: int, last: int, teacher: object) -> None:
 def hash_weights(state: Mapping[str, Tensor]) -> str:
     digest = hashlib.sha256()
     for name in sorted(state):
-        digest.update(state[name].float().contiguous().numpy())
+        digest.update(state[name].float().contiguous().numpy().data)
     return digest.hexdigest()[:16]
 
 
-def zipformer_extractor(path: Path, layer: int | None, placement: Placement) -> Extractor:
+def zipformer_extractor(path: Path, layer: int | None, settings: KmeansSettings) -> Extractor:
     path = find_checkpoint(path)
     encoder = load_speech_encoder(path)
     config = encoder.config
     layer = default_layer(config) if layer is None else layer
     check_layer(layer, 0, config.num_layers, path)
     source = Source("zipformer", hash_weights(encoder.state_dict()), layer, str(path.resolve()))
+    placement = Placement.choose(settings, encoder)
     encoder.to(placement.device)
 
     def compute(batch: Sequence[Waveform]) -> list[Frames]:

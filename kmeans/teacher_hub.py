@@ -9,6 +9,7 @@ import torch
 from kmeans.cepstra import Frames
 from kmeans.extractor import Extractor, Waveform
 from kmeans.recipe import Source
+from kmeans.settings import KmeansSettings
 from kmeans.teacher import Placement, check_layer, hash_weights
 from zipcore.errors import UserError
 from zipcore.rates import FRAME_HOP_SAMPLES, FRAME_RATE_HZ, SAMPLE_RATE
@@ -17,12 +18,13 @@ _REMEDY = "Give a checkpoint file, or the name or folder of a speech model such 
 _MIN_SAMPLES = 4 * FRAME_HOP_SAMPLES  # some preprocessors divide by the variance over frames
 
 
-def hub_extractor(name: str, layer: int | None, placement: Placement) -> Extractor:
+def hub_extractor(name: str, layer: int | None, settings: KmeansSettings) -> Extractor:
     model, preprocess, layers = _load(name)
     layer = (len(layers) + 1) // 2 if layer is None else layer
     check_layer(layer, 1, len(layers), name)
     del layers[layer:]
     source = Source("huggingface", hash_weights(model.state_dict()), layer, name)
+    placement = Placement.choose(settings, model)
     model.to(placement.device)
 
     # A hook sees the layer's own output, before any final norm that the shortened model would apply to it.

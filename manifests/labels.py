@@ -158,7 +158,7 @@ class LabelStore:
                 continue
             indices = np.searchsorted(shard.offsets, np.flatnonzero(shard.labels >= self.num_classes), "right") - 1
             for row in np.flatnonzero(np.isin(self._corpus.id_hashes, shard.id_hashes[indices])):
-                self.get(row)
+                self.get(int(row))
 
 
 def write_labels(

@@ -70,6 +70,11 @@ def test_dev_has_the_codebook_of_train(kmeans, own_tones, folder):
     assert read_labels(own_tones, folder, "dev")["twin"] == read_labels(own_tones, folder)["train05"]
 
 
+def test_an_empty_dev_set_is_passed_over(kmeans, own_tones):
+    rewrite_cuts(own_tones, "dev", lambda _: [])
+    assert "dev" not in describe(kmeans("--manifest-dir", own_tones / "manifests")).partition("\n")[2]
+
+
 def test_the_order_of_the_manifest_changes_nothing(kmeans, own_tones, folder, tmp_path, small_shards):
     flags = ["--manifest-dir", own_tones / "manifests", "--max-frames", 600]
     kmeans(*flags)
