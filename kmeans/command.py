@@ -1,18 +1,17 @@
 """`python -m ssl.kmeans`: frame labels for pretraining."""
 
 import math
-import os
 from typing import Any
 
 from kmeans.settings import KmeansSettings
-from zipcore.cli import Command, strict_json
-from zipcore.files import write_json
+from zipcore.cli import Command
+from zipcore.files import strict_json, write_json
+from zipcore.training.processes import is_first_process
 
 
 def run(settings: KmeansSettings) -> dict[str, Any]:
     result = _run_step(settings)
-    is_later_rank = "TORCHELASTIC_RUN_ID" in os.environ and os.environ["RANK"] != "0"
-    return {} if is_later_rank else result
+    return result if is_first_process() else {}
 
 
 def _run_step(settings: KmeansSettings) -> dict[str, Any]:
