@@ -13,7 +13,7 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
-from zipcore.zipformer.shapes import as_rows
+from zipcore.zipformer.shapes import Rows
 
 # A constant, or (clock, value) points joined by straight lines.
 Schedule = float | tuple[tuple[float, float], ...]
@@ -118,8 +118,8 @@ class Whiten:
     def _measure(self, x: Tensor, valid: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
         """Return the centred (groups, frames, channels), the smaller of X'X and XX' in units of the mean variance,
         and the metric, which is the same for both."""
-        centred = _centre(_widen_fp16(x), valid).contiguous()
-        frames = as_rows(centred.view(1, -1, x.shape[-1])).unflatten(1, (self.groups, -1)).transpose(0, 1)
+        centred = _centre(_widen_fp16(x), valid).reshape(1, -1, x.shape[-1])
+        frames = Rows.of(centred).matrix(centred).unflatten(1, (self.groups, -1)).transpose(0, 1)
         products = _widen(frames.bmm(frames.mT) if _is_wide(frames) else frames.mT.bmm(frames))
         products /= (products.diagonal(dim1=1, dim2=2).sum() / x.shape[-1]).clamp(min=_TINY)
         return frames, products, products.mul(products).sum() / x.shape[-1]

@@ -6,6 +6,7 @@ over 100 products, so utterances of ever new lengths would cost more in code gen
 
 import math
 import os
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -16,7 +17,8 @@ os.environ.setdefault("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "4096")
 os.environ.setdefault("LRU_CACHE_CAPACITY", "4096")
 
 _ROW_COUNTS_PER_OCTAVE = 16
-_MIN_ROW_STEP = 16
+# A spare row costs in proportion to the square of the width, so narrow products can afford coarser steps.
+_NARROW_WIDTH, _NARROW_ROW_STEP, _WIDE_ROW_STEP = 192, 64, 16
 
 
 def round_up_frames(num_frames: int, multiple: int) -> int:
@@ -25,63 +27,63 @@ def round_up_frames(num_frames: int, multiple: int) -> int:
     return max(-(-num_frames // step), 1) * step
 
 
-def round_up_rows(num_rows: int) -> int:
-    step = max((1 << num_rows.bit_length()) // (2 * _ROW_COUNTS_PER_OCTAVE), _MIN_ROW_STEP)
-    return -(-num_rows // step) * step
-
-
-def as_rows(x: Tensor) -> Tensor:
-    """(B, T, D) as a matrix, which on a CPU ends in spare rows that round its height up.
-
-    A tensor from `from_rows` still has its spare rows behind it, and is not copied. Otherwise they are zero. Products
-    keep a gradient's spare rows at zero, so those of the activations, which are merely finite, never count.
-    """
-    width = x.shape[-1]
-    used, height = _count_rows(x)
-    if x.is_contiguous() and (height == used or _fills_storage(x, height * width)):
-        return x.as_strided((height, width), (width, 1))
-    rows = _new_rows(x, width)
-    from_rows(rows, x).copy_(x)
-    return rows
-
-
-def from_rows(rows: Tensor, like: Tensor) -> Tensor:
-    """View a contiguous matrix without its spare rows, with the B and T of `like`."""
-    batch_size, num_frames, width = like.shape[0], like.shape[1], rows.shape[1]
-    return rows.as_strided((batch_size, num_frames, width), (num_frames * width, width, 1))
-
-
-def with_spare_rows(x: Tensor) -> Tensor:
-    """`x`, laid out so that `as_rows` need not copy it."""
-    return from_rows(as_rows(x), x)
-
-
-def join_channels(*parts: Tensor) -> Tensor:
-    """Concatenate along the last axis, with spare rows."""
-    rows = _new_rows(parts[0], sum(part.shape[-1] for part in parts))
-    return torch.cat(parts, dim=-1, out=from_rows(rows, parts[0]))
+def count_rows(x: Tensor) -> int:
+    """The height, rounded up on a CPU, of matrices that hold a row for each frame of (..., D)."""
+    used = x.numel() // x.shape[-1]
+    if not x.is_cpu:
+        return used
+    least = _NARROW_ROW_STEP if x.shape[-1] <= _NARROW_WIDTH else _WIDE_ROW_STEP
+    step = max((1 << used.bit_length()) // (2 * _ROW_COUNTS_PER_OCTAVE), least)
+    return -(-used // step) * step
 
 
 def project(linear: nn.Linear, x: Tensor) -> Tensor:
     """`linear(x)` under autograd, for inputs whose number of rows changes with every batch."""
-    used, height = _count_rows(x)
-    rows = linear(functional.pad(x.flatten(0, -2), (0, 0, 0, height - used)))
-    return rows[:used].unflatten(0, x.shape[:-1])
+    rows = x.flatten(0, -2)
+    return linear(functional.pad(rows, (0, 0, 0, count_rows(x) - len(rows))))[: len(rows)].unflatten(0, x.shape[:-1])
+
+
+class Rows(NamedTuple):
+    """Moves between (B, T, D) frames and a matrix that ends in spare rows, outside autograd.
+
+    Frames that are a view of such a matrix go back without a copy. Otherwise the spare rows are zero. Products keep a
+    gradient's spare rows at zero, so those of the activations, which are merely finite, never count.
+    """
+
+    batch_size: int
+    num_frames: int
+    height: int
+
+    @classmethod
+    def of(cls, x: Tensor) -> "Rows":
+        return cls(x.shape[0], x.shape[1], count_rows(x))
+
+    def matrix(self, x: Tensor) -> Tensor:
+        width = x.shape[2]
+        if x.is_contiguous() and (self.height * width == x.numel() or _fills_storage(x, self.height * width)):
+            return x.as_strided((self.height, width), (width, 1))
+        matrix = self._new_matrix(x, width)
+        self.frames(matrix).copy_(x)
+        return matrix
+
+    def frames(self, matrix: Tensor) -> Tensor:
+        """`matrix` must be contiguous."""
+        width = matrix.shape[1]
+        return matrix.as_strided((self.batch_size, self.num_frames, width), (self.num_frames * width, width, 1))
+
+    def with_spare(self, x: Tensor) -> Tensor:
+        return self.frames(self.matrix(x))
+
+    def join(self, *parts: Tensor) -> Tensor:
+        """Concatenate the channels of frames, leaving spare rows behind them."""
+        return torch.cat(parts, dim=2, out=self.frames(self._new_matrix(parts[0], sum(x.shape[2] for x in parts))))
+
+    def _new_matrix(self, like: Tensor, width: int) -> Tensor:
+        matrix, used = like.new_empty(self.height, width), self.batch_size * self.num_frames
+        if self.height > used:
+            matrix[used:].zero_()
+        return matrix
 
 
 def _fills_storage(x: Tensor, num_elements: int) -> bool:
     return x.storage_offset() == 0 and x.untyped_storage().nbytes() == num_elements * x.itemsize
-
-
-def _count_rows(x: Tensor) -> tuple[int, int]:
-    """Without and with the spare ones."""
-    used = x.numel() // x.shape[-1]
-    return used, round_up_rows(used) if x.is_cpu else used
-
-
-def _new_rows(like: Tensor, width: int) -> Tensor:
-    used, height = _count_rows(like)
-    rows = like.new_empty(height, width)
-    if height > used:
-        rows[used:].zero_()
-    return rows

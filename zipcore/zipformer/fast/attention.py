@@ -12,7 +12,6 @@ from torch import Tensor
 from torch.nn import functional
 
 from zipcore.zipformer.fast.site import Site
-from zipcore.zipformer.shapes import join_channels
 
 _MAX_QUERY_BLOCKS = 8
 # Attention weights times layer width. Below this a CPU does the products in fp32: they take a few milliseconds,
@@ -66,7 +65,7 @@ def attention_weights_backward(site: Site, grad: Tensor, all_heads: list[Factors
     scores_grad = scores_grad.flatten(0, 1)
     queries_grad = _join_heads(scores_grad.bmm(site.saved["head_keys"]), batch_size, grad.dtype)
     keys_grad = _join_heads(_mix_backward(scores_grad, site.saved["head_queries"]), batch_size, grad.dtype)
-    site.enter_backward(join_channels(queries_grad, site.adjust("keys", keys_grad), position_grad), grad)
+    site.enter_backward(site.rows.join(queries_grad, site.adjust("keys", keys_grad), position_grad), grad)
 
 
 def self_attention(site: Site, x: Tensor, weights: Tensor) -> Tensor:
@@ -104,7 +103,7 @@ def nonlin_attention_backward(site: Site, grad: Tensor, weights: Tensor) -> Fact
         gated_grad = weights[: grad.shape[0]].mT.bmm(factors.output_grad).to(grad.dtype)
     gate_grad = site.adjust("gate", torch.ops.aten.tanh_backward.default(gated_grad * values, squashed))
     values_grad = site.adjust("values", gated_grad.mul_(squashed))
-    site.enter_backward(join_channels(gate_grad, values_grad, hidden_grad.mul_(site.saved["mixed"])), grad)
+    site.enter_backward(site.rows.join(gate_grad, values_grad, hidden_grad.mul_(site.saved["mixed"])), grad)
     return factors
 
 
@@ -138,11 +137,12 @@ def _position_scores(site: Site, queries: Tensor, num_heads: int) -> Tensor:
     blocks = math.gcd(num_frames, _MAX_QUERY_BLOCKS)
     size = num_frames // blocks
     positions = functional.pad(site.timeline.positions.to(queries.dtype), (0, 0, 0, 1))
-    windows = positions.unfold(0, num_frames + size, size).mT.flip(0)
-    keys = _split_heads(site.linear("linear_pos", windows), num_heads, queries.dtype)
+    windows = positions.unfold(0, num_frames + size, size).mT.flip(0).contiguous()
+    keys = functional.linear(windows, site.parameters["linear_pos.weight"].to(queries.dtype))
+    keys = _split_heads(keys, num_heads, queries.dtype)
     queries = queries.view(batch_size, blocks, size, num_heads, -1).permute(3, 1, 0, 2, 4)
     queries = queries.reshape(num_heads * blocks, batch_size * size, -1)
-    site.saved.update(position_queries=queries, position_keys=keys)
+    site.saved.update(windows=windows, position_queries=queries, position_keys=keys)
     return _by_key(queries.bmm(keys.mT).view(num_heads, blocks, batch_size, size, -1))
 
 
@@ -153,7 +153,8 @@ def _position_scores_backward(site: Site, scores_grad: Tensor) -> Tensor:
     by_offset = scores_grad.new_zeros(num_heads, blocks, batch_size, num_frames // blocks, keys.shape[1])
     _by_key(by_offset).copy_(scores_grad.unflatten(2, (blocks, -1)))
     by_offset = by_offset.view(keys.shape[0], -1, keys.shape[1])
-    site.note_linear_grads("linear_pos", _join_heads(_mix_backward(by_offset, queries), blocks, keys.dtype))
+    keys_grad = _join_heads(_mix_backward(by_offset, queries), blocks, keys.dtype)
+    site.grads["linear_pos.weight"] = keys_grad.flatten(0, 1).T @ site.saved["windows"].flatten(0, 1)
     queries_grad = by_offset.bmm(keys).view(num_heads, blocks, batch_size, num_frames // blocks, -1)
     return queries_grad.permute(2, 1, 3, 0, 4).reshape(batch_size, num_frames, -1)
 

@@ -12,7 +12,7 @@ from zipcore.zipformer.fast import attention, modules
 from zipcore.zipformer.fast.pointwise import Pointwise
 from zipcore.zipformer.fast.site import Site
 from zipcore.zipformer.layer import Layer, Timeline
-from zipcore.zipformer.shapes import with_spare_rows
+from zipcore.zipformer.shapes import Rows
 
 Sites = dict[str, Site]
 
@@ -21,34 +21,34 @@ def run_fast_layer(layer: Layer, x: Tensor, timeline: Timeline, draws: LayerDraw
     """Everything runs in the precision of `x`, whatever autocast says."""
     parameters = dict(layer.named_parameters())
     names = [name.partition(".")[::2] for name in parameters]
-    plan = _Plan(names, layer.self_attn_weights.num_heads, timeline, draws, pointwise)
+    plan = _Plan(names, layer.self_attn_weights.num_heads, timeline, Rows.of(x), draws, pointwise)
     return _FastLayer.apply(x, plan, *parameters.values())
 
 
-def _forward(sites: Sites, inputs: Tensor, num_heads: int) -> Tensor:
-    inputs = with_spare_rows(inputs)
-    weights = attention.attention_weights(sites["self_attn_weights"], inputs, num_heads)
+def _forward(sites: Sites, inputs: Tensor, plan: "_Plan") -> Tensor:
+    inputs = plan.rows.with_spare(inputs)
+    weights = attention.attention_weights(sites["self_attn_weights"], inputs, plan.num_heads)
     x = modules.feed_forward(sites["feed_forward1"], inputs)
     x = attention.nonlin_attention(sites["nonlin_attention"], x, weights)
     x = attention.self_attention(sites["self_attn1"], x, weights)
     x = modules.convolution(sites["conv_module1"], x)
     x = modules.feed_forward(sites["feed_forward2"], x)
-    x = with_spare_rows(modules.bypass(sites["bypass_mid"], inputs, x))
+    x = plan.rows.with_spare(modules.bypass(sites["bypass_mid"], inputs, x))
     x = attention.self_attention(sites["self_attn2"], x, weights)
     x = modules.convolution(sites["conv_module2"], x)
     x = modules.feed_forward(sites["feed_forward3"], x)
     return modules.bypass(sites["bypass"], inputs, modules.norm(sites["norm"], x))
 
 
-def _backward(sites: Sites, grad: Tensor) -> Tensor:
+def _backward(sites: Sites, grad: Tensor, plan: "_Plan") -> Tensor:
     weights = sites["self_attn_weights"].saved["weights"]
     inputs_grad, grad = modules.bypass_backward(sites["bypass"], grad)
-    grad = with_spare_rows(modules.norm_backward(sites["norm"], grad))
+    grad = plan.rows.with_spare(modules.norm_backward(sites["norm"], grad))
     modules.feed_forward_backward(sites["feed_forward3"], grad)
     modules.convolution_backward(sites["conv_module2"], grad)
     second = attention.self_attention_backward(sites["self_attn2"], grad, weights)
     bypassed_grad, grad = modules.bypass_backward(sites["bypass_mid"], grad)
-    grad = with_spare_rows(grad)
+    grad = plan.rows.with_spare(grad)
     modules.feed_forward_backward(sites["feed_forward2"], grad)
     modules.convolution_backward(sites["conv_module1"], grad)
     first = attention.self_attention_backward(sites["self_attn1"], grad, weights)
@@ -63,11 +63,12 @@ class _Plan:
     names: list[tuple[str, str]]  # Each parameter's module, and its name there.
     num_heads: int
     timeline: Timeline
+    rows: Rows
     draws: LayerDraws
     pointwise: Pointwise
 
     def sites(self, parameters: tuple[Tensor, ...]) -> Sites:
-        sites = {module: Site(self.timeline, draws, self.pointwise) for module, draws in self.draws.items()}
+        sites = {module: Site(self.timeline, self.rows, draws, self.pointwise) for module, draws in self.draws.items()}
         for (module, name), parameter in zip(self.names, parameters, strict=True):
             sites[module].parameters[name] = parameter
         return sites
@@ -78,7 +79,7 @@ class _FastLayer(torch.autograd.Function):
     def forward(ctx: Any, x: Tensor, plan: _Plan, *parameters: Tensor) -> Tensor:
         sites = plan.sites(parameters)
         with torch.autocast(x.device.type, enabled=False):
-            output = _forward(sites, x.detach(), plan.num_heads)
+            output = _forward(sites, x.detach(), plan)
         # Autograd holds every tensor, so that checkpointing can drop them and its hooks can count them.
         saved = {(module, name): tensor for module, site in sites.items() for name, tensor in site.saved.items()}
         ctx.save_for_backward(*parameters, *saved.values())
@@ -93,5 +94,5 @@ class _FastLayer(torch.autograd.Function):
         for (module, name), tensor in zip(ctx.saved_names, tensors[len(plan.names) :], strict=True):
             sites[module].saved[name] = tensor
         with torch.autocast(grad.device.type, enabled=False):
-            grad = _backward(sites, grad.contiguous())
+            grad = _backward(sites, grad.contiguous(), plan)
         return grad, None, *(sites[module].grads.get(name) for module, name in plan.names)

@@ -8,7 +8,6 @@ from torch import Tensor
 from zipcore.zipformer.fast import products
 from zipcore.zipformer.fast.site import Site
 from zipcore.zipformer.layer import SWOOSH_L, SWOOSH_R, SWOOSH_SLOPE, Swoosh
-from zipcore.zipformer.shapes import join_channels
 
 
 def feed_forward(site: Site, x: Tensor) -> Tensor:
@@ -35,7 +34,7 @@ def convolution_backward(site: Site, grad: Tensor) -> None:
     site.grads["depthwise_conv.bias"] = hidden_grad.sum(dim=(0, 1))
     gated_grad = products.depthwise(hidden_grad, weight.flip(2))
     values_grad, gate_grad = site.pointwise.glu_backward(gated_grad, gated, site.saved["opening"])
-    site.enter_backward(join_channels(values_grad, site.adjust("gate", gate_grad)), grad)
+    site.enter_backward(site.rows.join(values_grad, site.adjust("gate", gate_grad)), grad)
 
 
 def norm(site: Site, x: Tensor) -> Tensor:

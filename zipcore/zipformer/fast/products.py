@@ -8,12 +8,12 @@ from torch.nn import functional
 _HAS_FUSED_BF16 = torch.backends.mkldnn.is_available() and torch.ops.mkldnn._is_mkldnn_bf16_supported()
 
 
-def linear(rows: Tensor, weight: Tensor, bias: Tensor | None = None, *, plus: Tensor | None = None) -> Tensor:
+def linear(rows: Tensor, weight: Tensor, bias: Tensor, plus: Tensor | None = None) -> Tensor:
     """`rows @ weight.T + bias + plus`, in the precision of `rows`."""
     weight = weight.to(rows.dtype)
     if _can_fuse(rows) and plus is None:  # This form also takes the bias unrounded.
         return torch.ops.mkldnn._linear_pointwise.default(rows, weight, bias, "none", [], "")
-    bias = None if bias is None else bias.to(rows.dtype)
+    bias = bias.to(rows.dtype)
     if _can_fuse(rows):
         return torch.ops.mkldnn._linear_pointwise.binary(rows, plus, weight, bias, "add")
     product = functional.linear(rows, weight, bias)

@@ -9,12 +9,13 @@ from zipcore.zipformer.draws import ModuleDraws
 from zipcore.zipformer.fast import products
 from zipcore.zipformer.fast.pointwise import Pointwise
 from zipcore.zipformer.layer import Timeline
-from zipcore.zipformer.shapes import as_rows, from_rows
+from zipcore.zipformer.shapes import Rows
 
 
 @dataclass
 class Site:
     timeline: Timeline
+    rows: Rows
     draws: ModuleDraws
     pointwise: Pointwise
     # These stay in fp32, and are narrowed at each use: a narrow copy kept for the backward pass would outweigh
@@ -35,23 +36,24 @@ class Site:
         return self.draws.adjust(point, self.saved[point], grad) if self.fires(point) else grad
 
     def linear(self, name: str, x: Tensor, plus: Tensor | None = None) -> Tensor:
-        rows = self.saved[name] = as_rows(x)
-        weight, bias = self.parameters[f"{name}.weight"], self.parameters.get(f"{name}.bias")
-        return from_rows(products.linear(rows, weight, bias, plus=None if plus is None else as_rows(plus)), x)
+        matrix = self.saved[name] = self.rows.matrix(x)
+        weight, bias = self.parameters[f"{name}.weight"], self.parameters[f"{name}.bias"]
+        return self.rows.frames(
+            products.linear(matrix, weight, bias, plus=None if plus is None else self.rows.matrix(plus))
+        )
 
     def subtract_linear(self, name: str, x: Tensor, minuend: float) -> Tensor:
         """`minuend - linear(x)`, without a pass over the output or the weights."""
-        rows = self.saved[name] = as_rows(x)
+        matrix = self.saved[name] = self.rows.matrix(x)
         weight, bias = self.parameters[f"{name}.weight"], self.parameters[f"{name}.bias"]
-        return from_rows(products.linear(-rows, weight, minuend - bias), x)
+        return self.rows.frames(products.linear(-matrix, weight, minuend - bias))
 
     def note_linear_grads(self, name: str, grad: Tensor) -> Tensor:
-        """Work out the gradients of a Linear's parameters from that of its output, which is returned as rows."""
-        rows = as_rows(grad)
-        self.grads[f"{name}.weight"] = rows.t().mm(self.saved[name])
-        if f"{name}.bias" in self.parameters:
-            self.grads[f"{name}.bias"] = rows.sum(dim=0)
-        return rows
+        """Work out the gradients of a Linear's parameters from that of its output, returned as a matrix."""
+        matrix = self.rows.matrix(grad)
+        self.grads[f"{name}.weight"] = matrix.t().mm(self.saved[name])
+        self.grads[f"{name}.bias"] = matrix.sum(dim=0)
+        return matrix
 
     def leave(self, hidden: Tensor, residual: Tensor) -> Tensor:
         """End a branch: project its hidden frames and add them to the residual."""
@@ -66,13 +68,13 @@ class Site:
 
     def leave_backward(self, residual_grad: Tensor) -> Tensor:
         """Return the gradient of the hidden frames."""
-        rows = self.note_linear_grads("out_proj", self.adjust("output", self.draws.drop(residual_grad)))
-        return from_rows(rows.mm(self.parameters["out_proj.weight"].to(rows.dtype)), residual_grad)
+        matrix = self.note_linear_grads("out_proj", self.adjust("output", self.draws.drop(residual_grad)))
+        return self.rows.frames(matrix.mm(self.parameters["out_proj.weight"].to(matrix.dtype)))
 
     def enter_backward(self, grad: Tensor, residual_grad: Tensor) -> None:
         """Take the gradient of `in_proj`'s output, and add that of its input to `residual_grad` in place.
 
         `residual_grad` must have its spare rows.
         """
-        rows = self.note_linear_grads("in_proj", grad)
-        as_rows(residual_grad).addmm_(rows, self.parameters["in_proj.weight"].to(rows.dtype))
+        matrix = self.note_linear_grads("in_proj", grad)
+        self.rows.matrix(residual_grad).addmm_(matrix, self.parameters["in_proj.weight"].to(matrix.dtype))
