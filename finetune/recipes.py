@@ -39,7 +39,7 @@ class Preset:
 
 
 PRESETS = {
-    "tiny": Preset(30, 32, 0.02, 0.04, 2000, Corruption(0.3, 5, spectral_jitter=1, frequency_masks=2)),
+    "tiny": Preset(30, 64, 0.02, 0.04, 2000, Corruption(0.3, 5, spectral_jitter=1, frequency_masks=2)),
     "small": Preset(200, 200, 0.005, 0.03, 3000),
     "base": Preset(600, 200, 0.002, 0.03, 3000),
     "large": Preset(600, 100, 0.001, 0.03, 3000),
