@@ -15,7 +15,7 @@ SIZE_PERIOD = 4
 CLIP_FACTOR, CLIP_PERIOD, EARLY_CLIP_STEPS = 2.0, 100, (10, 20, 40)
 
 # On a CPU the update goes through the buffers in blocks that stay in the cache. A GPU takes them whole.
-_CPU_BLOCK_ROWS = 256
+_CPU_BLOCK_ROWS = 1024
 _TENSOR_STATE = ("momentum", "grad_power", "rms", "size_grads", "size_grad_power")
 
 

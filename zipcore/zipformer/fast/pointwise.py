@@ -1,7 +1,9 @@
 """The fast layer's elementwise steps. They depend on no random draw, so each can be compiled once for all shapes."""
 
 import math
+from collections.abc import Callable
 from functools import cache
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -73,5 +75,15 @@ def compiled_pointwise() -> Pointwise:
     compiled = Pointwise()
     for name, member in vars(Pointwise).items():
         if isinstance(member, staticmethod):
-            setattr(compiled, name, torch.compile(member.__func__, dynamic=True))
+            setattr(compiled, name, _compile(member.__func__))
     return compiled
+
+
+def _compile(step: Callable[..., Any]) -> Callable[..., Any]:
+    from torch.fx.experimental import _config as shape_config
+
+    # Otherwise sizes that happen to be equal in the first batch are assumed to stay so.
+    shape_config.use_duck_shape = False
+    compiled = torch.compile(step, dynamic=True)
+    # `data` also hides which tensor an argument is a view of, which would be one more reason to compile again.
+    return lambda *tensors: compiled(*(tensor.data for tensor in tensors))

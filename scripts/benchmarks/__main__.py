@@ -1,0 +1,94 @@
+"""scripts/benchmark: time zipssl beside the authors' code, and print the ratios."""
+
+import importlib
+import os
+import platform
+import statistics
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+from zipcore.cli import Command, say
+from zipcore.errors import UserError
+from zipcore.settings import option
+
+TARGETS = {"encoder": 1.5, "step": 5.5, "step_waveform": 1.6, "optimizer": 4, "memory": 3, "tiny": 1.5}
+TARGETS |= {"loader": 0.9, "kmeans": 10}
+MODEL_ROWS = ("encoder", "step", "optimizer", "tiny", "lengths", "compiled", "plain", "profile")  # In model.py.
+MODULE_ROWS = ("loader", "guards", "kmeans", "transducer")  # Each a module with its own `measure`.
+DEFAULT_ROWS = "encoder,step,optimizer,tiny,loader,guards,kmeans,transducer,lengths"
+_MEASURED_WITH = {"step_waveform": "step", "memory": "step"}
+
+
+@dataclass(frozen=True)
+class BenchmarkSettings:
+    """Time zipssl beside the authors' encoder and optimiser, which this installs apart from the project."""
+
+    rows: str = option(DEFAULT_ROWS, f"what to measure: all, or some of {', '.join(MODEL_ROWS + MODULE_ROWS)}")
+    device: Literal["cpu", "cuda"] = option("cpu", "where the model's rows run")
+    precision: Literal["bf16", "fp32"] = option("bf16", "of both sides")
+    threads: int = option(1, "of each side", at_least=1)
+    turns: int = option(5, "timed turns of each side, after a warm-up", at_least=1)
+    batch_size: int | None = option(None, "utterances of 12 s; by default 4 on a CPU and 24 on a GPU", at_least=1)
+    clock: float = option(4000.0, "the regularisers' clock, in units of 600 s of audio", at_least=0)
+
+
+def choose_rows(text: str) -> list[str]:
+    known = MODEL_ROWS + MODULE_ROWS
+    names = known if text == "all" else [_MEASURED_WITH.get(name, name) for name in text.replace(" ", "").split(",")]
+    for name in names:
+        if name not in known:
+            raise UserError(f"there is no row {name!r}", f"Give --rows all, or some of {','.join(known)}")
+    return list(dict.fromkeys(names))
+
+
+def run(settings: BenchmarkSettings) -> dict[str, Any]:
+    rows = choose_rows(settings.rows)
+    os.environ["OMP_NUM_THREADS"] = str(settings.threads)
+    import torch
+
+    from scripts.benchmarks import model
+    from scripts.benchmarks.workloads import Case
+
+    on_gpu = settings.device == "cuda"
+    if on_gpu and not torch.cuda.is_available():
+        raise UserError("torch finds no GPU", "Give --device cpu, or install a CUDA build of torch into .venv")
+    batch_size = settings.batch_size or (24 if on_gpu else 4)
+    case = Case(settings.device, settings.precision, settings.threads, settings.clock, batch_size)
+    samples: dict[str, list[float]] = {}
+    for row in rows:
+        say(f"== {row}")
+        if row in MODEL_ROWS:
+            samples |= getattr(model, row)(case, settings.turns)
+        else:
+            samples |= importlib.import_module(f"scripts.benchmarks.{row}").measure()
+    hardware = torch.cuda.get_device_name() if on_gpu else _processor()
+    return summarise(samples) | {"setup": vars(case) | {"hardware": hardware, "torch": str(torch.__version__)}}
+
+
+def summarise(samples: dict[str, list[float]]) -> dict[str, Any]:
+    medians = {key: statistics.median(values) for key, values in samples.items()}
+    return medians | {"spread": {key: [min(values), max(values)] for key, values in samples.items()}}
+
+
+def describe(result: dict[str, Any]) -> str:
+    keys = sorted(result["spread"], key=lambda key: key not in TARGETS)
+    width = max(map(len, keys))
+    lines = [f"{'':{width}} {'median':>9} {'lowest':>9} {'highest':>9}  target"]
+    for key in keys:
+        figures = " ".join(f"{value:9.4g}" for value in (result[key], *result["spread"][key]))
+        verdict = f"  {TARGETS[key]:g}: {'met' if result[key] >= TARGETS[key] else 'missed'}" if key in TARGETS else ""
+        lines.append(f"{key:{width}} {figures}{verdict}")
+    return "\n".join([*lines, "", ", ".join(f"{name} {value}" for name, value in result["setup"].items())])
+
+
+def _processor() -> str:
+    info = Path("/proc/cpuinfo")
+    lines = info.read_text().splitlines() if info.exists() else []
+    return next((line.split(": ")[1] for line in lines if line.startswith("model name")), platform.machine())
+
+
+COMMAND = Command(BenchmarkSettings, run, describe)
+
+if __name__ == "__main__":
+    COMMAND.main(prog="scripts/benchmark")

@@ -1,0 +1,163 @@
+"""What is timed. Each function sets up one side of a comparison, in that side's own process."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from pretraining.model import PretrainModel
+from scripts.benchmarks import peer
+from zipcore.allocator import keep_freed_memory
+from zipcore.masking import span_mask
+from zipcore.optim.flat import FlatParameters
+from zipcore.rates import FBANK_HOP_SAMPLES, FRAME_RATE_HZ, NUM_MEL_BINS, SAMPLE_RATE
+from zipcore.training.learner import Learner
+from zipcore.zipformer.config import PRESETS, EncoderConfig
+from zipcore.zipformer.draws import Drawer
+from zipcore.zipformer.model import SpeechEncoder
+from zipcore.zipformer.regularisers import Regularisation
+
+NUM_CLASSES = 500
+LEARNING_RATE = 0.01
+_DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
+
+
+@dataclass(frozen=True)
+class Case:
+    """What both sides of a comparison share."""
+
+    device: str
+    precision: str
+    threads: int
+    clock: float
+    batch_size: int
+    seconds: float = 12
+    model: str = "base"
+
+    @property
+    def audio_s(self) -> float:
+        return self.batch_size * self.seconds
+
+    def autocast(self) -> torch.autocast:
+        return torch.autocast(self.device, _DTYPES[self.precision], enabled=self.precision != "fp32")
+
+
+@dataclass(frozen=True)
+class Workload:
+    model: nn.Module
+    run: Callable[[int], Any]  # Takes a seed for the random draws.
+
+
+def our_encoder(case: Case, compiled: bool = False, fast: bool = True) -> Workload:
+    keep_freed_memory()
+    encoder = SpeechEncoder(replace(PRESETS[case.model], output_downsampling_factor=2)).to(case.device)
+    encoder.fast_path = fast
+    if compiled:
+        encoder.compile_layers()
+    flat = FlatParameters({"encoder": list(encoder.named_parameters())})
+    frames, lengths = _frames(case)
+
+    def run(seed: int) -> None:
+        flat.grads.zero_()
+        drawer = Drawer(Regularisation(case.clock, seed), len(frames), frames.device, frames.dtype)
+        with case.autocast():
+            output, _ = encoder.run_stacks(frames, lengths, drawer)
+        output.float().square().sum().backward()
+
+    return Workload(encoder, run)
+
+
+def peer_encoder(case: Case) -> Workload:
+    encoder = peer.build_encoder(PRESETS[case.model], case.clock, case.device).to(case.device)
+    frames, lengths = _frames(case)
+    frames = frames.detach().transpose(0, 1).contiguous().requires_grad_()
+
+    def run(_: int) -> None:
+        encoder.zero_grad()
+        with case.autocast():
+            output = encoder(frames, lengths)[0]
+        output.float().square().sum().backward()
+
+    return Workload(encoder, run)
+
+
+def our_step(case: Case, frontend: Any = "fbank", checkpointing: bool = False) -> Workload:
+    keep_freed_memory()
+    config = replace(PRESETS[case.model], frontend=frontend)
+    model = PretrainModel(config, NUM_CLASSES).to(case.device)
+    model.encoder.activation_checkpointing = checkpointing
+    learner, batch = Learner(model, "scaled-adam", 0), _batch(case, config)
+
+    def run(seed: int) -> None:
+        learner.flat.grads.zero_()
+        with case.autocast():
+            loss = model(batch, Regularisation(case.clock, seed))["loss"]
+        loss.backward()
+        with torch.profiler.record_function("optimizer"):
+            learner.step(LEARNING_RATE, LEARNING_RATE)
+
+    return Workload(model, run)
+
+
+def baseline_step(case: Case) -> Workload:
+    config = replace(PRESETS[case.model], frontend="waveform")
+    model = peer.BaselineModel(config, NUM_CLASSES, case.clock, case.device).to(case.device)
+    optimizer, batch = peer.build_optimizer(model, LEARNING_RATE, case.device), _batch(case, config)
+
+    def run(_: int) -> None:
+        optimizer.zero_grad()
+        with case.autocast():
+            loss = model(batch)
+        loss.backward()
+        optimizer.step()
+
+    return Workload(model, run)
+
+
+def our_optimizer(case: Case) -> Workload:
+    keep_freed_memory()
+    model = PretrainModel(replace(PRESETS[case.model], frontend="waveform"), NUM_CLASSES).to(case.device)
+    learner = Learner(model, "scaled-adam", 0)
+    for parameter in model.parameters():
+        assert parameter.grad is not None
+        parameter.grad.normal_()
+    return Workload(model, lambda _: learner.step(LEARNING_RATE, LEARNING_RATE))
+
+
+def peer_optimizer(case: Case) -> Workload:
+    model = peer.BaselineModel(PRESETS[case.model], NUM_CLASSES, case.clock, case.device).to(case.device)
+    optimizer = peer.build_optimizer(model, LEARNING_RATE, case.device)
+    for parameter in model.parameters():
+        parameter.grad = torch.randn_like(parameter)
+    return Workload(model, lambda _: optimizer.step())
+
+
+def _frames(case: Case) -> tuple[Tensor, Tensor]:
+    """What a front end would give."""
+    shape = (case.batch_size, round(case.seconds * FRAME_RATE_HZ), PRESETS[case.model].encoder_dim[0])
+    frames = torch.randn(shape, device=case.device, dtype=_DTYPES[case.precision], requires_grad=True)
+    return frames, torch.full((case.batch_size,), shape[1], device=case.device)
+
+
+def _batch(case: Case, config: EncoderConfig) -> dict[str, Tensor]:
+    """Noise, with half of its frames masked."""
+    num_samples, rng = round(case.seconds * SAMPLE_RATE), np.random.default_rng(0)
+    if config.frontend == "waveform":
+        inputs = 0.1 * torch.randn(case.batch_size, num_samples)
+    else:
+        inputs = 4 * torch.randn(case.batch_size, num_samples // FBANK_HOP_SAMPLES, NUM_MEL_BINS) - 7
+    masks = [span_mask(config.num_frames(num_samples), 0.67, 10, rng) for _ in range(case.batch_size)]
+    frame_mask = torch.from_numpy(np.stack(masks))
+    scored = frame_mask.flatten().nonzero()[:, 0]
+    batch = {
+        "inputs": inputs,
+        "input_lengths": torch.full((case.batch_size,), inputs.shape[1]),
+        "frame_mask": frame_mask,
+        "scored": scored,
+        "labels": torch.randint(NUM_CLASSES, scored.shape),
+        "weights": torch.ones(scored.shape),
+    }
+    return {name: tensor.to(case.device) for name, tensor in batch.items()}
