@@ -12,11 +12,16 @@ from zipcore.zipformer.fast.pointwise import compiled_pointwise
 from zipcore.zipformer.regularisers import Regularisation
 
 
+class HostGenerator(torch.Generator):
+    def __new__(cls, device=None):
+        return super().__new__(cls)
+
+
 @pytest.mark.parametrize("frontend", ["fbank", "waveform"])
 def test_a_micro_batch_never_reads_from_the_device(frontend, monkeypatch):
     """Meta tensors hold no values, so anything that would wait for a GPU raises."""
     # That device has neither generators nor autocast.
-    monkeypatch.setattr(torch, "Generator", lambda _=None, make=torch.Generator: make())
+    monkeypatch.setattr(torch, "Generator", HostGenerator)
     monkeypatch.setattr(torch, "is_autocast_enabled", lambda _=None: False)
     monkeypatch.setattr(torch, "autocast", lambda *_, **__: nullcontext())
     encoder = small_encoder(frontend=frontend, dropout_input=0.1, num_encoder_layers=(1, 1, 1))

@@ -70,7 +70,8 @@ class Stack(nn.Module):
             x = functional.pad(x, (0, self.dim - x.shape[2]))
         if self.factor == 1:
             return self._run_layers(x, lengths, drawer, run, num_layers)
-        slow = self._run_layers(*self.downsample(x, lengths), drawer, run, num_layers)
+        slow, lengths = self.downsample(x, lengths)
+        slow = self._run_layers(slow, lengths, drawer, run, num_layers)
         draws = drawer.module({"scale": [BYPASS_LIMIT]}, None) if drawer else ModuleDraws()
         return self.out_combiner(x.unflatten(1, (-1, self.factor)), slow[:, :, None], draws).flatten(1, 2)
 
