@@ -14,6 +14,7 @@ Integers = NDArray[np.int64]
 # A micro-batch that straddles two runs is badly padded, so a run is several of the largest micro-batches long.
 _RUN_SAMPLES = 3600 * SAMPLE_RATE
 _MIN_BANDS, _MAX_BANDS = 16, 256
+_SHORTEST_RUN_SAMPLES = 240 * SAMPLE_RATE  # a corpus too small for that many bands has fewer
 _LENGTH_JITTER = 0.03  # varies an utterance's neighbours from epoch to epoch, at about this cost in padding
 _SURVEY_SIZE = 16_384
 
@@ -49,9 +50,10 @@ class EpochOrder:
         rng = keyed_rng(seed, "order", epoch)
         marks, samples_before = survey(items, epoch)
         num_runs = samples_before[-1] / _RUN_SAMPLES
-        num_bands = int(np.clip(num_runs, _MIN_BANDS, _MAX_BANDS))
+        num_bands = int(np.clip(num_runs, min(_MIN_BANDS, samples_before[-1] / _SHORTEST_RUN_SAMPLES), _MAX_BANDS))
+        num_bands = max(1, num_bands)
         inner = np.interp((np.arange(num_bands) + rng.random()) / num_bands * samples_before[-1], samples_before, marks)
-        self._band_edges = np.unique(np.concatenate([[0, self.count], inner.astype(np.int64)]))
+        self._band_edges = np.unique([0, self.count, *(inner.astype(np.int64) if num_bands > 1 else [])])
         self._runs_per_band = max(1, int(num_runs / num_bands))
         self._runs = rng.permutation((len(self._band_edges) - 1) * self._runs_per_band)
         first, stop = self._span(self._runs)
@@ -83,5 +85,7 @@ class EpochOrder:
         items = low + (np.arange(first[0], stop[0]) * stride + shift) % size
         lengths = self._items.lengths(self.epoch, items)
         rng = keyed_rng(self._seed, "run", self.epoch, run)
-        order = np.argsort(rng.choice([-1, 1]) * lengths * (1 + _LENGTH_JITTER * rng.random(len(items))), kind="stable")
+        # A lone run goes up and down in turn, so that its epochs meet at like lengths.
+        direction = rng.choice([-1, 1]) if len(self._runs) > 1 else (-1) ** (self.epoch + self._seed)
+        order = np.argsort(direction * lengths * (1 + _LENGTH_JITTER * rng.random(len(items))), kind="stable")
         return items[order], lengths[order]
