@@ -82,18 +82,24 @@ def self_attention_backward(site: Site, grad: Tensor, weights: Tensor) -> Factor
 
 def nonlin_attention(site: Site, x: Tensor, weights: Tensor) -> Tensor:
     gate, values, output_gate = site.linear("in_proj", x).chunk(3, dim=2)
-    site.watch("gate", gate)
     squashed = gate.contiguous().tanh()
+    if site.fires("gate"):
+        site.saved["gate"] = gate
+    else:  # The values keep that memory alive in any case.
+        squashed = gate.copy_(squashed)
     if site.draws.uniform_attention:
         mixed = (values * squashed * _uniform_weights(site)).sum(dim=1, keepdim=True)
     else:
         mixed = weights[: x.shape[0]].bmm((values * squashed).to(weights.dtype)).to(x.dtype)
     site.saved.update(values=values, output_gate=output_gate, squashed=squashed, mixed=mixed)
-    return site.leave(mixed * output_gate, x)
+    x = site.leave(mixed * output_gate, x)
+    del site.saved["out_proj"]  # One product brings it back.
+    return x
 
 
 def nonlin_attention_backward(site: Site, grad: Tensor, weights: Tensor) -> Factors | None:
     values, squashed = site.saved["values"], site.saved["squashed"]
+    site.saved["out_proj"] = site.rows.matrix(site.saved["mixed"] * site.saved["output_gate"])
     hidden_grad = site.leave_backward(grad)
     mixed_grad, factors = hidden_grad * site.saved["output_gate"], None
     if site.draws.uniform_attention:

@@ -15,7 +15,7 @@ def feed_forward(site: Site, x: Tensor) -> Tensor:
 
 
 def feed_forward_backward(site: Site, grad: Tensor) -> None:
-    site.enter_backward(_activate_backward(site, site.leave_backward(grad)), grad)
+    site.enter_backward(_activate_backward(site, SWOOSH_L, site.leave_backward(grad)), grad)
 
 
 def convolution(site: Site, x: Tensor) -> Tensor:
@@ -29,7 +29,7 @@ def convolution(site: Site, x: Tensor) -> Tensor:
 
 def convolution_backward(site: Site, grad: Tensor) -> None:
     weight, gated = site.parameters["depthwise_conv.weight"], site.saved["gated"]
-    hidden_grad = _activate_backward(site, site.leave_backward(grad))
+    hidden_grad = _activate_backward(site, SWOOSH_R, site.leave_backward(grad))
     site.grads["depthwise_conv.weight"] = products.depthwise_weight_grad(gated, hidden_grad, weight)
     site.grads["depthwise_conv.bias"] = hidden_grad.sum(dim=(0, 1))
     gated_grad = products.depthwise(hidden_grad, weight.flip(2))
@@ -71,12 +71,21 @@ def bypass_backward(site: Site, grad: Tensor) -> tuple[Tensor, Tensor]:
 def _activate(site: Site, swoosh: Swoosh, flipped: Tensor) -> Tensor:
     """Swoosh and dropout of `swoosh.shift - flipped`."""
     if site.fires("hidden"):
-        site.watch("hidden", swoosh.shift - flipped)
-    scale = flipped.new_ones(1, 1, flipped.shape[2]) if site.draws.hidden_scale is None else site.draws.hidden_scale
-    offset = scale * -(SWOOSH_SLOPE * swoosh.shift + swoosh.offset)
-    hidden, site.saved["derivative"] = site.pointwise.swoosh(flipped, scale, offset)
+        site.saved["flipped"] = flipped.clone()
+    scale = _hidden_scale(site, flipped)
+    hidden, sigmoid = site.pointwise.swoosh(flipped, scale, scale * -(SWOOSH_SLOPE * swoosh.shift + swoosh.offset))
+    if not site.fires("hidden"):
+        site.saved["sigmoid"] = sigmoid
     return hidden
 
 
-def _activate_backward(site: Site, grad: Tensor) -> Tensor:
-    return site.adjust("hidden", grad.mul_(site.saved["derivative"]))
+def _activate_backward(site: Site, swoosh: Swoosh, grad: Tensor) -> Tensor:
+    if not site.fires("hidden"):
+        return site.pointwise.swoosh_backward(grad, site.saved["sigmoid"], _hidden_scale(site, grad))
+    flipped = site.saved["flipped"]
+    grad = site.pointwise.swoosh_backward(grad, flipped.sigmoid(), _hidden_scale(site, grad))
+    return site.draws.adjust("hidden", swoosh.shift - flipped, grad)
+
+
+def _hidden_scale(site: Site, hidden: Tensor) -> Tensor:
+    return hidden.new_ones(1, 1, hidden.shape[2]) if site.draws.hidden_scale is None else site.draws.hidden_scale

@@ -15,9 +15,9 @@ from zipcore.zipformer.layer import NORM_FLOOR, SWOOSH_SLOPE
 class Pointwise:
     @staticmethod
     def swoosh(flipped: Tensor, scale: Tensor, offset: Tensor) -> tuple[Tensor, Tensor]:
-        """Return `scale * Swoosh(x)` and its derivative, given `flipped = shift - x`, which is overwritten.
+        """Return `scale * Swoosh(x)` and `sigmoid(flipped)`, given `flipped = shift - x`, which is overwritten.
 
-        Both follow from one sigmoid, since softplus(x - shift) = -log(sigmoid(flipped)).
+        The value and the derivative follow from that one sigmoid: softplus(x - shift) = -log(sigmoid(flipped)).
         `offset` is the constant part: `-scale * (slope * shift + the Swoosh's offset)`.
         """
         sigmoid = flipped.sigmoid()
@@ -28,7 +28,12 @@ class Pointwise:
         else:
             curve = functional.logsigmoid(flipped)
         torch.addcmul(offset, curve.sub_(flipped, alpha=SWOOSH_SLOPE), scale, value=-1, out=flipped)
-        return flipped, torch.addcmul((1 - SWOOSH_SLOPE) * scale, sigmoid, scale, value=-1, out=sigmoid)
+        return flipped, sigmoid
+
+    @staticmethod
+    def swoosh_backward(grad: Tensor, sigmoid: Tensor, scale: Tensor) -> Tensor:
+        """Turn `grad`, in place, into the gradient of x."""
+        return grad.mul_(torch.addcmul((1 - SWOOSH_SLOPE) * scale, sigmoid, scale, value=-1))
 
     @staticmethod
     def glu(values: Tensor, gate: Tensor, valid: Tensor) -> tuple[Tensor, Tensor]:

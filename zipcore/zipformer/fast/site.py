@@ -61,7 +61,7 @@ class Site:
             return self.linear("out_proj", hidden, plus=residual)
         output = self.linear("out_proj", hidden)
         if self.fires("output"):
-            self.watch("output", output.clone())
+            self.saved["output"] = output.clone()
         if self.draws.keep is None:
             return output.add_(residual)
         return torch.addcmul(residual, output, self.draws.keep, out=output)
