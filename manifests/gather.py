@@ -57,11 +57,10 @@ class Gatherer:
         if num_read == 0:
             raise UserError(f"{path} holds no audio and no cuts.", "Give a folder of audio, a manifest or a table.")
         if first_fault and (num_bad == num_read or num_bad > max_bad_fraction * num_read):
-            if num_bad < num_read:
-                advice = f"To go on without the {num_bad:,} unusable cuts of {num_read:,}, pass --max-bad-fraction 1."
-            else:
-                advice = f"None of the {num_read:,} cuts read is usable; if the audio has moved, pass --audio-root."
-            raise UserError(first_fault.cause, f"{first_fault.remedy} {advice}")
+            advice = f"To go on without the {num_bad:,} unusable cuts of {num_read:,}, pass --max-bad-fraction 1."
+            if num_bad == num_read:
+                advice = f"None of the {num_read:,} cuts read is usable." if num_read > 1 else ""
+            raise UserError(first_fault.cause, f"{first_fault.remedy} {advice}".strip())
 
     def _skip(self, source: Source, cut: Cut, error: AudioError) -> UserError:
         cause = (f"{where(source.path, cut.line)}: " if cut.line else "") + error.cause

@@ -73,7 +73,9 @@ class Measurer:
             raise AudioError(f"The name of {audio!a} is not UTF-8, so no manifest can hold it.", "Rename the file.")
         if is_command:
             audio = self._stored(audio, "command", f"{os.getcwd()} {audio}", is_command)
-        elif os.path.isfile(audio) and not _is_portable(audio):
+        elif not os.path.isfile(audio):
+            raise AudioError(f"The audio file {audio} does not exist.", "If the audio has moved, pass --audio-root.")
+        elif not _is_portable(audio):
             status = os.stat(audio)
             audio = self._stored(audio, file_stem(audio), f"{audio} {status.st_size} {status.st_mtime_ns}", is_command)
         return audio, probe_audio(audio)

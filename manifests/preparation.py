@@ -95,7 +95,7 @@ def _gather(settings: "PrepareSettings", options: ReadOptions, spool: Spool) -> 
     for source, count in gatherer.counts.items():
         if source.path.resolve() in outputs:
             raise UserError(f"{source.path} is a source, and would be written over.", "Give another --manifest-dir.")
-        say(f"{source.path}: {source.format}, {count:,} cuts")
+        say(f"{source.path}: {source.format}, {count:,} cuts" + " (dev)" * source.is_dev)
         sources.append({"path": source.path, "format": source.format, "cuts": count})
     return {"sources": sources, "skipped": gatherer.num_skipped}
 

@@ -3,7 +3,7 @@
     python -m scripts.benchmarks.scale --cuts 1000000,10000000
 
 The cuts last 1 to 3 s, 100 to a recording, and every recording is a link to one file of noise. Each step runs in a
-new process, and times are that process's CPU time. Ten million cuts need about 8 GB of disk while the run lasts.
+new process, and times are that process's CPU time. Ten million cuts need about 7 GB of disk while the run lasts.
 """
 
 import gzip
@@ -136,7 +136,7 @@ def _write_labels(folder: Path) -> None:
 
 
 def _start(folder: Path, resume: bool) -> dict[str, float]:
-    """What a rank does from its launch until it holds its first micro-batch, bar the weights; then more planning."""
+    """What a rank does from its launch until it holds its model and its first micro-batch; then more planning."""
     from pretraining.task import PretrainTask
     from pretraining.train import COMMAND as PRETRAIN
     from zipcore.training.account import account
