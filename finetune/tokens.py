@@ -3,6 +3,7 @@
 import base64
 import io
 import re
+from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal
@@ -26,6 +27,7 @@ _DISAMBIGUATION = re.compile(r"#\d+")
 
 _SUBWORDS_FROM_CHARACTERS = 600_000  # About 11 hours of English; with less, rare pieces are seen too seldom.
 _LARGEST_ALPHABET = 250  # Beyond it (Chinese, Japanese, Korean) a character is already a syllable.
+_LARGEST_CLOSED_VOCABULARY, _LEAST_WORDS_TO_JUDGE = 100, 100
 _TRAINING_SENTENCES = 300_000
 
 
@@ -121,6 +123,8 @@ def build_tokenizer(
     if not alphabet:
         raise UserError("The transcripts hold no text once normalised.", "Transcribe some of the training audio.")
     characters = [BLANK, UNKNOWN, *(_BYTE_SYMBOLS if byte_fallback else ()), WORD_START, *alphabet]
+    if kind == "auto" and vocab_size is None and (words := _closed_vocabulary(texts)):
+        return Tokenizer([*characters, *(WORD_START + word for word in words)])
     if kind == "auto":
         suits_subwords = sum(map(len, texts)) >= _SUBWORDS_FROM_CHARACTERS and len(alphabet) <= _LARGEST_ALPHABET
         kind = "bpe" if suits_subwords or vocab_size is not None else "char"
@@ -133,6 +137,19 @@ def build_tokenizer(
         return Tokenizer(characters)
     size = vocab_size or max(DEFAULT_SUBWORDS + 256 * byte_fallback, 2 * len(alphabet) + len(characters))
     return SentencePieceTokenizer(_train_sentencepiece(texts, alphabet, size, byte_fallback))
+
+
+def _closed_vocabulary(texts: list[str]) -> list[str]:
+    """The words, if they are few and a new one is unlikely, as with digits or commands. Nothing needs spelling then."""
+    counts: Counter[str] = Counter()
+    for text in texts:
+        counts.update(text.split())
+        if len(counts) > _LARGEST_CLOSED_VOCABULARY:
+            return []
+    # Good and Turing: the chance of a new word is the share of those seen once.
+    seen_once = sum(count == 1 for count in counts.values())
+    is_closed = counts.total() >= _LEAST_WORDS_TO_JUDGE and seen_once <= 0.01 * counts.total()
+    return sorted(counts) if is_closed else []
 
 
 def _train_sentencepiece(texts: list[str], alphabet: list[str], vocab_size: int, byte_fallback: bool) -> bytes:

@@ -132,3 +132,10 @@ def test_bad_tokens_are_refused(tmp_path, name, content, message):
     (tmp_path / name).write_text(content)
     with pytest.raises(UserError, match=message):
         read_tokenizer(tmp_path)
+
+
+def test_a_small_closed_vocabulary_gets_whole_words_and_can_still_spell():
+    tokenizer = build_tokenizer(["one", "two", "two one"] * 30)
+    assert len(tokenizer.encode("two one")) == 2
+    assert tokenizer.decode(tokenizer.encode("now one")) == "now one"
+    assert not build_tokenizer(["one", "two", "two one"] * 30 + ["three four five"]).is_subword
