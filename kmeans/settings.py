@@ -31,7 +31,10 @@ class KmeansSettings:
         None, "cluster a layer of this checkpoint, or of this Hugging Face model (a name or a folder)", "features"
     )
     layer: int | None = option(
-        None, "the teacher's layer, counted from 1 across stacks (default: chosen by its depth)", "features", at_least=0
+        None,
+        "the teacher's layer, from 1 (default: our last, or a Hugging Face model's middle)",
+        "features",
+        at_least=0,
     )
 
     backend: Literal["faiss", "sklearn"] | None = option(

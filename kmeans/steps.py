@@ -130,21 +130,28 @@ def _label(settings: KmeansSettings, corpora: dict[str, Corpus], codebook: Codeb
     }
     layouts = {split: Layout.plan(folder / split, corpus, **identity) for split, corpus in corpora.items()}
     with lock_labels(folder):
-        stored = {split: Layout.read(folder / split) for split in layouts}
-        new = [split for split in layouts if stored[split] != layouts[split]]
-        for split in new:
-            if (old := stored[split]) and not settings.overwrite:
-                made = "for other cuts" if old.codebook_hash == codebook.hash else "with another codebook"
-                raise UserError(f"the set of {split} labels in {folder} was made {made}", _OVERWRITE)
+        stale = [split for split in SPLITS if _is_stale(settings, split, layouts.get(split), codebook)]
+        new = [split for split in layouts if Layout.read(folder / split) != layouts[split]]
         if new:
             sizes = (Layout.estimate_bytes(corpora[split], codebook.rate_hz, len(codebook.centres)) for split in new)
             _check_disk(folder, sum(sizes))
+        for split in stale:
+            _discard(folder, split)
         for split in new:
-            if stored[split]:
-                _discard(folder, split)
             layouts[split].save()
     num_workers = count_workers(settings.num_workers, extractor.on_gpu)
     return sum(label_split(layouts[split], corpora[split], codebook, extractor, num_workers) for split in corpora)
+
+
+def _is_stale(settings: KmeansSettings, split: str, wanted: Layout | None, codebook: Codebook) -> bool:
+    """Whether the split's stored labels have to go, which only --overwrite allows."""
+    stored = Layout.read(settings.folder / split)
+    if stored is None or (stored.codebook_hash == codebook.hash and wanted in (None, stored)):
+        return False
+    if not settings.overwrite:
+        made = "for other cuts" if stored.codebook_hash == codebook.hash else "with another codebook"
+        raise UserError(f"the set of {split} labels in {settings.folder} was made {made}", _OVERWRITE)
+    return True
 
 
 def _discard(folder: Path, split: str) -> None:

@@ -20,7 +20,6 @@ from zipcore.errors import UserError
 from zipcore.features import fbank
 from zipcore.pretrained import load_speech_encoder
 from zipcore.rates import FRAME_RATE_HZ, SAMPLE_RATE
-from zipcore.zipformer.config import EncoderConfig
 
 _BATCH_DURATION_S = {"cpu": 30, "cuda": 300}
 _MIN_PARAMETERS_FOR_CPU_BF16 = 10**7  # a smaller model loses in making kernels what it gains in running them
@@ -51,10 +50,6 @@ class Placement:
             yield
 
 
-def default_layer(config: EncoderConfig) -> int:
-    return config.num_layers
-
-
 def check_layer(layer: int, first: int, last: int, teacher: object) -> None:
     if not first <= layer <= last:
         raise UserError(f"{teacher} has no layer {layer}", f"Give a --layer from {first} to {last}")
@@ -71,7 +66,7 @@ def zipformer_extractor(path: Path, layer: int | None, settings: KmeansSettings)
     path = find_checkpoint(path)
     encoder = load_speech_encoder(path)
     config = encoder.config
-    layer = default_layer(config) if layer is None else layer
+    layer = config.num_layers if layer is None else layer
     check_layer(layer, 0, config.num_layers, path)
     source = Source("zipformer", hash_weights(encoder.state_dict()), layer, str(path.resolve()))
     placement = Placement.choose(settings, encoder)
@@ -82,7 +77,8 @@ def zipformer_extractor(path: Path, layer: int | None, settings: KmeansSettings)
         padded = pad_sequence(inputs, batch_first=True).to(placement.device)
         with placement.inference():
             frames, lengths, _ = encoder(padded, torch.tensor([len(each) for each in inputs]), layer=layer)
-        return [each[:length] for each, length in zip(frames.float().cpu().numpy(), lengths.tolist(), strict=True)]
+        valid = (each[:length] for each, length in zip(frames.float().cpu().numpy(), lengths.tolist(), strict=True))
+        return [each - each.mean(axis=0) for each in valid]  # The mean is mostly the speaker and the channel.
 
     widths = [
         dim for dim, count in zip(config.encoder_dim, config.num_encoder_layers, strict=True) for _ in range(count)

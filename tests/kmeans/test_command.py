@@ -118,6 +118,17 @@ def test_other_cuts_need_overwrite_and_may_keep_the_codebook(kmeans, refused, ow
     assert (result["codebook_hash"], result["cuts"]) == (first["codebook_hash"], 23)
 
 
+def test_a_copied_codebook_never_mixes_with_old_labels(kmeans, refused, own_tones, folder, tmp_path):
+    kmeans()
+    other = kmeans("--seed", 1, "--label-dir", tmp_path / "other")
+    shutil.copy(tmp_path / "other/codebook.npz", folder)
+    (own_tones / "manifests/cuts_dev.jsonl.gz").unlink()
+    flags = ["--step", "label", "--manifest-dir", own_tones / "manifests"]
+    assert "another codebook" in refused(*flags)
+    assert kmeans(*flags, "--overwrite")["counts"] == other["counts"]
+    assert not list(folder.glob("dev/*.labels"))
+
+
 def test_imported_labels_need_overwrite(kmeans, refused, tones, folder):
     corpus = Corpus.of_split(tones / "manifests", "train")
     zeros = lambda row: np.zeros(corpus.num_samples[row] // 320, dtype=int)  # noqa: E731

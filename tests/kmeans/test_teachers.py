@@ -48,7 +48,7 @@ def test_batched_labels_equal_those_of_each_cut_alone(kmeans, tones, folder, tmp
         inputs = torch.from_numpy(samples if "frontend" in changes else fbank(samples))[None]
         with torch.no_grad():
             frames = encoder(inputs, torch.tensor([inputs.shape[1]]), layer=layer).frames[0].numpy()
-        assert np.mean(codebook.assign(frames) == labels) > 0.98
+        assert np.mean(codebook.assign(frames - frames.mean(axis=0)) == labels) > 0.98
 
 
 def test_bf16_is_close_to_fp32(tmp_path):
