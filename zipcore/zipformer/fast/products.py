@@ -30,9 +30,8 @@ def depthwise(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
 
 
 def depthwise_weight_grad(x: Tensor, grad: Tensor, weight: Tensor) -> Tensor:
-    if (
-        shortfall := weight.shape[2] - x.shape[1]
-    ) > 0:  # oneDNN is 30 times slower on an input shorter than the filter.
+    shortfall = weight.shape[2] - x.shape[1]
+    if shortfall > 0:  # oneDNN is 30 times slower on an input shorter than the filter.
         grad, x = (functional.pad(frames, (0, 0, 0, shortfall)) for frames in (grad, x))
     # Time is the image's height here: oneDNN's kernel for this gradient refuses wide filters, but takes tall ones.
     grad, x = (frames[:, :, None].permute(0, 3, 1, 2) for frames in (grad, x))
