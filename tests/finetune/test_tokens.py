@@ -71,7 +71,7 @@ def test_byte_fallback_spells_anything(kind):
 
 def test_subwords_are_chosen_only_for_much_text_in_an_alphabet():
     generator = random.Random(0)
-    words = ["".join(generator.choices("abcdefgh", k=6)) for _ in range(30)]
+    words = ["".join(generator.choices("abcdefgh", k=6)) for _ in range(300)]
     lines = [" ".join(generator.choices(words, k=9)) for _ in range(100)]
     assert not build_tokenizer(lines).is_subword
     assert build_tokenizer(lines * 100).is_subword
