@@ -10,28 +10,31 @@ from kmeans.cepstra import Frames
 Backend = Literal["faiss", "sklearn"]
 
 _BLOCK_SCORES = 1 << 18  # points x centres that are compared at once: they stay in the processor's cache
-# (points per centre, passes). A small part places the centres cheaply, and then all points settle them.
-_FAISS_STAGES = ((64, 10), (None, 10))
+_ROUGH_POINTS_PER_CENTRE = 64
+_PASSES = 10
+_MAX_PASSES = 40
+_SETTLING_POINTS = 4000  # per centre, over all passes: a small sample is passed over more often
 
 
 def fit_centres(points: Frames, num_clusters: int, backend: Backend, seed: int) -> Frames:
     if backend == "sklearn":
         from sklearn.cluster import KMeans
 
-        return (
-            KMeans(num_clusters, init="random", n_init=1, max_iter=25, random_state=seed).fit(points).cluster_centers_
-        )
+        return KMeans(num_clusters, n_init=1, max_iter=_MAX_PASSES, random_state=seed).fit(points).cluster_centers_
     import faiss
 
-    centres = None
-    for points_per_centre, passes in _FAISS_STAGES:
-        # Left to itself, faiss would silently fit on 256 points per centre.
-        limit = points_per_centre or -(-len(points) // num_clusters)
-        options = {"min_points_per_centroid": 1, "max_points_per_centroid": limit}
+    def refine(centres: Frames | None, points_per_centre: int, passes: int) -> Frames:
+        # Left to itself, faiss would silently fit on 256 points per centre, and start from random ones.
+        options = {"min_points_per_centroid": 1, "max_points_per_centroid": points_per_centre}
+        options["init_method"] = faiss.ClusteringInitMethod_KMEANS_PLUS_PLUS
         fitter = faiss.Kmeans(points.shape[1], num_clusters, niter=passes, seed=seed, **options)
         fitter.train(points, init_centroids=centres)
-        centres = fitter.centroids
-    return np.asarray(centres)
+        return np.asarray(fitter.centroids)
+
+    # A small part places the centres cheaply, and then all points settle them.
+    everything = -(-len(points) // num_clusters)
+    passes = min(max(_SETTLING_POINTS // everything, _PASSES), _MAX_PASSES)
+    return refine(refine(None, _ROUGH_POINTS_PER_CENTRE, _PASSES), everything, passes)
 
 
 def nearest_centres(points: Frames, centres: Frames) -> NDArray[np.intp]:
