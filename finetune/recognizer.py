@@ -1,6 +1,5 @@
 """A fine-tuned model and a search, from audio of any length to text."""
 
-import itertools
 import os
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
@@ -9,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from finetune.pieces import pieces
 from finetune.saved import SavedModel
 from finetune.search import attention, ctc
 from finetune.search.fusion import read_fusion
@@ -20,14 +20,11 @@ from finetune.transcript import Transcript, Word, join_texts, timed_words
 from finetune.waveforms import MIN_SPEECH_SAMPLES, batches, encoder_inputs
 from zipcore.audio import resample, stream_audio
 from zipcore.errors import AudioError
-from zipcore.pauses import split_at_pauses
 from zipcore.rates import FRAME_RATE_HZ, SAMPLE_RATE
 
 Audio = str | os.PathLike[str] | np.ndarray | Tensor
 
-MAX_WHOLE_S = 30.0  # Longer audio is cut at pauses.
 DEFAULT_BATCH_S = 60.0
-_SHORTEST_LIMIT_S = 3.0  # A lower limit on pieces would force cuts inside words.
 _MOST_TOKENS_PER_S = 40  # Faster than any speech, even spelled in bytes.
 
 
@@ -44,8 +41,7 @@ class Recognizer:
         self.head = search.choose_head(saved.model.heads.names)
         self._search, self._max_duration_s = search, max_duration_s
         self._frame_s = self.model.encoder.config.output_downsampling_factor / FRAME_RATE_HZ
-        # A model makes more errors on audio much longer than it was trained on.
-        self._piece_s = min(max(saved.typical_duration_s or MAX_WHOLE_S, _SHORTEST_LIMIT_S), MAX_WHOLE_S)
+        self._typical_duration_s = saved.typical_duration_s
         self._fusion = None
         if search.lm:
             lm = Path(search.lm)
@@ -62,10 +58,10 @@ class Recognizer:
 
     def recognize_all(self, recordings: Iterable[Iterable[np.ndarray]]) -> Iterator[Transcript]:
         """A transcript for each recording, which comes as consecutive 16 kHz blocks. Recordings share batches."""
-        pieces = (piece for blocks in recordings for piece in _pieces(blocks, self._piece_s))
+        every_piece = (piece for blocks in recordings for piece in pieces(blocks, self._typical_duration_s))
         texts: list[str] = []
         words: list[Word] = []
-        for batch in batches(pieces, self._max_duration_s):
+        for batch in batches(every_piece, self._max_duration_s):
             for ((start, is_last), samples), best in zip(batch, self.search([each for _, each in batch]), strict=True):
                 texts.append(self.tokenizer.decode(best.tokens))
                 start_s, end_s = start / SAMPLE_RATE, (start + len(samples)) / SAMPLE_RATE
@@ -110,30 +106,6 @@ class Recognizer:
         scores = self.model.ctc(frames).cpu().numpy()
         scores[:, BLANK_ID] -= self._search.blank_penalty
         return scores
-
-
-def _pieces(blocks: Iterable[np.ndarray], piece_s: float) -> Iterator[tuple[tuple[int, bool], np.ndarray]]:
-    """((start sample, whether the recording ends here), samples). Short audio is one piece, exactly as it came."""
-    num_samples = 0
-
-    def counted() -> Iterator[np.ndarray]:
-        nonlocal num_samples
-        for block in blocks:
-            num_samples += len(block)
-            yield block
-
-    nothing, remaining = np.zeros(0, np.float32), counted()
-    opening = [nothing]
-    for block in remaining:
-        opening.append(block)
-        if num_samples > MAX_WHOLE_S * SAMPLE_RATE:
-            break
-    else:
-        yield (0, True), np.concatenate(opening)
-        return
-    for start, samples in split_at_pauses(itertools.chain(opening, remaining), piece_s):
-        yield (start, False), samples
-    yield (num_samples, True), nothing
 
 
 def _mono(audio: np.ndarray | Tensor, sample_rate: int) -> np.ndarray:

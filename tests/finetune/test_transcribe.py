@@ -7,6 +7,7 @@ import pytest
 import soundfile
 
 from finetune import scoring
+from finetune.pieces import pieces
 from finetune.search.hypothesis import Hypothesis
 from finetune.tokens import build_tokenizer
 from finetune.transcribe import COMMAND
@@ -35,6 +36,18 @@ def test_six_minutes_are_as_accurate_as_clips_in_the_memory_of_two(checkpoint, c
     clips_wer = scoring.score(texts, [clip["text"] for clip in clips])["wer"]
     assert scoring.score([text], [file["text"]])["wer"] <= clips_wer + 2
     assert file["words"][-1]["start"] == pytest.approx(spans[-1][0], abs=0.15)
+
+
+@pytest.mark.parametrize(
+    ("typical_s", "least_s", "most_s"), [(1.5, 0.4, 0.5), (8.0, 4, 8), (None, 15, 30), (99, 15, 30)]
+)
+def test_long_audio_is_cut_to_suit_the_model_and_no_word_is_cut(typical_s, least_s, most_s):
+    samples, spans = tones.speak("cab " * 70)
+    *found, (last, _) = pieces(np.array_split(samples, 7), typical_s)
+    edges = np.array([(place.start_sample, place.start_sample + len(piece)) for place, piece in found]) / 16000
+    assert last == (len(samples), True) and least_s < np.diff(edges).max() <= most_s
+    assert all(((edges[:, 0] < start) & (end - 0.02 < edges[:, 1])).sum() == 1 for start, end in spans)
+    assert [len(piece) for _, piece in pieces([samples[: 30 * 16000]], typical_s)] == [30 * 16000]
 
 
 @pytest.mark.parametrize("head", ["ctc", "transducer"])

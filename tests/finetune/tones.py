@@ -88,7 +88,7 @@ def untrained(heads=JOINT, seed=0, **encoder_changes):
 
 
 def save(model, path, update=1, /, **changes):
-    task = task_record(model.heads, TOKENIZER, Normalisation(), typical_duration_s=2.0)
+    task = task_record(model.heads, TOKENIZER, Normalisation(), typical_duration_s=3.5)
     content = {"stage": "finetune", "model": model.state_dict(), "encoder": asdict(model.encoder.config), "task": task}
     save_checkpoint(path, {**content, "update": update, **changes})
     return path
