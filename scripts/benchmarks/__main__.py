@@ -15,7 +15,7 @@ from zipcore.settings import option
 TARGETS = {"encoder": 1.5, "step": 5.5, "step_waveform": 1.6, "optimizer": 4, "memory": 3, "tiny": 1.5}
 TARGETS |= {"loader": 0.9, "kmeans": 10}
 MODEL_ROWS = ("encoder", "step", "optimizer", "tiny", "lengths", "compiled", "plain", "profile")  # In model.py.
-MODULE_ROWS = ("loader", "guards", "kmeans", "transducer")  # Each a module with its own `measure`.
+MODULE_ROWS = ("loader", "guards", "kmeans", "kmeans_memory", "transducer")  # Each a module with its own `measure`.
 DEFAULT_ROWS = "encoder,step,optimizer,tiny,loader,guards,kmeans,transducer,lengths"
 _MEASURED_WITH = {"step_waveform": "step", "memory": "step"}
 

@@ -24,7 +24,8 @@ def small_encoder(**changes):
     encoder = SpeechEncoder(EncoderConfig(**SMALL | changes))
     with torch.no_grad():
         for parameter in encoder.parameters():
-            parameter += 0.1 * torch.randn_like(parameter)
+            fan_in = parameter.shape[-1] if parameter.ndim == 2 else 1
+            parameter += min(0.1, 3 / fan_in) * torch.randn_like(parameter)  # Keeps a wide layer's gain moderate.
     return encoder
 
 

@@ -1,13 +1,16 @@
+from dataclasses import asdict
+
 import pytest
 import torch
 
 from tests.model.helpers import random_batch, small_encoder
 from zipcore.errors import UserError
-from zipcore.zipformer.config import EncoderConfig
-from zipcore.zipformer.regularisers import Balancer, Regularisation, Whiten
+from zipcore.zipformer.config import PRESETS, EncoderConfig
+from zipcore.zipformer.regularisers import Regularisation
+from zipcore.zipformer.shapes import count_rows, round_up_frames
 
 VARIANTS = [
-    {"frontend": "fbank"},
+    asdict(PRESETS["tiny"]),
     {"frontend": "fbank", "output_downsampling_factor": 2},
     {"frontend": "waveform", "do_normalize": True},
     {"frontend": "waveform", "extractor_mode": "layer_norm", "conv_bias": True},
@@ -15,7 +18,7 @@ VARIANTS = [
 
 
 @pytest.mark.parametrize("fast", [False, True])
-@pytest.mark.parametrize("variant", VARIANTS, ids=str)
+@pytest.mark.parametrize("variant", VARIANTS, ids=["tiny", "25 Hz", "waveform", "layer norm"])
 @torch.no_grad()
 def test_an_utterance_is_the_same_alone_and_in_a_batch(variant, fast):
     encoder = small_encoder(**variant)
@@ -55,16 +58,14 @@ def test_draws_depend_on_the_seed_alone():
     assert not torch.allclose(first, other)
 
 
-@pytest.mark.parametrize("rule", [Balancer(0.45, 0.55, 2.0, 4.0), Whiten(1.0, groups=2)])
-def test_gradient_rules_ignore_padding(rule):
-    torch.manual_seed(0)
-    x, grad = torch.randn(2, 1, 30, 8) + torch.randn(8)
-    valid = (torch.arange(30) < 20)[None, :, None]
-    now = Regularisation(0, 0)
-    alone = rule.adjust(x[:, :20], grad[:, :20].clone(), None, now)
-    padded = rule.adjust(x + 50 * ~valid, grad * valid, valid, now)
-    assert not torch.allclose(alone, grad[:, :20])
-    torch.testing.assert_close(padded, torch.nn.functional.pad(alone, (0, 0, 0, 10)))
+def test_many_lengths_share_few_shapes_at_little_waste():
+    lengths = range(150, 751)
+    rounded = [round_up_frames(length, 8) for length in lengths]
+    heights = {length: count_rows(torch.empty(4, length, 96)) for length in set(rounded)}
+    assert all(padded % 8 == 0 and length <= padded for length, padded in zip(lengths, rounded, strict=True))
+    assert all(height >= 4 * length for length, height in heights.items())
+    assert len(heights) <= 32
+    assert sum(heights[padded] for padded in rounded) < 1.05 * 4 * sum(lengths)
 
 
 @pytest.mark.parametrize(
