@@ -69,12 +69,11 @@ class FinetuneTask:
 
         is_pretrained = bool(resumed["training"]["identity"]["--init"] if resumed else training.init)
         recipe = preset.recipe(epoch_duration_s(train), is_pretrained)
-        encoder_lr_scale = settings.encoder_lr_scale or recipe.encoder_lr_scale
         loss_warmup_updates = recipe.loss_warmup_updates if heads.use_transducer else 0
         self.recipe = replace(
             recipe,
             hold_updates=settings.freeze_encoder_updates,
-            encoder_lr_scale=encoder_lr_scale,
+            encoder_lr_scale=settings.encoder_lr_scale,
             loss_warmup_updates=loss_warmup_updates,
         )
         self._loss_names = tuple(heads.loss_weights())

@@ -1,11 +1,11 @@
-"""Pretraining's defaults, for each size of model. docs/results.md has the trials behind `tiny`'s."""
+"""Pretraining's defaults, for each size of model. docs/pretraining.md has the trials behind `tiny`'s."""
 
 import math
 from dataclasses import dataclass
 
 from zipcore.masking import Corruption
 from zipcore.training.planner import REAL_SHARE
-from zipcore.training.schedule import Recipe
+from zipcore.training.schedule import PUBLISHED_LR, Recipe
 
 _PUBLISHED_CROP_S = 15.625
 _PUBLISHED_WARMUP_UPDATES = 5000
@@ -20,9 +20,10 @@ class Preset:
     updates_for_an_hour: float  # the length of the run grows with the square root of the corpus
     crop_s: float = _PUBLISHED_CROP_S
     corruption: Corruption = Corruption(mask_prob=0.67)  # half of the frames, as k2SSL's runs really masked
+    max_lr: float = PUBLISHED_LR
 
-    def recipe(self, epoch_s: float) -> Recipe:
-        updates = self.updates_for_an_hour * math.sqrt(epoch_s / 3600)
+    def recipe(self, corpus_hours: float, epoch_s: float) -> Recipe:
+        updates = self.updates_for_an_hour * math.sqrt(corpus_hours)
         num_epochs = max(1, round(updates * self.batch_s * REAL_SHARE / epoch_s))
         return Recipe(
             self.batch_s,
@@ -31,11 +32,12 @@ class Preset:
             num_epochs,
             _PUBLISHED_WARMUP_UPDATES,
             _PUBLISHED_DECAY_UPDATES,
+            self.max_lr,
         )
 
 
 PRESETS = {
-    "tiny": Preset(40, 60, 0.04, 3000),
+    "tiny": Preset(40, 80, 0.07, 1600, crop_s=5.12, max_lr=0.14),
     "small": Preset(600, 200, 0.03, 5000),
     "base": Preset(4800, 200, 0.045, 7400),
     "large": Preset(11200, 100, 0.045, 7400),

@@ -46,7 +46,7 @@ class PretrainTask:
         shares = labels.counts[labels.counts > 0] / labels.counts.sum()
         self._entropy_nats = max(float(-shares @ np.log(shares)), 1e-3)
         self._commonest_label = int(labels.counts.argmax())
-        self.recipe = self._preset.recipe(epoch_duration_s(train))
+        self.recipe = self._preset.recipe(hours, epoch_duration_s(train))
         self.frames_per_s = FRAME_RATE_HZ * train.corruption.masked_share
         self.record: dict[str, Any] = {"num_classes": labels.num_classes, "codebook_hash": labels.codebook_hash}
         self.identity = {

@@ -10,9 +10,9 @@ from zipcore.training.planner import REAL_SHARE, Position
 from zipcore.training.settings import OptimizerName, TrainingSettings
 
 # Each optimiser's rate over ScaledAdam's, and how the rate grows with the batch; docs/pretraining.md has the trials.
-_RATE_FACTORS = {"scaled-adam": 1.0, "adamw": 0.08, "muon": 0.12}
+_RATE_FACTORS = {"scaled-adam": 1.0, "adamw": 0.05, "muon": 0.05}
 _RATE_EXPONENT = 0.5
-_MAX_RATE = 0.045  # the published rate, at 4,800 s; nothing larger is known to be safe
+PUBLISHED_LR = 0.045  # at 4,800 s; nothing higher is known to be safe for a large model
 _PUBLISHED_REF_DURATION_S = 600.0
 _REGULARISERS_SETTLE_AT = 20_000  # ticks
 
@@ -34,13 +34,14 @@ class Recipe:
     num_epochs: int
     warmup_updates: float
     decay_updates: tuple[float, float]
+    max_lr: float
     loss_warmup_updates: float = 0
     hold_share: float = 0  # of the run, in which only the head learns
     hold_updates: float | None = None  # given by the user, in place of `hold_share`
     encoder_lr_scale: float = 1
 
     def rate_for(self, batch_s: float, optimizer: str) -> float:
-        rate = min(self.base_lr * (batch_s / self.batch_s) ** _RATE_EXPONENT, max(_MAX_RATE, self.base_lr))
+        rate = min(self.base_lr * (batch_s / self.batch_s) ** _RATE_EXPONENT, self.max_lr)
         return float(f"{rate * _RATE_FACTORS[optimizer]:.3g}")
 
 
