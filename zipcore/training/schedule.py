@@ -10,7 +10,7 @@ from zipcore.training.planner import REAL_SHARE, Position
 from zipcore.training.settings import OptimizerName, TrainingSettings
 
 # Each optimiser's rate over ScaledAdam's, and how the rate grows with the batch; docs/pretraining.md has the trials.
-_RATE_FACTORS = {"scaled-adam": 1.0, "adamw": 0.05, "muon": 0.05}
+_RATE_FACTORS = {"scaled-adam": 1.0, "adamw": 0.04, "muon": 0.05}
 _RATE_EXPONENT = 0.5
 PUBLISHED_LR = 0.045  # at 4,800 s; nothing higher is known to be safe for a large model
 _PUBLISHED_REF_DURATION_S = 600.0
