@@ -15,6 +15,7 @@
 set -uo pipefail
 
 # Five minutes before the limit, srun and torchrun pass SIGTERM on; the ranks save at their next update and end.
+export TORCH_ELASTIC_SHUTDOWN_TIMEOUT=240
 out_of_time=0
 trap 'out_of_time=1; scancel --signal TERM "$SLURM_JOB_ID"' USR1
 

@@ -90,6 +90,7 @@ def test_run_does_two_rounds_and_a_repeat_changes_nothing(tmp_path):
     )
     assert first["teacher"] is None and second["teacher"].endswith("pretrain/pretrain.pt")
     assert "<html" in (tmp_path / result["report"]).read_text()
+    next(tmp_path.glob("train/*/*.wav")).unlink()
     written = (tmp_path / result["checkpoint"]).stat().st_mtime_ns
     assert run_module("zipssl", *words, cwd=tmp_path).stdout.splitlines()[-1] == f"WER {result['wer']:.1f}%"
     assert (tmp_path / result["checkpoint"]).stat().st_mtime_ns == written

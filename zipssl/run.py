@@ -1,6 +1,7 @@
 """`zipssl run`: every stage in turn."""
 
 import argparse
+import json
 import shlex
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,12 +12,14 @@ from kmeans.command import COMMAND as KMEANS
 from pretraining.train import COMMAND as PRETRAIN
 from zipcore.cli import Command
 from zipcore.errors import UserError
+from zipcore.files import check_version, write_json
 from zipcore.messages import say
 from zipcore.settings import REQUIRED, option, parse
 from zipcore.training.result import describe_result
 from zipcore.training.settings import Preset
 from zipssl.stages import run_stage
 
+_FORMAT_VERSION = 1
 _GROUP = 'more flags for one stage, in quotes: --pretrain-flags "--num-epochs 20"'
 
 
@@ -46,9 +49,7 @@ def run(settings: RunSettings) -> dict[str, Any]:
     pretrain_flags = [*_given("--model", settings.model), *_checked(settings.pretrain_flags, PRETRAIN, "pretrain")]
     finetune_flags = _checked(settings.finetune_flags, FINETUNE, "finetune")
 
-    corpus = run_stage(
-        "prepare", [*settings.source, *_given("--dev", settings.dev), *manifests, *_split(settings.prepare_flags)]
-    )
+    corpus = _prepare(settings)
     result: dict[str, Any] = {}
     encoder = None
     for number in range(1, settings.rounds + 1):
@@ -73,6 +74,27 @@ def run(settings: RunSettings) -> dict[str, Any]:
         "checkpoint": result.get("finetune", result["pretrain"])["checkpoint"],
         "report": out / "report.html",
     }
+
+
+def _prepare(settings: RunSettings) -> dict[str, Any]:
+    """Once training has begun the cuts stay as they are: a file lost since is skipped, and does not strand the run."""
+    record_path, manifest_dir = settings.out / "run.json", settings.out / "manifests"
+    sources = [
+        *(str(path.resolve()) for path in settings.source),
+        *_given("--dev", settings.dev and settings.dev.resolve()),
+    ]
+    words = [*sources, *_split(settings.prepare_flags)]
+    if record_path.exists() and manifest_dir.exists() and (settings.out / "pretrain" / "checkpoints").exists():
+        record = json.loads(record_path.read_bytes())
+        check_version(record.get("format_version"), _FORMAT_VERSION, record_path)
+        if record["prepare"] == words:
+            say(
+                f"keeping the cuts in {manifest_dir}, on which training began; for a changed corpus, give another --out"
+            )
+            return dict(record["corpus"])
+    corpus = run_stage("prepare", [*words, "--manifest-dir", manifest_dir])
+    write_json(record_path, {"format_version": _FORMAT_VERSION, "prepare": words, "corpus": corpus})
+    return corpus
 
 
 def describe(result: dict[str, Any]) -> str:

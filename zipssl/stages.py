@@ -8,15 +8,22 @@ import subprocess
 import sys
 import threading
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 from zipcore.errors import UserError
 from zipcore.messages import say
 from zipcore.training.processes import on_stop_signals
 
-# The stage must not outlive a `kill -9` of its caller.
-_ENTRY = "import sys; from zipcore.training.processes import die_with; die_with(int(sys.argv[1])); "
-_ENTRY += "from zipssl.cli import main; main(sys.argv[2:])"
+# A stage must not outlive a `kill -9` of its caller, nor import a user's finetune.py from the working directory.
+_ENTRY = f"""
+import sys
+sys.path.append({str(Path(__file__).resolve().parents[1])!r})
+from zipcore.training.processes import die_with
+from zipssl.cli import main
+die_with(int(sys.argv[1]))
+main(sys.argv[2:])
+"""
 
 
 def run_stage(command: str, words: Sequence[object]) -> dict[str, Any]:
@@ -24,7 +31,7 @@ def run_stage(command: str, words: Sequence[object]) -> dict[str, Any]:
     argv = [command, *map(str, words)]
     say(f"\n== zipssl {shlex.join(argv)}")
     stopped = threading.Event()
-    entry = [sys.executable, "-c", _ENTRY, str(os.getpid())]
+    entry = [sys.executable, "-P", "-c", _ENTRY, str(os.getpid())]
     with subprocess.Popen([*entry, *argv, "--json"], stdout=subprocess.PIPE, text=True) as child:
 
         def stop() -> None:

@@ -77,6 +77,17 @@ def test_a_run_does_what_its_plan_said_and_logs_to_tensorboard(tunes, tmp_path):
     assert [event.value for event in logged] == pytest.approx([line["loss"] for line in job.metrics])
 
 
+def test_the_result_averages_the_last_weights_in_and_a_longer_run_says_what_changed(tunes, tmp_path):
+    flags = "--batch-duration 6 --average-period 4 --save-every-n 4"
+    job = train("pretrain", tunes, tmp_path / "run", f"{flags} --num-updates 7")
+    early, last = (weights_of(job.folder / f"checkpoints/update-{update:09d}.pt") for update in (4, 7))
+    torch.testing.assert_close(job.weights(), 0.1 * early + 0.9 * last)
+    flags += " --num-updates 900 --mask-prob 0.3 --warmup-batches 0"
+    longer = train("pretrain", tunes, job.folder, flags, signal_at=(8, signal.SIGTERM))
+    for words in ("fixed for a shorter run", "--mask-prob 0.3 (was none)", "--warmup-batches is ignored"):
+        assert words in longer.stderr
+
+
 def test_init_brings_sizes_and_weights_and_the_encoder_is_held_at_first(tunes, tmp_path):
     source = train("pretrain", tunes, tmp_path / "pre", "--num-updates 3").result["checkpoint"]
     flags = f"--init {source} --num-updates 4 --freeze-encoder-updates 2 --save-every-n 1 --keep-last-k 9"

@@ -26,7 +26,9 @@ def pretraining(manifests, flags=""):
 
 
 def finetuning(manifests, flags=""):
-    return FinetuneTask(FINETUNE.parse(f"--manifest-dir {manifests} {SIZES} {flags}".split(), "")[0], None)
+    return FinetuneTask(
+        FINETUNE.parse(f"--manifest-dir {manifests} --tokens char {SIZES} {flags}".split(), "")[0], None
+    )
 
 
 def everything(task, epoch=0):

@@ -66,6 +66,7 @@ def test_a_collapsing_fp16_scale_rolls_back(tunes, tmp_path):
     flags = "--world-size 2 --batch-duration 6 --num-updates 20 --precision fp16"
     job = train("pretrain", tunes, tmp_path / "run", flags, not_finite=(range(3, 99), 1, "gradient"))
     (event,) = job.events("rollback")
+    assert "encoder.stacks.1" in job.events("skipped_update")[-1]["text"]
     assert "loss scale collapsed" in event["text"] and job.metrics[-1]["loss_scale"] >= 0.25
 
 
@@ -80,6 +81,25 @@ def test_a_far_too_high_rate_backs_off_until_it_learns(tunes, tmp_path, stage):
     job = train(stage, tunes, tmp_path / "run", "--batch-duration 12 --num-updates 90 --base-lr 5")
     assert job.result["rollbacks"] >= 1 and job.result["base_lr"] < 0.1
     assert job.result["valid_loss"] < 0.5 * job.metrics[0]["loss"]
+
+
+def test_after_giving_up_a_lower_rate_goes_on_from_the_last_good_checkpoint(tunes, tmp_path):
+    flags, folder = "--batch-duration 12 --num-updates 60 --auto-recover 0", tmp_path / "run"
+    assert "no better than guessing" in train("pretrain", tunes, folder, f"{flags} --base-lr 5", 2).stderr
+    job = train("pretrain", tunes, folder, f"{flags} --base-lr 0.04")
+    assert job.result["valid_loss"] < job.metrics[0]["loss"] and not (folder / "diverged.json").exists()
+
+
+def test_a_high_rate_for_the_heads_alone_is_no_alarm(tunes, tmp_path):
+    flags = "--batch-duration 12 --num-updates 40 --base-lr 0.3 --encoder-lr-scale 0.1 --freeze-encoder-updates 5"
+    assert train("finetune", tunes, tmp_path / "run", flags).result["rollbacks"] == 0
+
+
+def test_a_run_that_learns_nothing_at_a_usual_rate_is_warned_of(tunes, tmp_path):
+    job = train(
+        "finetune", tunes, tmp_path / "run", "--batch-duration 1 --num-updates 200 --base-lr 1e-7 --save-every-n 999"
+    )
+    assert len(job.events("not_learning")) == 1 and job.result["rollbacks"] == 0
 
 
 def test_worse_validation_names_the_best_checkpoint_which_is_kept_with_old_ones(tunes, tmp_path):

@@ -74,6 +74,7 @@ def _train_rank(run: Run, ranks: Ranks, stop: threading.Event, device_type: str,
         loader = stack.enter_context(closing(Loader(run.task, run.settings.num_workers)))
         hardware = Hardware(run.settings, device_type, ranks, host_threads)
         ranks.join(hardware.device)
+        hardware.agree_on_precision(ranks)  # the first collective: NCCL also takes its memory now, while there is some
         log = stack.enter_context(closing(RunLog(run.folder, run.settings.tensorboard))) if ranks.is_first else None
         if log:
             say(f"training in {hardware.precision}, with {torch.get_num_threads()} thread(s) per rank")

@@ -1,6 +1,7 @@
 """A run's folder: who owns it, and which checkpoints it keeps."""
 
 import fcntl
+import json
 import os
 import socket
 from collections.abc import Iterator, Sequence
@@ -31,12 +32,24 @@ class RunFolder:
     def skipped_path(self) -> Path:
         return self.path / "skipped-cuts.tsv"
 
+    @property
+    def diverged_path(self) -> Path:
+        """Left by a run that gave up: it names the last good update, for the next to go on from."""
+        return self.path / "diverged.json"
+
     def checkpoint_path(self, update: int) -> Path:
         return self.path / "checkpoints" / f"update-{update:09d}.pt"
 
     def saved_updates(self) -> list[int]:
         numbers = (path.stem.removeprefix("update-") for path in self.path.glob("checkpoints/update-*.pt"))
         return sorted(int(number) for number in numbers if number.isdecimal())
+
+    def resumable_updates(self) -> list[int]:
+        saved = self.saved_updates()
+        if not self.diverged_path.exists():
+            return saved
+        last_good_update = json.loads(self.diverged_path.read_bytes())["last_good_update"]
+        return [update for update in saved if update <= last_good_update] or saved
 
     @contextmanager
     def owned(self) -> Iterator[None]:

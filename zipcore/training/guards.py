@@ -15,6 +15,7 @@ HIGH_RATE_FACTOR = 3.0  # times the default rate
 _GIVEN_BACK = 0.75  # the share of all that was learnt that a lasting rise must undo
 _MIN_RISE = 0.15  # in units of the loss of guessing
 _NOT_LEARNING = 0.95
+_CLEAR_GAIN = 0.98
 _MAX_SKIPPED_SHARE, _MIN_SKIPPED_CUTS, _SKIP_MEMORY = 0.25, 8, 0.99
 
 
@@ -45,12 +46,17 @@ class LossScale:
 class Health:
     recent: list[float] = field(default_factory=list)  # each update's loss over that of guessing
     best: float | None = None  # the lowest median of `recent`
+    lowest: float | None = None  # the same, counting medians of fewer updates, and only clear gains
     last_good_update: int = 0
     non_finite_streak: int = 0
     risen_updates: int = 0
     stalled_updates: int = 0
     recent_cuts: float = 0.0
     recent_skipped_cuts: float = 0.0
+
+    @property
+    def has_learnt(self) -> bool:
+        return self.best is not None and self.best <= _NOT_LEARNING
 
     def after_non_finite(self) -> None:
         self.non_finite_streak += 1
@@ -67,11 +73,13 @@ class Health:
         level = statistics.median(self.recent)
 
         # Only a high rate is blamed for a stall: CTC from scratch sits at guessing for a while in a healthy run.
-        self.stalled_updates = self.stalled_updates + 1 if rate_is_high and level > _NOT_LEARNING else 0
+        is_falling = self.lowest is None or level < _CLEAR_GAIN * self.lowest
+        self.lowest = level if is_falling else self.lowest
+        is_stalled = rate_is_high and level > _NOT_LEARNING and not is_falling
+        self.stalled_updates = self.stalled_updates + 1 if is_stalled else 0
         if self.stalled_updates >= 2 * window:
             symptom = f"for {self.stalled_updates} updates at a high rate, the model did no better than guessing"
-            learnt_before = self.best is not None and self.best <= _NOT_LEARNING
-            raise Divergence(symptom, self.last_good_update if learnt_before else 0)
+            raise Divergence(symptom, self.last_good_update if self.has_learnt else 0)
         if len(self.recent) < window:
             return
 

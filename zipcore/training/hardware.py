@@ -47,6 +47,11 @@ class Hardware:
         if self.precision == "auto":
             self.precision = self._best_precision()
 
+    def agree_on_precision(self, ranks: Ranks) -> None:
+        """Hosts of several ages must all take what the oldest has: their gradients are summed at one scale."""
+        if len(offered := set(ranks.gather(self.precision))) > 1:
+            self.precision = "fp32" if "fp32" in offered else "fp16"
+
     @property
     def dtype(self) -> torch.dtype:
         return _DTYPES[self.precision]

@@ -6,6 +6,7 @@ from typing import Any
 
 from zipcore.checkpoint import save_checkpoint
 from zipcore.errors import UserError
+from zipcore.files import write_json
 from zipcore.messages import say
 from zipcore.training.guards import Divergence
 from zipcore.training.learner import Learner
@@ -89,11 +90,16 @@ class Keeper:
         tries = sum(recovery["update"] >= since for recovery in state.recoveries)
         if run.settings.auto_recover and tries < MAX_RECOVERIES:
             return
+        if self._ranks.is_first:
+            note = {"format_version": 1, "last_good_update": divergence.last_good_update}
+            write_json(run.folder.diverged_path, note)
+        self._ranks.gather(None)  # the first error ends every rank
         why = f"{tries} rollbacks did not help" if run.settings.auto_recover else "--auto-recover is off"
         last_path = run.folder.checkpoint_path(max(run.folder.saved_updates(), default=0))
         raise UserError(
             f"the run diverged at update {state.position.update}, at a rate of {state.schedule.base_lr:.3g}: "
             f"{divergence.symptom}; {why}",
             f"`zipssl diagnose {last_path}` shows which module went wrong. If the log names the same cuts each time, "
-            "remove them; in fp16, try --precision bf16 or fp32; else repeat the command with a lower --base-lr",
+            "remove them; in fp16, try --precision bf16 or fp32; else lower --base-lr. "
+            "Repeating the command goes on from the last good checkpoint, and deletes the later ones",
         )

@@ -91,7 +91,8 @@ class Trainer:
                 say(f"--max-duration auto chose {self.runner.layout.max_duration_s:g} s")
         if self._log:
             self._log.rewind(run.state.position.update, run.state.metrics_bytes)
-            run.folder.discard_after(run.state.position.update)  # those are damaged, or the run would not be here
+            run.folder.discard_after(run.state.position.update)  # those are damaged or diverged
+            run.folder.diverged_path.unlink(missing_ok=True)
         if is_new:
             self._keeper.save(is_landmark=True)
         self._timed_at = time.monotonic()
@@ -120,22 +121,38 @@ class Trainer:
             self._share_news(outcome)
         state.health.after_loading(totals["cuts"], totals["skipped_cuts"], str(self.run.folder.skipped_path))
 
-        if math.isfinite(totals["loss"]) and math.isfinite(totals["grad_square"]):
-            if totals["frames"]:
-                self._apply(totals, scale, step.hold_encoder)
-                rate_is_high = self._lr() > HIGH_RATE_FACTOR * self._default_lr()
-                window = health_window(state.schedule.planned_updates)
-                state.health.after_update(state.position.update, task.loss_over_guessing(totals), window, rate_is_high)
-        elif self.hardware.precision == "fp16" and math.isfinite(totals["loss"]):
+        if not (math.isfinite(totals["loss"]) and math.isfinite(totals["grad_square"])):
+            self._skip(find_culprit(self.runner, outcome, step, scale, seed), math.isfinite(totals["loss"]))
+        elif totals["frames"]:
+            self._apply(totals, scale, step.hold_encoder)
+            self._judge(task.loss_over_guessing(totals), step.hold_encoder)
+        return totals
+
+    def _skip(self, culprit: str | None, loss_is_finite: bool) -> None:
+        state = self.run.state
+        blame = "; ".join(f"on rank {rank}, {text}" for rank, text in enumerate(self.ranks.gather(culprit)) if text)
+        text = f"update {state.position.update} is not finite, and is skipped: "
+        text += blame or "it did not happen when tried again, which points to the hardware"
+        if self.hardware.precision == "fp16" and loss_is_finite:
             state.loss_scale.shrink()
+            self._event("skipped_update", f"{text}; the fp16 loss scale is now {state.loss_scale.value:g}")
             state.health.after_overflow(state.loss_scale.value)
         else:
-            culprits = self.ranks.gather(find_culprit(self.runner, outcome, step, scale, seed))
-            blame = "; ".join(f"on rank {rank}, {text}" for rank, text in enumerate(culprits) if text)
-            blame = blame or "it did not happen when tried again, which points to the hardware"
-            self._event("skipped_update", f"update {state.position.update} is not finite, and is skipped: {blame}")
+            self._event("skipped_update", text)
             state.health.after_non_finite()
-        return totals
+
+    def _judge(self, loss_over_guessing: float, hold_encoder: bool) -> None:
+        state, recipe = self.run.state, self.run.task.recipe
+        update, planned = state.position.update, state.schedule.planned_updates
+        default_lr = recipe.rate_for(state.schedule.batch_s, state.schedule.optimizer)
+        rate_is_high = not hold_encoder and self._lr() * recipe.encoder_lr_scale > HIGH_RATE_FACTOR * default_lr
+        state.health.after_update(update, loss_over_guessing, health_window(planned), rate_is_high)
+        if update == min(max(planned // 2, 200), 10_000) and not state.health.has_learnt:
+            self._event(
+                "not_learning",
+                f"after {update} updates the model does no better than guessing; check that the labels or "
+                "transcripts belong to the audio, and try a lower --base-lr or a longer run",
+            )
 
     def _step(self, scale: float) -> Step:
         schedule, audio_s = self.run.state.schedule, self.run.state.position.audio_s
@@ -145,9 +162,6 @@ class Trainer:
 
     def _lr(self) -> float:
         return self.run.state.schedule.lr(self.run.state.position.audio_s)
-
-    def _default_lr(self) -> float:
-        return self.run.task.recipe.rate_for(self.run.state.schedule.batch_s, self.run.state.schedule.optimizer)
 
     def _reduce(self, outcome: Outcome) -> dict[str, float]:
         flat, names = self.learner.flat, self.run.task.sum_names
@@ -176,12 +190,15 @@ class Trainer:
         self.learner.step(lr, None if hold_encoder else lr * self.run.task.recipe.encoder_lr_scale)
         if self.hardware.precision == "fp16":
             state.loss_scale.grow()
-        period = settings.average_period or state.schedule.interval(500, at_most=200)
-        if state.position.update % period == 0:
+        if self._is_time_to_average():
             self.learner.add_to_average(state.num_averaged)
             state.num_averaged += 1
         for name in self.run.task.sum_names:
             state.unlogged_sums[name] = state.unlogged_sums.get(name, 0.0) + totals[name]
+
+    def _is_time_to_average(self) -> bool:
+        period = self.run.settings.average_period or self.run.state.schedule.interval(500, at_most=200)
+        return self.run.state.position.update % period == 0
 
     def _share_news(self, outcome: Outcome) -> None:
         for skipped, warnings in self.ranks.gather((outcome.skipped, outcome.warnings)):
@@ -278,6 +295,8 @@ class Trainer:
     def _finish(self) -> dict[str, Any]:
         with ExitStack() as stack:
             if self.run.settings.use_averaged_model and self.run.state.num_averaged:
+                if not self._is_time_to_average():  # the last weights always count
+                    self.learner.add_to_average(self.run.state.num_averaged)
                 stack.enter_context(self.learner.averaged())
             result = self._result(finished=True) | self.validate()
             self._keeper.save_weights(self.run.folder.final_path, result=result)

@@ -22,6 +22,7 @@ _DECAY_SHARES = (0.3, 0.6)
 _REGULARISER_SHARE = 0.25
 _LOSS_WARMUP_SHARE = 0.25
 _REWARM_UPDATES = 50
+_STARVED_RATE_SHARE = 0.2
 
 
 @dataclass(frozen=True)
@@ -61,7 +62,7 @@ class Schedule:
     regulariser_tick_s: float
     loss_warmup_s: float
     hold_s: float
-    planned_updates: int  # as the run began; sets the default intervals and the guards' window
+    planned_updates: int  # sets the default intervals and the guards' window
     given_batch_s: float | None
     given_base_lr: float | None
     rewarm_from_s: float | None = None
@@ -171,6 +172,13 @@ def resumed_schedule(
         notes.append(f"the rate changes from {saved.base_lr:.3g} to {schedule.base_lr:.3g}")
     if settings.num_epochs or settings.num_updates:
         schedule = replace(schedule, num_epochs=settings.num_epochs, num_updates=settings.num_updates)
+    if (total_updates := schedule.total_updates(position)) > 2 * saved.planned_updates:
+        schedule = replace(schedule, planned_updates=total_updates)
+        if (end_share := schedule.lr(schedule.total_s(position)) / schedule.base_lr) < _STARVED_RATE_SHARE:
+            notes.append(
+                f"warning: the rate's decay was fixed for a shorter run, and will end at {end_share:.1%} of the rate; "
+                "a new --exp-dir with --init of these weights gets a schedule of its own"
+            )
     return schedule, notes
 
 

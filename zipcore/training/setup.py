@@ -34,6 +34,7 @@ _FIXED_AT_START = (
     "ref_duration",
     "freeze_encoder_updates",
 )
+_KEPT_OR_REPORTED = ("batch_duration", "base_lr", "optimizer", "init", "model", "exp_dir", "start_epoch")
 
 
 @dataclass
@@ -72,7 +73,7 @@ def set_up(stage_settings: Any, build_task: TaskBuilder, folder: RunFolder, worl
     settings: TrainingSettings = stage_settings.training
     flags = strict_json(flatten(stage_settings))
     notes: list[str] = []
-    resumed = folder.newest_whole(folder.saved_updates(), notes)
+    resumed = folder.newest_whole(folder.resumable_updates(), notes)
     _check_folder(folder, resumed, settings)
     task = build_task(stage_settings, resumed)
     identity = {"--seed": settings.seed, "--loss-reduction": settings.loss_reduction, **task.identity}
@@ -84,13 +85,28 @@ def set_up(stage_settings: Any, build_task: TaskBuilder, folder: RunFolder, worl
         state = RunState.from_dict(resumed["training"]["state"])
         state.schedule, changes = resumed_schedule(state.schedule, settings, task.recipe, world_size, state.position)
         notes += [f"resuming from {folder.checkpoint_path(state.position.update)}", *changes]
-        notes += [
-            f"warning: {flag(name)} is ignored: the schedules were fixed when the run started"
-            for name in _FIXED_AT_START
-            if flags.get(name) and flags[name] != resumed["settings"].get(name)
-        ]
+        notes += _changed_flags(resumed["settings"], flags)
     layout = choose_layout(settings, task.recipe, state.schedule, world_size)
     return Run(task, settings, flags, identity, folder, state, layout, resumed, notes)
+
+
+def _changed_flags(saved: Mapping[str, Any], asked: Mapping[str, Any]) -> list[str]:
+    changed = [name for name, value in asked.items() if saved.get(name, value) != value]
+    notes = [
+        f"warning: {flag(name)} is ignored: the schedules were fixed when the run started"
+        for name in changed
+        if name in _FIXED_AT_START and asked[name] is not None
+    ]
+    others = [
+        f"{flag(name)} {_shown(asked[name])} (was {_shown(saved[name])})"
+        for name in changed
+        if name not in (*_FIXED_AT_START, *_KEPT_OR_REPORTED)
+    ]
+    return [*notes, f"flags that differ from last time: {', '.join(others)}"] if others else notes
+
+
+def _shown(value: Any) -> str:
+    return ",".join(map(str, value)) if isinstance(value, list) else "none" if value is None else str(value)
 
 
 def _check_folder(folder: RunFolder, resumed: Mapping[str, Any] | None, settings: TrainingSettings) -> None:
@@ -124,11 +140,8 @@ def _init_identity(init: Path | None, resumed: Mapping[str, Any] | None) -> str 
 
 
 def _check_same_run(saved: Mapping[str, Any], asked: Mapping[str, Any], folder: RunFolder) -> None:
-    def shown(value: Any) -> str:
-        return ",".join(map(str, value)) if isinstance(value, list) else "none" if value is None else str(value)
-
     differences = [
-        f"{name} (was {shown(value)}, is now {shown(asked.get(name))})"
+        f"{name} (was {_shown(value)}, is now {_shown(asked.get(name))})"
         for name, value in saved.items()
         if asked.get(name) != value
     ]
