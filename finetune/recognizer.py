@@ -58,7 +58,8 @@ class Recognizer:
 
     def recognize_all(self, recordings: Iterable[Iterable[np.ndarray]]) -> Iterator[Transcript]:
         """A transcript for each recording, which comes as consecutive 16 kHz blocks. Recordings share batches."""
-        every_piece = (piece for blocks in recordings for piece in pieces(blocks, self._typical_duration_s))
+        habits = self._typical_duration_s, self.tokenizer.has_word_tokens
+        every_piece = (piece for blocks in recordings for piece in pieces(blocks, *habits))
         texts: list[str] = []
         words: list[Word] = []
         for batch in batches(every_piece, self._max_duration_s):

@@ -55,6 +55,11 @@ class Tokenizer:
         return any(len(symbol.lstrip(WORD_START)) > 1 for symbol in self._ids)
 
     @property
+    def has_word_tokens(self) -> bool:
+        """Whether its longer symbols are all whole words, as in a closed vocabulary."""
+        return self.is_subword and all(symbol.startswith(WORD_START) for symbol in self._ids if len(symbol) > 1)
+
+    @property
     def case(self) -> Literal["lower", "upper", "keep"]:
         """The case that text must be in for this table to spell it."""
         letters = "".join(self._ids)

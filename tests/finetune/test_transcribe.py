@@ -50,6 +50,14 @@ def test_long_audio_is_cut_to_suit_the_model_and_no_word_is_cut(typical_s, least
     assert [len(piece) for _, piece in pieces([samples[: 30 * 16000]], typical_s)] == [30 * 16000]
 
 
+def test_words_that_run_together_are_parted_only_for_a_model_of_whole_words():
+    time_s = np.arange(40 * 16000) / 16000
+    samples = (np.sin(2000 * time_s) * (0.01 + 0.2 * np.sin(2 * np.pi * time_s) ** 2)).astype(np.float32)
+    words, letters = build_tokenizer(["yes no"] * 50), build_tokenizer(["yes no"])
+    counts = [len(list(pieces([samples], 1.5, tokenizer.has_word_tokens))) - 1 for tokenizer in (words, letters)]
+    assert counts[0] == 80 and counts[1] < 40
+
+
 @pytest.mark.parametrize("head", ["ctc", "transducer"])
 @pytest.mark.parametrize(("name", "rate", "channels"), [("a.wav", 16000, 1), ("a.flac", 44100, 2)])
 def test_word_times_fall_on_the_words_at_any_rate(checkpoint, tmp_path, result_of, head, name, rate, channels):
