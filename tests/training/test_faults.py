@@ -85,7 +85,7 @@ def test_a_far_too_high_rate_backs_off_until_it_learns(tunes, tmp_path, stage):
 
 def test_after_giving_up_a_lower_rate_goes_on_from_the_last_good_checkpoint(tunes, tmp_path):
     flags, folder = "--batch-duration 12 --num-updates 60 --auto-recover 0", tmp_path / "run"
-    assert "no better than guessing" in train("pretrain", tunes, folder, f"{flags} --base-lr 5", 2).stderr
+    assert "the run diverged" in train("pretrain", tunes, folder, f"{flags} --base-lr 5", 2).stderr
     job = train("pretrain", tunes, folder, f"{flags} --base-lr 0.04")
     assert job.result["valid_loss"] < job.metrics[0]["loss"] and not (folder / "diverged.json").exists()
 

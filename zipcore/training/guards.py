@@ -90,7 +90,7 @@ class Health:
         self.risen_updates = self.risen_updates + 1 if level > self.best + margin else 0
         if self.risen_updates >= window:
             symptom = f"the loss rose from {self.best:.2f} to {level:.2f} times that of guessing, and stayed there"
-            raise Divergence(symptom, self.last_good_update)
+            raise Divergence(symptom, self.last_good_update if self.has_learnt else 0)
 
     def after_loading(self, cuts: float, skipped_cuts: float, listing: str) -> None:
         self.recent_cuts = self.recent_cuts * _SKIP_MEMORY + cuts
