@@ -76,7 +76,8 @@ def test_subwords_are_chosen_only_for_much_text_in_an_alphabet():
     assert not build_tokenizer(lines).is_subword
     assert build_tokenizer(lines * 100).is_subword
     assert build_tokenizer(lines, vocab_size=20).vocab_size == 20
-    assert not build_tokenizer(["".join(map(chr, range(0x4E00, 0x5000)))] * 1200).is_subword
+    han = "".join(map(chr, range(0x4E00, 0x5000)))
+    assert not build_tokenizer(["".join(generator.choices(han, k=600)) for _ in range(1100)]).is_subword
     with pytest.raises(UserError, match="--vocab-size 11 or more"):
         build_tokenizer(lines, vocab_size=5)
 
