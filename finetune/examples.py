@@ -9,14 +9,16 @@ from numpy.typing import NDArray
 from finetune.noise import Noise
 from finetune.pairs import PairRule, Pairs
 from manifests.inputs import Inputs, collate, count_frames
-from manifests.utterances import Utterances
+from manifests.utterances import SHORT_S, Utterances
 from zipcore.errors import AudioError
 from zipcore.masking import Corruption
-from zipcore.rates import FRAME_HOP_SAMPLES
-from zipcore.training.keys import keyed_rng
+from zipcore.rates import FRAME_HOP_SAMPLES, SAMPLE_RATE
+from zipcore.training.keys import keyed_rng, keyed_seed
 from zipcore.training.order import Integers
 from zipcore.training.planner import Draws
 from zipcore.training.task import Batch
+
+_LONGEST_PAUSE_FRAMES = 16
 
 
 @dataclass(frozen=True)
@@ -31,6 +33,7 @@ class Examples:
     corruption: Corruption
     noise: Noise | None
     seed: int
+    pause_prob: float = 0.0
 
     def count(self, epoch: int) -> int:
         return self.utterances.count(epoch)
@@ -38,6 +41,7 @@ class Examples:
     def lengths(self, epoch: int, items: Integers) -> Integers:
         rows, owners = self.utterances.members(epoch, items)
         frames = count_frames(self.inputs.corpus.num_samples[rows], self.speeds_of(epoch, rows))
+        frames += self.pauses_of(epoch, rows).sum(axis=1)
         return np.bincount(owners, frames, len(items)).astype(np.int64) * FRAME_HOP_SAMPLES
 
     def speeds_of(self, epoch: int, rows: Integers) -> NDArray[np.float64]:
@@ -46,6 +50,14 @@ class Examples:
         turns = (self.inputs.corpus.id_hashes[rows] % np.uint64(count)).astype(np.int64) + (epoch + self.seed) % count
         speeds = np.array(self.speeds)[turns % count]
         return np.where(self.pairs.is_tight[np.searchsorted(self.pairs.rows, rows)], np.minimum(speeds, 1), speeds)
+
+    def pauses_of(self, epoch: int, rows: Integers) -> Integers:
+        """(rows, 2): frames of silence before and after. Short clips come tightly trimmed, and real files do not."""
+        corpus = self.inputs.corpus
+        mixed = corpus.id_hashes[rows] * np.uint64(keyed_seed(self.seed, "pause", epoch) | 1)
+        draws = (mixed[:, None] >> np.array([56, 48], np.uint64) & np.uint64(255)).astype(np.int64)
+        is_short = corpus.num_samples[rows, None] < SHORT_S * SAMPLE_RATE
+        return np.where(is_short & (draws < 256 * self.pause_prob), 1 + draws % _LONGEST_PAUSE_FRAMES, 0)
 
     def load(self, draws: Draws) -> Batch:
         batch = Batch({}, [])
@@ -57,10 +69,13 @@ class Examples:
 
     def _utterance(self, epoch: int, item: int, batch: Batch) -> dict[str, NDArray[Any]] | None:
         corpus, rows = self.inputs.corpus, self.utterances.rows_of(epoch, item)
+        rng = keyed_rng(self.seed, "augment", epoch, int(corpus.id_hashes[rows[0]]))
+        speeds, pauses = self.speeds_of(epoch, np.array(rows)).tolist(), self.pauses_of(epoch, np.array(rows)).tolist()
         pieces = []
-        for row, speed in zip(rows, self.speeds_of(epoch, np.array(rows)).tolist(), strict=True):
+        for row, speed, (before, after) in zip(rows, speeds, pauses, strict=True):
             try:
-                pieces.append((self.inputs.load(row, speed), self.pairs.tokens_of(row)))
+                frames = self.inputs.between_pauses(self.inputs.load(row, speed), before, after, rng)
+                pieces.append((frames, self.pairs.tokens_of(row)))
                 batch.cut_ids.append(corpus.cut_id(row))
             except AudioError as error:
                 batch.skipped[corpus.cut_id(row)] = error.cause
@@ -70,7 +85,6 @@ class Examples:
         # Clips that each just fit may, once joined, need a frame more for a blank or for rounding.
         if len(pieces) > 1 and (missing := self.rule.input_frames_for(tokens.tolist()) - len(frames)) > 0:
             frames = np.pad(frames, ((0, missing), (0, 0)), mode="edge")
-        rng = keyed_rng(self.seed, "augment", epoch, int(corpus.id_hashes[rows[0]]))
         if self.noise:
             frames = self.noise.mix(frames, rng, batch.skipped)
         return self.inputs.corrupt(frames, self.corruption, rng) | {"tokens": tokens.astype(np.int64)}

@@ -32,7 +32,7 @@ from zipcore.training.sizes import choose_encoder, encoder_identity
 from zipcore.training.task import Batch, Split, Step
 
 _LONGEST_S = 120.0  # attention's memory grows with the square
-_BREAK_PROB = 0.4
+_BREAK_PROB, _PAUSE_PROB = 0.4, 0.2
 _HEAD_SHAPES = ("_dim", "_layers", "_heads", "context_size", "use_ctc", "use_transducer", "use_attention_decoder")
 
 
@@ -60,7 +60,7 @@ class FinetuneTask:
         dev_corpus, dev_rows, dev_texts = self._transcribed("dev")
         dev_texts = [vocabulary.normalisation(text) for text in dev_texts]
         dev = self._examples("dev", dev_corpus, dev_rows, dev_texts, (1.0,), Corruption(mask_prob=0))
-        self._splits = {"train": replace(train, noise=self._noise()), "dev": dev}
+        self._splits = {"train": replace(train, noise=self._noise(), pause_prob=_PAUSE_PROB), "dev": dev}
         self.notes += [
             f"data: {hours_of(corpus, train.pairs.rows):.4g} h in {len(train.pairs.rows):,} cuts",
             train.inputs.note,
@@ -119,7 +119,9 @@ class FinetuneTask:
         tokenizer = self._vocabulary.tokenizer
         rule = PairRule(tokenizer, settings.heads, config.output_downsampling_factor, settings.max_dropped_share)
         pairs = rule.select(corpus, rows, texts, max(speeds), split, self.notes)
-        utterances = Utterances(corpus, pairs.rows, seed, join=split == "train", break_prob=_BREAK_PROB)
+        utterances = Utterances(
+            corpus, pairs.rows, seed, join=split == "train", break_prob=_BREAK_PROB, mix_speakers=True
+        )
         inputs = Inputs(corpus, pairs.rows, config, settings.training.cache_bytes, speeds)
         return Examples(pairs, rule, utterances, inputs, speeds, corruption, None, seed)
 

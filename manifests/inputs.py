@@ -11,7 +11,7 @@ from manifests.feature_cache import FeatureCache, audio_stamp, cache_size_bytes
 from manifests.utterances import Rows, hours_of
 from zipcore.audio import resample
 from zipcore.errors import AudioError
-from zipcore.features import fbank
+from zipcore.features import POWER_FLOOR, fbank
 from zipcore.masking import Corruption
 from zipcore.messages import format_bytes
 from zipcore.rates import FRAME_HOP_SAMPLES, FRAME_RATE_HZ, NUM_MEL_BINS, SAMPLE_RATE
@@ -20,6 +20,7 @@ from zipcore.zipformer.config import FBANK_FRAMES_PER_FRAME, WAVEFORM_WINDOW_SAM
 
 Frames = NDArray[np.floating]  # (frames, 160): pairs of filterbank frames; or (frames, 320): samples
 _STATISTICS_CUTS, _STATISTICS_FRAMES = 64, 250
+_NOISE_NATS = 0.5  # how much a band of steady noise varies from frame to frame
 
 
 def count_frames(num_samples: Any, speed: Any = 1.0) -> Any:
@@ -73,6 +74,18 @@ class Inputs:
             except AudioError:
                 continue
         return np.concatenate(pieces, dtype=np.float32).reshape(-1, NUM_MEL_BINS)
+
+    def between_pauses(self, frames: Frames, before: int, after: int, rng: np.random.Generator) -> Frames:
+        """Add frames of silence: digital, or as loud as the clip's quietest frame, or anything between."""
+        if not before + after:
+            return frames
+        loudness, shape = float(np.clip(rng.uniform(-0.5, 1.5), 0, 1)), (before + after, frames.shape[1])
+        if self.is_fbank:
+            floor, quietest = np.log(POWER_FLOOR), frames[frames.sum(axis=1, dtype=np.float32).argmin()]
+            pause = np.maximum(floor, floor + loudness * (quietest - floor + rng.normal(0, _NOISE_NATS, shape)))
+        else:
+            pause = rng.normal(0, loudness * frames.std(axis=1).min(), shape)
+        return np.concatenate([pause[:before], frames, pause[before:]], dtype=np.float32)
 
     def corrupt(
         self, frames: Frames, corruption: Corruption, rng: np.random.Generator, min_spans: int = 0

@@ -33,10 +33,15 @@ class _Groups:
 class Utterances:
     """An epoch's items: first the groups of short clips, then every other cut alone."""
 
-    def __init__(self, corpus: Corpus, rows: Rows, seed: int, join: bool, break_prob: float = 0.0) -> None:
-        """`break_prob` ends a group early, so that the model also meets clips alone and in pairs."""
+    def __init__(
+        self, corpus: Corpus, rows: Rows, seed: int, join: bool, break_prob: float = 0.0, mix_speakers: bool = False
+    ) -> None:
+        """`break_prob` ends a group early, so that the model also meets clips alone and in pairs.
+
+        With `mix_speakers`, every other epoch joins clips of any speakers, as a conversation does.
+        """
         self.corpus, self.rows = corpus, rows
-        self._seed, self._break_prob = seed, break_prob
+        self._seed, self._break_prob, self._mix_speakers = seed, break_prob, mix_speakers
         first_long = first_row_from(corpus, SHORT_S * SAMPLE_RATE) if join else 0
         below = len(range(rows.start, min(rows.stop, first_long))) if isinstance(rows, range) else None
         self.num_short = int(np.searchsorted(rows, first_long)) if below is None else below
@@ -67,10 +72,12 @@ class Utterances:
     def _group(self, epoch: int) -> _Groups:
         rng = keyed_rng(self._seed, "join", epoch)
         rows = _take(self.rows, rng.permutation(self.num_short))
-        rows = rows[np.argsort(self.corpus.speakers[rows], kind="stable")]
         if not len(rows):
             return _Groups(rows, rows, rows)
-        speakers, samples = self.corpus.speakers[rows], self.corpus.num_samples[rows].astype(np.int64)
+        speakers = self.corpus.speakers[rows] * (not (self._mix_speakers and epoch % 2))
+        by_speaker = np.argsort(speakers, kind="stable")
+        rows, speakers = rows[by_speaker], speakers[by_speaker]
+        samples = self.corpus.num_samples[rows].astype(np.int64)
         is_first = np.concatenate([[True], speakers[1:] != speakers[:-1]])
         firsts, speaker = np.flatnonzero(is_first), np.cumsum(is_first) - 1
         # Each speaker's audio is cut into equal parts, so that no stub is left over.

@@ -1,6 +1,7 @@
 """What every command shares: flags in, one result out, and a user's mistake as one message with status 2."""
 
 import errno
+import io
 import json
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -46,6 +47,8 @@ class Command:
             settings, as_json = self.parse(words, prog or _invocation())
             with redirect_stdout(sys.stderr):  # a chatty library must not spoil the JSON
                 result = self.run(settings)
+            if isinstance(sys.stdout, io.TextIOWrapper):  # a transcript need not fit the locale
+                sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")
             # An empty result is that of a rank or shard that leaves the reporting to another.
             if result:
                 print(json.dumps(strict_json(result), ensure_ascii=False) if as_json else self.describe(result))

@@ -107,6 +107,19 @@ def test_short_clips_are_joined_within_a_folder(tmp_path, monkeypatch, regrouped
     assert all(len({"x" in cut for cut in group}) == 1 for group in groups) and draws.lengths.min() > 2 * 16000
 
 
+@pytest.mark.parametrize("frontend", ["fbank", "waveform"])
+def test_fine_tuning_gives_short_clips_planned_pauses_and_other_speakers(tmp_path, frontend):
+    manifests = prepare(tmp_path, {f"{who}/{who}{n}": (noise(0.4, n), "a") for who in "xy" for n in range(20)})
+    task = finetuning(manifests, f"--frontend {frontend} --speed-perturb 0")
+    for epoch in (0, 1):
+        draws = everything(task, epoch)
+        lengths = task.load("train", draws).arrays["input_lengths"]
+        assert np.array_equal(lengths * 160 if frontend == "fbank" else lengths - 80, draws.lengths)
+        assert 16.5 < draws.lengths.sum() / 16000 < 21
+        groups = [task.load("train", draws[index : index + 1]).cut_ids for index in range(len(draws))]
+        assert any(len({"x" in cut for cut in group}) == 2 for group in groups) == bool(epoch)
+
+
 def test_duration_limits_say_what_they_drop(tmp_path):
     manifests = prepare(tmp_path, {str(s): (noise(s), "a") for s in (0.36, 2, 3, 7.2)})
     notes = "\n".join(finetuning(manifests, "--min-utterance-duration 2 --max-keep-size 48000").notes)
