@@ -124,7 +124,8 @@ def test_an_utterance_that_cannot_fit_is_named_and_skipped(tmp_path):
     manifests = make_corpus(tmp_path, num_train=6, notes=(4, 12), seed=1)
     lengths = {path.stem: soundfile.info(path).duration for path in (tmp_path / "train").rglob("*.wav")}
     second, longest = sorted(lengths, key=lengths.get)[-2:]
-    job = train("pretrain", manifests, tmp_path / "run", "--num-epochs 1", small_memory=(lengths[second] + 0.01, 0))
+    flags = "--num-epochs 1 --crop-duration 10"
+    job = train("pretrain", manifests, tmp_path / "run", flags, small_memory=(lengths[second] + 0.01, 0))
     assert re.fullmatch(rf"\S*{longest}\tout of memory.*\n", (job.folder / "skipped-cuts.tsv").read_text())
 
 
