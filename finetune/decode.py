@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from finetune.search.settings import SearchSettings
 from finetune.source import ModelSource
-from zipcore.cli import Command, progress
+from zipcore.cli import Command, progress, warn
 from zipcore.errors import UserError
 from zipcore.files import atomic_write, write_json
 from zipcore.rates import SAMPLE_RATE
@@ -39,6 +39,7 @@ class DecodeSettings:
 def run(settings: DecodeSettings) -> dict[str, Any]:
     from finetune import scoring
     from finetune.recognizer import Recognizer
+    from finetune.record import cut_marks
     from finetune.references import References
     from finetune.saved import load_model
     from manifests.corpus import Corpus
@@ -48,6 +49,8 @@ def run(settings: DecodeSettings) -> dict[str, Any]:
     corpus = Corpus.open(settings.cuts) if settings.cuts else Corpus.of_split(settings.manifest_dir, "dev")
     references = References(corpus, saved.normalisation)
     rows = references.rows
+    if seen := saved.trained_on.intersection(cut_marks(corpus, rows)):
+        warn(f"{saved.path} was trained on at least {len(seen)} of these {len(rows)} cuts, so the scores flatter it")
     folder, split = settings.out or saved.path.parent, _split_name(corpus.cuts_path)
     stem = folder / "decode" / _results_name(settings, saved.path, split, recognizer.head)
     _check_writable(stem.parent)

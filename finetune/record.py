@@ -7,6 +7,7 @@ from typing import Any
 from finetune.heads_config import HeadSettings
 from finetune.text import Normalisation
 from finetune.tokens import Tokenizer, tokenizer_from_dict
+from manifests.corpus import Corpus
 
 
 def task_record(
@@ -21,6 +22,11 @@ def task_record(
         "normalisation": normalisation.to_dict(),
         "typical_duration_s": typical_duration_s and float(typical_duration_s),
     }
+
+
+def cut_marks(corpus: Corpus, rows: Any) -> list[int]:
+    """A number for each cut, from its id and length, by which decoding knows one that was trained on."""
+    return sorted((corpus.id_hashes[rows] ^ corpus.num_samples[rows].astype("u8")).tolist())
 
 
 def read_record(record: Mapping[str, Any]) -> tuple[HeadSettings, Tokenizer, Normalisation]:

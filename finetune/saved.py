@@ -27,6 +27,7 @@ class SavedModel:
     tokenizer: Tokenizer
     normalisation: Normalisation
     typical_duration_s: float | None  # Of its longer training examples.
+    trained_on: frozenset[int] = frozenset()  # See `cut_marks`.
 
 
 def load_model(name: Path, avg: int = 1) -> SavedModel:
@@ -52,7 +53,10 @@ def load_model(name: Path, avg: int = 1) -> SavedModel:
     if not all(tensor.isfinite().all() for tensor in weights.values()):
         raise UserError(f"{path} holds weights that are NaN or infinite.", "Use an earlier checkpoint.")
     typical_duration_s = checkpoint["task"].get("typical_duration_s")
-    return SavedModel(path, model.eval().requires_grad_(False), tokenizer, normalisation, typical_duration_s)
+    trained_on = frozenset(checkpoint["task"].get("trained_on", ()))
+    return SavedModel(
+        path, model.eval().requires_grad_(False), tokenizer, normalisation, typical_duration_s, trained_on
+    )
 
 
 def _averaged(path: Path, last: Mapping[str, Any], count: int) -> dict[str, Tensor]:

@@ -14,7 +14,7 @@ from finetune.model import AsrModel
 from finetune.noise import Noise
 from finetune.pairs import SPEEDS, PairRule
 from finetune.recipes import PRESETS
-from finetune.record import task_record
+from finetune.record import cut_marks, task_record
 from finetune.settings import FinetuneSettings
 from finetune.vocabulary import Vocabulary
 from manifests.corpus import Corpus
@@ -33,6 +33,7 @@ from zipcore.training.task import Batch, Split, Step
 
 _LONGEST_S = 120.0  # attention's memory grows with the square
 _BREAK_PROB, _PAUSE_PROB = 0.4, 0.2
+_REMEMBERED_CUTS = 20_000  # of more, a random sample still shows any large overlap
 _HEAD_SHAPES = ("_dim", "_layers", "_heads", "context_size", "use_ctc", "use_transducer", "use_attention_decoder")
 
 
@@ -81,9 +82,10 @@ class FinetuneTask:
         self.frames_per_s = float(rate_hz)
         typical_s = float(np.quantile(train.lengths(0, np.arange(train.count(0))), 0.9)) / SAMPLE_RATE
         self.record = task_record(heads, vocabulary.tokenizer, vocabulary.normalisation, typical_s)
+        self.record["trained_on"] = cut_marks(corpus, train.pairs.rows)[:_REMEMBERED_CUTS]
         self.identity = {
             "cuts": corpus.fingerprint,
-            "duration limits": f"{len(train.pairs.rows)} cuts kept",
+            "cuts in use": len(train.pairs.rows),
             "--speed-perturb": settings.speed_perturb,
             "--output-rate": rate_hz,
             **vocabulary.identity,

@@ -24,7 +24,7 @@ class TranscribeSettings:
     audio: tuple[Path, ...] = option(REQUIRED, "audio files of any length and sample rate", positional=True)
     source: ModelSource = field(default_factory=ModelSource)
     format: Literal["text", "json", "srt"] = option("text", "plain text, JSON with word times, or subtitles")
-    out: Path | None = option(None, "write NAME.txt, .json or .srt for each file in this folder, and do not print")
+    out: Path | None = option(None, "a folder for NAME.txt, .json or .srt, or such a file for one recording")
     search: SearchSettings = field(default_factory=SearchSettings)
 
 
@@ -61,6 +61,8 @@ def run(settings: TranscribeSettings) -> dict[str, Any]:
 def _targets(settings: TranscribeSettings) -> dict[Path, Path | None]:
     """Where each file's transcript goes. Mistakes are found here, before any hours of work."""
     for audio in settings.audio:
+        if audio.suffix == ".pt":
+            raise UserError(f"{audio} is a model, not audio.", f"Give it as --checkpoint {audio}.")
         if not audio.is_file():
             cause = f"{audio} is a folder." if audio.is_dir() else f"The audio file {audio} does not exist."
             raise UserError(cause, "Name audio files, as in recordings/*.wav.")
@@ -68,6 +70,8 @@ def _targets(settings: TranscribeSettings) -> dict[Path, Path | None]:
         if settings.format == "srt" and len(settings.audio) > 1:
             raise UserError("Subtitles for several files cannot be printed as one.", "Give --out DIR.")
         return dict.fromkeys(settings.audio)
+    if settings.out.suffix == _SUFFIXES[settings.format] and len(settings.audio) == 1 and not settings.out.is_dir():
+        return {settings.audio[0]: _unless_a_reference(settings.out, settings.audio[0])}
     # Folders below the common one are kept, so that a/1.wav and b/1.wav do not meet.
     absolute = {audio: Path(os.path.abspath(audio)) for audio in settings.audio}
     root = os.path.commonpath([path.parent for path in absolute.values()])
@@ -76,9 +80,13 @@ def _targets(settings: TranscribeSettings) -> dict[Path, Path | None]:
         target = settings.out / path.relative_to(root).with_suffix(_SUFFIXES[settings.format])
         if sources.setdefault(target, audio) != audio:
             raise UserError(f"{sources[target]} and {audio} would both be written to {target}.", "Rename one of them.")
-        if settings.format == "text" and target.exists() and target.resolve().parent == path.parent.resolve():
-            raise UserError(f"{target} may be the true transcript of {audio}.", "Give another --out, or remove it.")
-    return {audio: target for target, audio in sources.items()}
+    return {audio: _unless_a_reference(target, audio) for target, audio in sources.items()}
+
+
+def _unless_a_reference(target: Path, audio: Path) -> Path:
+    if target.suffix == ".txt" and target.exists() and target.resolve().parent == audio.absolute().parent.resolve():
+        raise UserError(f"{target} may be the true transcript of {audio}.", "Give another --out, or remove it.")
+    return target
 
 
 def _render(record: dict[str, Any], form: str) -> str:

@@ -24,7 +24,7 @@ class Vocabulary:
         self.tokenizer: Tokenizer = (
             own or saved or build_tokenizer(self.texts, settings.tokens, settings.vocab_size, settings.byte_fallback)
         )
-        kind = "subwords" if self.tokenizer.is_subword else "characters"
+        kind = "words or subwords" if self.tokenizer.is_subword else "characters"
         self.note = f"tokens: {self.tokenizer.vocab_size} {kind}, from {own_path or 'the transcripts'}"
         flags = {flag(name): value for name, value in asdict(settings).items() if name not in ("bpe_model", "lang_dir")}
         checksum = keyed_seed(json.dumps(self.tokenizer.symbols))

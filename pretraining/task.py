@@ -52,7 +52,7 @@ class PretrainTask:
         self.identity = {
             "cuts": corpus.fingerprint,
             "labels": f"{labels.num_classes} classes at {labels.rate_hz} Hz from codebook {labels.codebook_hash}",
-            "duration limits": f"{len(train.utterances.rows)} cuts kept",
+            "cuts in use": len(train.utterances.rows),
             "--logit-temp": settings.logit_temp,
             "--crop-duration": train.crop_frames / FRAME_RATE_HZ,
             **encoder_identity(self.encoder_config),

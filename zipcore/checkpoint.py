@@ -11,10 +11,12 @@ import torch
 
 from zipcore.errors import UserError
 from zipcore.files import atomic_write, check_version
+from zipcore.messages import say
 
 FORMAT_VERSION = 1
 _STAGE_DIRS = (Path("exp/finetune"), Path("exp/pretrain"))
 _REMEDY = "Give a .pt file that pretraining or fine-tuning wrote, such as exp/pretrain/pretrain.pt"
+_announced: set[Path] = set()
 
 
 class DamagedCheckpointError(UserError):
@@ -26,6 +28,9 @@ def find_checkpoint(name: Path) -> Path:
     candidates = [name, *(folder / name for folder in _STAGE_DIRS if len(name.parts) == 1)]
     for path in candidates:
         if path.is_file():
+            if path != name and name not in _announced:
+                _announced.add(name)
+                say(f"{name} is taken from {path.parent}")
             return path
     if name.is_dir():
         raise UserError(f"{name} is a folder, not a checkpoint", _REMEDY)

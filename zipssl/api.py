@@ -1,6 +1,7 @@
 """zipssl in Python: features from any encoder, and text from a fine-tuned model."""
 
 import os
+from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +13,7 @@ from finetune.recognizer import Recognizer
 from finetune.saved import load_model
 from finetune.search.settings import SearchSettings
 from finetune.waveforms import encoder_inputs
-from zipcore.errors import AudioError
+from zipcore.errors import AudioError, UserError
 from zipcore.pretrained import load_speech_encoder
 from zipcore.rates import SAMPLE_RATE
 from zipcore.zipformer.model import SpeechEncoder
@@ -69,5 +70,7 @@ def load_recognizer(
     path: str | os.PathLike[str], *, device: str | torch.device | None = None, avg: int = 1, **search: Any
 ) -> Recognizer:
     """A fine-tuned model, on a GPU if there is one. `search` takes the decoding flags, as in `beam_size=8`."""
+    if unknown := search.keys() - (known := {field.name for field in fields(SearchSettings)}):
+        raise UserError(f"There is no decoding setting {min(unknown)!r}.", f"Choose from {', '.join(sorted(known))}.")
     settings = SearchSettings(**search)
     return Recognizer(load_model(Path(path).expanduser(), avg), settings, device)

@@ -102,8 +102,8 @@ def describe(result: dict[str, Any]) -> str:
     if "finetune" not in result:
         return "\n".join([*lines, f"encoder: {result['checkpoint']}; a recogniser needs some transcripts"])
     lines += [
-        f"to use it: zipssl transcribe --checkpoint {result['checkpoint']} AUDIO",
-        f"to ship it: zipssl export --checkpoint {result['checkpoint']} --out DIR",
+        f"to use it: zipssl transcribe --checkpoint {shlex.quote(result['checkpoint'])} AUDIO",
+        f"to ship it: zipssl export --checkpoint {shlex.quote(result['checkpoint'])} --out DIR",
     ]
     if "wer" in result:
         lines += [f"CER {result['cer']:.1f}%", f"WER {result['wer']:.1f}%"]

@@ -128,6 +128,8 @@ class _Tree:
                 lists.append(path)
             else:
                 misses += 1
+                if stems and name.lower().endswith(".txt") and re.search(r"\d", name) and is_promising:
+                    self._options.notes.add("not used as a transcript, as no audio file beside it has that name", path)
                 if name.lower().endswith((".km", ".wrd", ".ltr")) and not any(map(_has_table_suffix, names)):
                     self._options.notes.add("not used, as there is no fairseq list to match it to audio", path)
         return audio, manifests, lists

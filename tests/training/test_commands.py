@@ -101,6 +101,23 @@ def test_init_brings_sizes_and_weights_and_the_encoder_is_held_at_first(tunes, t
     assert torch.equal(weights_of(again.folder / "checkpoints/update-000000000.pt"), weights_of(source))
 
 
+def test_decoding_warns_of_cuts_that_were_trained_on_and_writes_a_named_file(tunes, tmp_path, capsys):
+    model = train("finetune", tunes, tmp_path / "run", "--num-updates 1").result["checkpoint"]
+    for split, warns in {"train": True, "dev": False}.items():
+        main(["decode", "--checkpoint", model, "--cuts", str(tunes / f"cuts_{split}.jsonl.gz")])
+        assert ("was trained on at least 24 of these 24" in capsys.readouterr().err) == warns
+    audio = next(tunes.parent.glob("dev/*/*.wav"))
+    main(["transcribe", "--checkpoint", model, "--format", "json", "--out", str(tmp_path / "said.json"), str(audio)])
+    assert json.loads((tmp_path / "said.json").read_text())["audio"] == str(audio)
+
+
+def test_a_misnamed_transcript_is_pointed_out(tmp_path, capsys):
+    make_corpus(tmp_path, 3, 1)
+    next(tmp_path.glob("train/*/train01.txt")).rename(tmp_path / "train/train-speaker1/train1.txt")
+    PREPARE.main([tmp_path / "train", "--manifest-dir", tmp_path / "again"])
+    assert "train1.txt" in capsys.readouterr().err
+
+
 @pytest.mark.parametrize(
     ("command", "words"),
     [
@@ -118,6 +135,7 @@ def test_init_brings_sizes_and_weights_and_the_encoder_is_held_at_first(tunes, t
         ("pretrain --encoder-dim 8,8,8", "one per entry"),
         ("pretrain --start-epoch 5", "has no checkpoint"),
         ("finetune --use-ctc maybe", "0 or 1"),
+        ("transcribe finetune.pt talk.wav", "--checkpoint finetune.pt"),
         ("pretrian", "Did you mean `zipssl pretrain`?"),
         ("run audio --out exp --finetune-flags '--use-ctk 1'", "Did you mean --use-ctc?"),
     ],

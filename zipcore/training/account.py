@@ -60,7 +60,7 @@ def account(run: Run, device_type: str, host_threads: int) -> dict[str, Any]:
         "optimizer": schedule.optimizer,
         "base_lr": schedule.base_lr,
         "default_lr": task.recipe.rate_for(schedule.batch_s, schedule.optimizer),
-        "warmup_updates": {name: round(end_s / real_batch_s) for name, end_s in ends_s.items() if end_s},
+        "warmup_updates": {name: max(1, round(end_s / real_batch_s)) for name, end_s in ends_s.items() if end_s},
         "device": device_type,
         "estimated_seconds": (total_s - position.audio_s) / _speed(run, device_type, host_threads),
         "estimated_bytes": 4 * parameters * (4 * num_kept + 2),  # with moments and average; final and best without
@@ -119,6 +119,10 @@ def _warnings(run: Run, figures: dict[str, Any]) -> list[str]:
                 f"the warm-up of the {name.replace('_', ' ')} covers {min(share, 1):.0%} of the run; "
                 f"lower {remedy}, or train for longer"
             )
+    if run.planner().is_finished(run.state.position):
+        figures["notes"].append(
+            f"the run in {run.folder.path} has no update left; give another --exp-dir for a new one"
+        )
     if figures["idle_ranks"] > 0:
         found.append(
             f"up to {figures['idle_ranks']} of {figures['world_size']} ranks will idle, as an update has fewer "

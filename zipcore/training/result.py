@@ -25,4 +25,4 @@ def describe_result(result: Mapping[str, Any]) -> str:
         lines.append(f"after {result['rollbacks']} rollback(s), the run ended with a rate of {result['base_lr']:.3g}")
     if "valid_loss" in result:
         lines.append(f"validation: {describe_figures(result, 'valid_')}")
-    return "\n".join([*lines, f"wrote {result['checkpoint']}"])
+    return "\n".join([*lines, f"the model is {result['checkpoint']}"])

@@ -148,5 +148,5 @@ def _check_same_run(saved: Mapping[str, Any], asked: Mapping[str, Any], folder: 
     if differences:
         raise UserError(
             f"{folder.path} holds a run with other {'; '.join(differences)}",
-            "Restore them to resume it, or give another --exp-dir; --init starts a new run from its weights",
+            "Give another --exp-dir for a new run, or restore them to resume this one",
         )

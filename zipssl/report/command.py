@@ -7,7 +7,7 @@ from typing import Any
 from zipcore.cli import Command
 from zipcore.errors import UserError
 from zipcore.files import atomic_write
-from zipcore.settings import REQUIRED, option
+from zipcore.settings import option
 
 _PAGE_NAME = "report.html"
 
@@ -16,7 +16,7 @@ _PAGE_NAME = "report.html"
 class ReportSettings:
     """Draw runs on one HTML page that needs no network. They may be finished, killed or still training."""
 
-    run: tuple[Path, ...] = option(REQUIRED, "a run's folder, or a folder that holds several", positional=True)
+    run: tuple[Path, ...] = option((Path("exp"),), "a run's folder, or a folder that holds several", positional=True)
     out: Path | None = option(None, f"the page to write (default: {_PAGE_NAME} in the first RUN)")
 
 
