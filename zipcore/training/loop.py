@@ -29,7 +29,7 @@ from zipcore.zipformer.regularisers import Regularisation
 
 CHECKSUM_INTERVAL = 100
 _SAVE_EVERY_S = 600.0
-_WORSE_BY = 1.1
+_WORSE_BY, _WORSE_BY_NATS = 1.1, 0.005
 # These ride behind the gradients and the task's sums, in the update's one all-reduce.
 _FLAGS = ("cuts", "skipped_cuts", "has_news", "wants_stop", "wants_save")
 
@@ -271,7 +271,7 @@ class Trainer:
         if math.isfinite(loss) and (best is None or loss <= best["loss"]):
             state.best_valid = {"loss": loss, "update": state.position.update}
             self._keeper.save_weights(self.run.folder.best_path)
-        elif best and valid and not loss <= _WORSE_BY * best["loss"]:
+        elif best and valid and not loss <= _WORSE_BY * best["loss"] + _WORSE_BY_NATS:
             self._event(
                 "validation_worse",
                 f"the validation loss is {loss:.3f}, up from {best['loss']:.3f} at update {best['update']}; "
