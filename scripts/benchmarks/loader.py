@@ -11,16 +11,18 @@ from scripts.benchmarks.real_run import in_own_process, labelled_corpus, pretrai
 from zipcore.training.loader import Loader
 from zipcore.training.loop import Trainer
 
-_TURNS, _UPDATES, _WARMUP_UPDATES = 3, 60, 10  # with `tiny`, which leaves the loader the least time
+_TURNS, _UPDATES = 3, 90  # with `tiny`, which leaves the loader the least time
+# An epoch is 38 updates. The first decodes the audio; every later one reads the feature cache.
+_SPANS = {"loader_first_epoch": (10, 34), "loader": (42, _UPDATES)}
 
 
 def measure() -> dict[str, list[float]]:
     with labelled_corpus() as corpus:
         turns = [[in_own_process(_seconds, corpus, in_memory) for in_memory in (True, False)] for _ in range(_TURNS)]
-    return {"loader": [memory_s / files_s for memory_s, files_s in turns]}
+    return {key: [memory_s[key] / files_s[key] for memory_s, files_s in turns] for key in _SPANS}
 
 
-def _seconds(corpus: Path, in_memory: bool) -> float:
+def _seconds(corpus: Path, in_memory: bool) -> dict[str, float]:
     ahead, update, ends = Loader.ahead, Trainer.update, []
 
     def all_at_once(*arguments: Any) -> Iterator[Any]:
@@ -34,4 +36,4 @@ def _seconds(corpus: Path, in_memory: bool) -> float:
 
     with patch.object(Loader, "ahead", all_at_once if in_memory else ahead), patch.object(Trainer, "update", timed):
         pretrain(corpus, f"--model tiny --num-updates {_UPDATES} --save-every-n {_UPDATES}")
-    return ends[-1] - ends[_WARMUP_UPDATES - 1]
+    return {key: ends[last - 1] - ends[first - 1] for key, (first, last) in _SPANS.items()}
