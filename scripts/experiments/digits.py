@@ -8,7 +8,7 @@ from scripts.experiments.corpora import digits
 from zipssl.stages import run_stage
 
 SEEDS = (1, 2, 3)
-SCRATCH_UPDATES = 1200  # these take as long as labelling, pretraining and fine-tuning together
+SCRATCH_UPDATES = 1200  # these take a little longer than labelling, pretraining and fine-tuning together
 
 
 def main(fsdd: Path, out: Path) -> None:
