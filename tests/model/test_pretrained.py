@@ -7,7 +7,9 @@ import numpy as np
 import pytest
 import torch
 
+from finetune.train import COMMAND as FINETUNE
 from tests.model.helpers import small_encoder
+from tests.training.kit import QUIET, make_corpus
 from zipcore.checkpoint import save_checkpoint
 from zipcore.errors import UserError
 from zipcore.pretrained import load_speech_encoder, load_weights, read_encoder
@@ -53,6 +55,16 @@ def test_a_k2ssl_file_with_flags_and_objects(reference_state, tmp_path):
         "do_normalize": True,
     }
     assert expected.items() <= asdict(saved.config).items()
+
+
+def test_fine_tuning_starts_from_a_k2ssl_file_and_lists_its_tensors(reference_state, tmp_path, capsys):
+    torch.save({"model": reference_state, "exp_dir": Path("exp"), "num_heads": "2,2,4,3,2"}, tmp_path / "k2ssl.pt")
+    flags = f"--manifest-dir {make_corpus(tmp_path, 3, 1)} --exp-dir {tmp_path}/run --init {tmp_path}/k2ssl.pt {QUIET}"
+    FINETUNE.main([*flags.split(), "--num-updates", "1", "--batch-duration", "3"])
+    loaded, _, new = capsys.readouterr().err.partition("; new: ")
+    assert "encoder.stacks.*" in loaded and new.startswith("2 tensors: ctc.")
+    start = read_encoder(tmp_path / "run/checkpoints/update-000000000.pt")
+    torch.testing.assert_close(start.state, read_encoder(tmp_path / "k2ssl.pt").state, rtol=0, atol=0)
 
 
 def test_a_fine_tuned_k2ssl_file(reference_state, reference_encoder, tmp_path):
