@@ -16,7 +16,7 @@ from kmeans.workers import count_workers
 from manifests.corpus import Corpus
 from manifests.labels_layout import CODEBOOK_NAME, REPORT_NAME, SPLITS, Layout, lock_labels, remove_labels
 from zipcore.errors import UserError
-from zipcore.messages import say
+from zipcore.messages import format_bytes, say
 
 _OVERWRITE = "Give another --label-dir to keep both, or --overwrite to replace it"
 Recipe = TypeVar("Recipe", Sampling, Fitting)
@@ -169,7 +169,8 @@ def _require(path: Path, step: str) -> None:
 
 
 def _check_disk(folder: Path, needed_bytes: int) -> None:
-    needed, free = (f"{size / 1e6:,.1f} MB" for size in (needed_bytes, shutil.disk_usage(folder).free))
-    if needed_bytes > shutil.disk_usage(folder).free:
+    free_bytes = shutil.disk_usage(folder).free
+    needed, free = format_bytes(needed_bytes), format_bytes(free_bytes)
+    if needed_bytes > free_bytes:
         raise UserError(f"{folder} needs about {needed}, and its disk has {free}", "Free some, or give --label-dir")
     say(f"What is left to write takes about {needed} of the {free} free in {folder}")

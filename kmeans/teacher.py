@@ -20,6 +20,7 @@ from zipcore.errors import UserError
 from zipcore.features import fbank
 from zipcore.pretrained import load_speech_encoder
 from zipcore.rates import FRAME_RATE_HZ, SAMPLE_RATE
+from zipcore.training.hardware import cpu_has_bf16
 
 _BATCH_DURATION_S = {"cpu": 30, "cuda": 300}
 _MIN_PARAMETERS_FOR_CPU_BF16 = 10**7  # a smaller model loses in making kernels what it gains in running them
@@ -41,7 +42,7 @@ class Placement:
         else:
             device = torch.device("cpu")
             is_large = sum(parameter.numel() for parameter in model.parameters()) >= _MIN_PARAMETERS_FOR_CPU_BF16
-            bf16_pays = is_large and (torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported())
+            bf16_pays = is_large and cpu_has_bf16()
         return cls(device, bf16_pays if settings.precision == "auto" else settings.precision == "bf16")
 
     @contextmanager

@@ -21,6 +21,7 @@ from finetune.heads_config import HeadSettings
 from finetune.model import AsrModel
 from zipcore.allocator import keep_freed_memory
 from zipcore.rates import FBANK_HOP_SAMPLES, FRAME_RATE_HZ, NUM_MEL_BINS, SAMPLE_RATE
+from zipcore.training.hardware import cpu_has_bf16
 from zipcore.zipformer.config import PRESETS
 from zipcore.zipformer.regularisers import Regularisation
 
@@ -63,7 +64,7 @@ def step_shares(rate_hz: int, repeats: int, vocab_size: int = 500, audio_s: int 
     rows = audio_s // UTTERANCE_S
     fbank = torch.randn(rows, UTTERANCE_S * SAMPLE_RATE // FBANK_HOP_SAMPLES, NUM_MEL_BINS)
     targets, shares = _targets(rows, UTTERANCE_S * rate_hz, vocab_size), []
-    autocast = torch.autocast("cpu", torch.bfloat16, enabled=torch.cpu._is_avx512_bf16_supported())
+    autocast = torch.autocast("cpu", torch.bfloat16, enabled=cpu_has_bf16())
     for seed in range(repeats + 1):
         now, started = Regularisation(SETTLED_CLOCK, seed), time.process_time()
         with autocast:
