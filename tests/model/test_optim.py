@@ -63,3 +63,13 @@ def test_each_optimiser_learns_and_resumes_exactly(name):
     assert train(whole, flat, optimizer, 30) < first_loss / 2
     train(resumed, resumed_flat, resumed_optimizer, 30)
     assert torch.equal(flat.values, resumed_flat.values)
+
+
+def test_muon_multiplies_in_fp32_on_a_cpu():
+    model = network()
+    flat, optimizer = flatten(model.named_parameters(), "muon")
+    train(model, flat, optimizer, 1)
+    with torch.profiler.profile(record_shapes=True) as profile:
+        optimizer.step(0.01)
+    products = [event for event in profile.events() if event.name in ("aten::mm", "aten::addmm")]
+    assert {event.input_dtypes[0] for event in products} == {"float"}

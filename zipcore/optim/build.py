@@ -1,9 +1,11 @@
 """The optimisers on offer, behind one small interface."""
 
+from collections.abc import Callable, Sequence
 from typing import Any, Literal, Protocol
 
 import torch
 from torch.nn import Parameter
+from torch.overrides import TorchFunctionMode
 
 from zipcore.optim.flat import FlatGroup
 from zipcore.optim.scaled_adam import BETA1, BETA2, ScaledAdam
@@ -37,6 +39,17 @@ def build_optimizer(name: Literal["scaled-adam", "adamw", "muon"], group: FlatGr
     return _TorchOptimizers(parts)
 
 
+class _NoBf16OnCpu(TorchFunctionMode):
+    """torch's Muon always multiplies in bf16. On a CPU that must emulate it, that makes training 9 times slower."""
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        if func is torch.Tensor.bfloat16 and args[0].is_cpu:
+            return args[0].clone()
+        return func(*args, **kwargs or {})
+
+
 class _TorchOptimizers:
     def __init__(self, parts: dict[str, torch.optim.Optimizer]) -> None:
         self.parts = parts
@@ -44,7 +57,8 @@ class _TorchOptimizers:
     def step(self, lr: float) -> None:
         for optimizer in self.parts.values():
             optimizer.param_groups[0]["lr"] = lr
-            optimizer.step()
+            with _NoBf16OnCpu():
+                optimizer.step()
 
     def state_dict(self) -> dict[str, Any]:
         return {name: optimizer.state_dict() for name, optimizer in self.parts.items()}
