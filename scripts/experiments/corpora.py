@@ -1,4 +1,4 @@
-"""The corpus of the experiments, as tables for `zipssl prepare`."""
+"""The corpora of the experiments, as tables for `zipssl prepare`."""
 
 import csv
 from collections.abc import Container, Iterable
@@ -8,6 +8,7 @@ from zipssl.stages import run_stage
 
 DIGITS = ["zero", "one", "two", "three", "four", "five", "six", "seven", "eight", "nine"]
 TEST_TAKES, TUNING_TAKES, LABELLED_TAKES = range(5), range(45, 50), (5, 6)
+TUNING_SPEAKERS = 3  # of the 28 in Mini LibriSpeech's training set
 
 Row = tuple[Path, str, str]  # audio, speaker, text
 
@@ -23,6 +24,22 @@ def digits(fsdd: Path, folder: Path, tuning: bool) -> Path:
 
     scored = TUNING_TAKES if tuning else TEST_TAKES
     return _prepare(folder, rows(range(5, 45 if tuning else 50), LABELLED_TAKES), rows(scored, scored))
+
+
+def read_speech(librispeech: Path, folder: Path, every: int, tuning: bool) -> Path:
+    """Mini LibriSpeech, with one transcript in `every`. For tuning, a few training speakers stand in for dev."""
+    train, scored = _utterances(librispeech / "train"), _utterances(librispeech / "dev")
+    held_out = sorted({speaker for _, speaker, _ in train})[4::9][:TUNING_SPEAKERS] if tuning else []
+    if tuning:
+        scored = [row for row in train if row[1] in held_out][::2]
+    kept = [(path, speaker, text * (index % every == 0)) for index, (path, speaker, text) in enumerate(train)]
+    return _prepare(folder, [row for row in kept if row[1] not in held_out], scored)
+
+
+def _utterances(folder: Path) -> list[Row]:
+    audio = {path.stem: path for path in folder.rglob("*") if path.suffix in (".opus", ".flac", ".ogg")}
+    lines = sorted(line.split(" ", 1) for path in folder.rglob("*.trans.txt") for line in path.read_text().splitlines())
+    return [(audio[name], name.split("-")[0], text) for name, text in lines]
 
 
 def _prepare(folder: Path, train: Iterable[Row], dev: Iterable[Row]) -> Path:

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 _GROUP = "encoder (default: the preset's, or the checkpoint's)"
 _PRESET_FROM_HOURS = {"tiny": 0, "small": 50, "base": 500}
 # These change how an encoder trains, and not what its weights mean.
-_FREE_OF_WEIGHTS = {"encoder_unmasked_dim", "feature_grad_mult", "dropout_input"}
+_FREE_OF_WEIGHTS = {"encoder_unmasked_dim", "feature_grad_mult", "dropout_input", "first_weights"}
 PerStack = tuple[int, ...] | None
 
 
@@ -40,6 +40,9 @@ class EncoderSettings:
     do_normalize: bool | None = option(None, "standardise each waveform", _GROUP)
     feature_grad_mult: float | None = option(None, "gradient factor of the waveform front end", _GROUP, at_least=0)
     dropout_input: float | None = option(None, "dropout after the front end", _GROUP, at_least=0, at_most=0.99)
+    first_weights: Literal["published", "quick"] | None = option(
+        None, "icefall's small first weights, or larger ones that suit a short run", _GROUP
+    )
 
 
 def choose_encoder(

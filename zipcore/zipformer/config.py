@@ -25,6 +25,7 @@ _CHOICES = {
     "frontend": ("fbank", "waveform"),
     "extractor_mode": ("default", "layer_norm"),
     "output_downsampling_factor": (1, 2),
+    "first_weights": ("published", "quick"),
 }
 
 
@@ -57,6 +58,7 @@ class EncoderConfig:
 
     dropout_input: float = 0.0
     output_downsampling_factor: int = 1
+    first_weights: Literal["published", "quick"] = "published"
 
     def __post_init__(self) -> None:
         for name, choices in _CHOICES.items():
@@ -119,15 +121,16 @@ def _is_size(value: object) -> bool:
 
 
 PRESETS = {
-    # Few layers, and one narrow one at 50 Hz: on a CPU the cost follows frames x width more than parameters.
+    # No stack runs at 50 Hz: on a CPU the cost follows frames x width more than parameters.
     "tiny": EncoderConfig(
-        downsampling_factor=(1, 2, 4, 2),
-        num_encoder_layers=(1, 1, 2, 1),
-        encoder_dim=(96, 128, 128, 128),
-        encoder_unmasked_dim=(96, 96, 96, 96),
-        feedforward_dim=(192, 256, 384, 256),
-        num_heads=(2, 2, 4, 2),
-        cnn_module_kernel=(15, 15, 15, 15),
+        downsampling_factor=(2, 4, 2),
+        num_encoder_layers=(1, 2, 1),
+        encoder_dim=(128, 128, 128),
+        encoder_unmasked_dim=(96, 96, 96),
+        feedforward_dim=(256, 384, 256),
+        num_heads=(2, 4, 2),
+        cnn_module_kernel=(15, 15, 15),
+        first_weights="quick",
         query_head_dim=16,
         value_head_dim=16,
         pos_dim=24,

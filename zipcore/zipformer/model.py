@@ -16,6 +16,7 @@ from zipcore.zipformer.fast.layer import run_fast_layer
 from zipcore.zipformer.fast.pointwise import Pointwise, compiled_pointwise
 from zipcore.zipformer.frontends import Encoded, FbankFrontend, WaveformFrontend
 from zipcore.zipformer.layer import Layer, Timeline
+from zipcore.zipformer.quick_start import quicken
 from zipcore.zipformer.regularisers import Regularisation
 from zipcore.zipformer.shapes import round_up_frames
 from zipcore.zipformer.stack import Downsample, Stack
@@ -41,6 +42,8 @@ class SpeechEncoder(nn.Module):
         self.stacks = nn.ModuleList(Stack(config, index) for index in range(len(config.encoder_dim)))
         if config.output_downsampling_factor > 1:
             self.downsample_output = Downsample(config.output_downsampling_factor)
+        if config.first_weights == "quick":
+            quicken(self)
 
     def fit_input_statistics(self, fbank_frames: Tensor) -> None:
         """Set the filterbank's normalisation from (N, 80) frames. The waveform front end has none to set."""

@@ -1,0 +1,70 @@
+"""Running the shipped commands once each, and keeping their results and processor times."""
+
+import fcntl
+import hashlib
+import json
+import os
+import resource
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from zipcore.files import write_json
+from zipssl.stages import run_stage
+
+Result = dict[str, Any]
+
+# None of these changes the weights. They keep each command on one core, so that two experiments can share two.
+_TRAINING = "--num-workers 0 --tensorboard 0 --valid-interval 100000"
+_ONE_CORE = {"kmeans": "--num-workers 0", "pretrain": _TRAINING, "finetune": _TRAINING}
+
+
+@dataclass(frozen=True)
+class Notebook:
+    """Results are filed under their command line, so experiments share stages, and a repeat skips what is finished."""
+
+    folder: Path
+
+    def labels(self, manifests: Path, flags: str = "", teacher: Result | None = None) -> Result:
+        return self._run(
+            "kmeans", manifests, f"{flags} --teacher {teacher['checkpoint']}" if teacher else flags, teacher
+        )
+
+    def pretrain(self, manifests: Path, labels: Result, flags: str = "") -> Result:
+        return self._run("pretrain", manifests, f"{flags} --label-dir {labels['folder']}", labels)
+
+    def finetune(self, manifests: Path, encoder: Result | None, flags: str = "") -> Result:
+        """Also scored on dev. Without an encoder, it trains from scratch."""
+        return self._run(
+            "finetune", manifests, f"{flags} --init {encoder['checkpoint']}" if encoder else flags, encoder
+        )
+
+    def _run(self, command: str, manifests: Path, flags: str, earlier: Result | None) -> Result:
+        """The command's result, with its `folder`, its `minutes`, and the `total_minutes` of all that led to it."""
+        data = ["--manifest-dir", str(manifests)]
+        words = [*data, *_ONE_CORE[command].split(), *flags.split()]
+        folder = self.folder / f"{command}-{hashlib.sha256(' '.join(words).encode()).hexdigest()[:8]}"
+        record_path = folder.with_suffix(".json")
+        with open(folder.with_suffix(".lock"), "w") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            if not record_path.exists():
+                os.environ["OMP_NUM_THREADS"] = "1"
+                before_s = _children_cpu_s()
+                result = run_stage(command, [*words, "--label-dir" if command == "kmeans" else "--exp-dir", folder])
+                minutes = (_children_cpu_s() - before_s) / 60
+                if command == "finetune":
+                    result |= run_stage("decode", [*data, "--checkpoint", result["checkpoint"]])
+                total_minutes = minutes + (earlier["total_minutes"] if earlier else 0)
+                kept = {"words": words, "folder": str(folder), "minutes": minutes, "total_minutes": total_minutes}
+                write_json(record_path, result | kept)
+        return dict(json.loads(record_path.read_bytes()))
+
+
+def rate_with_interval(result: Result, measure: str) -> str:
+    low, high = result[f"{measure}_details"]["interval"]
+    return f"{result[measure]:.1f}% ({low:.1f} to {high:.1f})"
+
+
+def _children_cpu_s() -> float:
+    usage = resource.getrusage(resource.RUSAGE_CHILDREN)
+    return usage.ru_utime + usage.ru_stime
