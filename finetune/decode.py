@@ -13,6 +13,7 @@ from finetune.source import ModelSource
 from zipcore.cli import Command, progress, warn
 from zipcore.errors import UserError
 from zipcore.files import atomic_write, write_json
+from zipcore.places import MANIFEST_DIR
 from zipcore.rates import SAMPLE_RATE
 from zipcore.settings import option
 
@@ -29,7 +30,7 @@ class DecodeSettings:
     """Decode transcribed cuts, and report the word, character and mixed error rates with the aligned errors."""
 
     source: ModelSource = field(default_factory=ModelSource)
-    manifest_dir: Path = option(Path("data/manifests"), "its dev cuts are decoded")
+    manifest_dir: Path = option(MANIFEST_DIR, "its dev cuts are decoded")
     cuts: Path | None = option(None, "decode this cuts file instead")
     out: Path | None = option(None, "folder for the results (default: the checkpoint's)")
     max_duration: float = option(60.0, "padded seconds in a batch; it changes memory, never the text", above=0)

@@ -17,10 +17,11 @@ from finetune.search.settings import SearchSettings
 from finetune.search.transducer import TransducerSearch
 from finetune.tokens import BLANK_ID
 from finetune.transcript import Transcript, Word, join_texts, timed_words
-from finetune.waveforms import MIN_SPEECH_SAMPLES, batches, encoder_inputs
 from zipcore.audio import resample, stream_audio
+from zipcore.batching import batches
 from zipcore.errors import AudioError
 from zipcore.rates import FRAME_RATE_HZ, SAMPLE_RATE
+from zipcore.waveforms import MIN_SPEECH_SAMPLES, encoder_inputs
 
 Audio = str | os.PathLike[str] | np.ndarray | Tensor
 

@@ -1,6 +1,5 @@
 """Read a fine-tuned checkpoint, alone or averaged with those before it."""
 
-import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,8 +15,7 @@ from zipcore.checkpoint import load_checkpoint
 from zipcore.errors import UserError
 from zipcore.messages import say
 from zipcore.pretrained import read_encoder
-
-_PERIODIC_NAME = re.compile(r"update-(\d+)\.pt")
+from zipcore.training.folder import RunFolder
 
 
 @dataclass(frozen=True)
@@ -61,21 +59,20 @@ def load_model(name: Path, avg: int = 1) -> SavedModel:
 
 def _averaged(path: Path, last: Mapping[str, Any], count: int) -> dict[str, Tensor]:
     """The mean of its weights and those of its run's latest earlier checkpoints, read one at a time."""
-    folder = path.parent if _PERIODIC_NAME.fullmatch(path.name) else path.parent / "checkpoints"
-    named = {int(match[1]): file for file in folder.glob("*.pt") if (match := _PERIODIC_NAME.fullmatch(file.name))}
-    updates = sorted(update for update in named if update < last["update"])[1 - count :]
+    folder = RunFolder.holding(path, "finetune")
+    updates = [update for update in folder.saved_updates() if update < last["update"]][1 - count :]
     if len(updates) < count - 1:
         raise UserError(
             f"--avg {count} needs {count - 1} checkpoint(s) from before update {last['update']}, "
-            f"and {folder} has {len(updates)}.",
+            f"and the run in {folder.path} has {len(updates)}.",
             f"Give --avg {len(updates) + 1} or less, or save and keep more checkpoints when fine-tuning.",
         )
     sums = {key: tensor.double() for key, tensor in last["model"].items()}
     for update in updates:
-        earlier = load_checkpoint(named[update])
+        earlier = load_checkpoint(folder.checkpoint_path(update))
         if _identity(earlier) != _identity(last):
             raise UserError(
-                f"{named[update]} is of another model than {path}, so they cannot be averaged.",
+                f"{folder.checkpoint_path(update)} is of another model than {path}, so they cannot be averaged.",
                 "Keep each run in a folder of its own, or leave out --avg.",
             )
         sums = {key: total + earlier["model"][key] for key, total in sums.items()}

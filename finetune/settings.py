@@ -39,7 +39,9 @@ class FinetuneSettings:
     heads: HeadSettings = field(default_factory=HeadSettings)
     output_rate: Literal[25, 50] | None = option(None, "frames a second (default: 25 for subwords, 50 for characters)")
     text: TokenSettings = field(default_factory=TokenSettings)
-    encoder_lr_scale: float = option(1.0, "the encoder's rate over the heads'", "schedule", above=0)
+    encoder_lr_scale: float | None = option(
+        None, "the encoder's rate over the heads' (default: the preset's)", "schedule", above=0
+    )
     freeze_encoder_updates: int | None = option(
         None, "first updates in which only the heads learn (default: a share of the run)", "schedule", at_least=0
     )

@@ -9,7 +9,7 @@ from zipcore.training.result import describe_result
 
 
 def run(settings: FinetuneSettings) -> dict[str, Any]:
-    from finetune.task import FinetuneTask
+    from finetune.training.task import FinetuneTask
     from zipcore.training.command import train
 
     return train(FinetuneTask.stage, settings, FinetuneTask)

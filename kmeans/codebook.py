@@ -16,7 +16,7 @@ from kmeans.clustering import fit_centres, nearest_centres
 from kmeans.projection import fit_projection, project
 from kmeans.recipe import Fitting
 from kmeans.sample import Sample
-from manifests.labels_layout import CODEBOOK_NAME
+from manifests.labels.layout import CODEBOOK_NAME
 from zipcore.errors import UserError
 
 

@@ -6,7 +6,7 @@ from typing import Any
 from kmeans.settings import KmeansSettings
 from zipcore.cli import Command
 from zipcore.files import strict_json, write_json
-from zipcore.training.processes import is_first_process
+from zipcore.processes import is_first_process
 
 
 def run(settings: KmeansSettings) -> dict[str, Any]:
@@ -19,8 +19,8 @@ def _run_step(settings: KmeansSettings) -> dict[str, Any]:
     from kmeans.alignments import read_ctm
     from kmeans.quality import aligned_rows
     from manifests.corpus import Corpus, cuts_path_of
-    from manifests.labels import LabelStore
-    from manifests.labels_layout import REPORT_NAME
+    from manifests.labels.layout import REPORT_NAME
+    from manifests.labels.store import LabelStore
     from manifests.text_files import TextFile
 
     folder = settings.folder

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import groupby
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from kmeans.cepstra import Frames
 from kmeans.recipe import Source
 from manifests.corpus import Corpus
+from zipcore.batching import batches
 from zipcore.errors import AudioError
 from zipcore.rates import FBANK_WINDOW_SAMPLES, FRAME_HOP_SAMPLES, SAMPLE_RATE
 
@@ -30,10 +31,8 @@ class Extractor:
     on_gpu: bool = False
 
 
-@dataclass(frozen=True)
-class _Piece:
+class _Piece(NamedTuple):
     row: int
-    samples: Waveform
     max_frames: int
 
 
@@ -58,8 +57,8 @@ def map_frames(
     """Each usable row, in order, with `reduce` of its frames. Only one batch of features is alive at a time."""
 
     def reduced_pieces() -> Iterator[tuple[int, NDArray[Any]]]:
-        for batch in _batches(_pieces(corpus, rows, extractor.rate_hz), extractor.batch_samples):
-            for piece, frames in zip(batch, extractor.compute([piece.samples for piece in batch]), strict=True):
+        for batch in batches(_pieces(corpus, rows, extractor.rate_hz), extractor.batch_samples / SAMPLE_RATE):
+            for (piece, _), frames in zip(batch, extractor.compute([samples for _, samples in batch]), strict=True):
                 if not np.isfinite(frames).all():
                     raise AudioError(
                         f"{extractor.source} gives NaN or infinite features for cut {corpus.cut_id(piece.row)}",
@@ -71,7 +70,7 @@ def map_frames(
         yield row, np.concatenate([part for _, part in group])
 
 
-def _pieces(corpus: Corpus, rows: Iterable[int], rate_hz: int) -> Iterator[_Piece]:
+def _pieces(corpus: Corpus, rows: Iterable[int], rate_hz: int) -> Iterator[tuple[_Piece, Waveform]]:
     for row in rows:
         try:
             samples = load_cut(corpus, row)
@@ -81,17 +80,4 @@ def _pieces(corpus: Corpus, rows: Iterable[int], rate_hz: int) -> Iterator[_Piec
         starts = [len(samples) * index // count // FRAME_HOP_SAMPLES * FRAME_HOP_SAMPLES for index in range(count)]
         for start, end in zip(starts, [*starts[1:], len(samples) + FBANK_WINDOW_SAMPLES], strict=True):
             # One window more lets every kind of features reach the piece's last frame.
-            yield _Piece(row, samples[start : end + FBANK_WINDOW_SAMPLES], (end - start) * rate_hz // SAMPLE_RATE)
-
-
-def _batches(pieces: Iterable[_Piece], batch_samples: int) -> Iterator[list[_Piece]]:
-    batch: list[_Piece] = []
-    longest = 0
-    for piece in pieces:
-        if batch and (len(batch) + 1) * max(longest, len(piece.samples)) > batch_samples:
-            yield batch
-            batch, longest = [], 0
-        batch.append(piece)
-        longest = max(longest, len(piece.samples))
-    if batch:
-        yield batch
+            yield _Piece(row, (end - start) * rate_hz // SAMPLE_RATE), samples[start : end + FBANK_WINDOW_SAMPLES]

@@ -8,7 +8,7 @@ from kmeans.codebook import Codebook
 from kmeans.extractor import Extractor, map_frames, why_unusable
 from kmeans.workers import gather
 from manifests.corpus import Corpus
-from manifests.labels_layout import Layout
+from manifests.labels.layout import Layout
 from zipcore.cli import progress
 from zipcore.messages import say
 

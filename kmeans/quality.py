@@ -1,5 +1,6 @@
 """How evenly labels use their clusters, and how well they agree with phones."""
 
+import math
 from collections.abc import Iterable
 from typing import Any
 
@@ -9,15 +10,15 @@ from numpy.typing import NDArray
 from kmeans.alignments import Alignments
 from manifests.corpus import Corpus
 from manifests.cut import hash_text
-from manifests.labels import LabelStore
+from manifests.labels.store import LabelStore
+from zipcore.entropy import entropy_nats
 from zipcore.errors import AudioError
 from zipcore.messages import warn
 from zipcore.rates import SAMPLE_RATE
 
 
 def entropy_bits(counts: NDArray[np.integer]) -> float:
-    shares = counts[counts > 0] / counts.sum()
-    return float(shares @ np.log2(1 / shares))
+    return entropy_nats(counts) / math.log(2)
 
 
 def cluster_use(counts: NDArray[np.int64]) -> dict[str, Any]:

@@ -12,8 +12,9 @@ from kmeans.codebook import Codebook
 from kmeans.extractor import why_unusable
 from kmeans.quality import agreement, cluster_use, count_pairs
 from manifests.corpus import Corpus
-from manifests.labels import LabelStore
+from manifests.labels.store import LabelStore
 from zipcore.errors import UserError
+from zipcore.limits import MAX_UNUSABLE_SHARE
 from zipcore.messages import warn
 
 FORMAT_VERSION = 1
@@ -54,7 +55,7 @@ def _summarise_split(split: str, corpus: Corpus, store: LabelStore) -> dict[str,
     if len(skipped):
         reason = why_unusable(corpus, skipped[0]) or f"cut {corpus.cut_id(skipped[0])} could not be read then"
         cause = f"{len(skipped)} of the {len(corpus)} {split} cuts have no labels ({reason})"
-        if 2 * len(skipped) > len(corpus):
+        if len(skipped) > MAX_UNUSABLE_SHARE * len(corpus):
             raise UserError(cause, _CHECK)
         warn(f"{cause}. Pretraining skips them. {_CHECK} to add them.")
     return {"cuts": len(corpus), "skipped_cuts": len(skipped), **cluster_use(store.counts)}

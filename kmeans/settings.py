@@ -6,6 +6,7 @@ from typing import Literal
 
 from kmeans.recipe import Fitting, Sampling
 from zipcore.errors import UserError
+from zipcore.places import MANIFEST_DIR, labels_in
 from zipcore.settings import option
 
 
@@ -13,7 +14,7 @@ from zipcore.settings import option
 class KmeansSettings:
     """Make frame labels for pretraining: dump a sample of features, fit a codebook to it, and label train and dev."""
 
-    manifest_dir: Path = option(Path("data/manifests"), "the folder that manifests.prepare wrote")
+    manifest_dir: Path = option(MANIFEST_DIR, "the folder that manifests.prepare wrote")
     label_dir: Path | None = option(None, "where the codebook and labels go (default: MANIFEST_DIR/labels)")
     num_clusters: int | None = option(
         None, f"label classes (default: {Fitting.num_clusters})", at_least=2, at_most=2**16, aliases=["--n-clusters"]
@@ -64,4 +65,4 @@ class KmeansSettings:
 
     @property
     def folder(self) -> Path:
-        return self.label_dir or self.manifest_dir / "labels"
+        return self.label_dir or labels_in(self.manifest_dir)

@@ -14,9 +14,10 @@ from kmeans.settings import KmeansSettings
 from kmeans.sources import open_extractor
 from kmeans.workers import count_workers
 from manifests.corpus import Corpus
-from manifests.labels_layout import CODEBOOK_NAME, REPORT_NAME, SPLITS, Layout, lock_labels, remove_labels
+from manifests.labels.layout import CODEBOOK_NAME, REPORT_NAME, Layout, lock_labels, remove_labels
 from zipcore.errors import UserError
 from zipcore.messages import format_bytes, say
+from zipcore.places import SPLITS
 
 _OVERWRITE = "Give another --label-dir to keep both, or --overwrite to replace it"
 Recipe = TypeVar("Recipe", Sampling, Fitting)

@@ -9,7 +9,6 @@ from pathlib import Path
 
 import torch
 from torch import Tensor, nn
-from torch.nn.utils.rnn import pad_sequence
 
 from kmeans.cepstra import Frames
 from kmeans.extractor import Extractor, Waveform
@@ -17,10 +16,10 @@ from kmeans.recipe import Source
 from kmeans.settings import KmeansSettings
 from zipcore.checkpoint import find_checkpoint
 from zipcore.errors import UserError
-from zipcore.features import fbank
 from zipcore.pretrained import load_speech_encoder
 from zipcore.rates import FRAME_RATE_HZ, SAMPLE_RATE
 from zipcore.training.hardware import cpu_has_bf16
+from zipcore.waveforms import encoder_inputs
 
 _BATCH_DURATION_S = {"cpu": 30, "cuda": 300}
 _MIN_PARAMETERS_FOR_CPU_BF16 = 10**7  # a smaller model loses in making kernels what it gains in running them
@@ -74,10 +73,9 @@ def zipformer_extractor(path: Path, layer: int | None, settings: KmeansSettings)
     encoder.to(placement.device)
 
     def compute(batch: Sequence[Waveform]) -> list[Frames]:
-        inputs = [torch.from_numpy(fbank(samples) if config.frontend == "fbank" else samples) for samples in batch]
-        padded = pad_sequence(inputs, batch_first=True).to(placement.device)
+        inputs, input_lengths = encoder_inputs(batch, config)
         with placement.inference():
-            frames, lengths, _ = encoder(padded, torch.tensor([len(each) for each in inputs]), layer=layer)
+            frames, lengths, _ = encoder(inputs.to(placement.device), input_lengths, layer=layer)
         valid = (each[:length] for each, length in zip(frames.float().cpu().numpy(), lengths.tolist(), strict=True))
         return [each - each.mean(axis=0) for each in valid]  # The mean is mostly the speaker and the channel.
 

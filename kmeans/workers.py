@@ -13,7 +13,7 @@ from typing import TypeVar, cast
 from threadpoolctl import threadpool_limits
 
 from zipcore.errors import UserError
-from zipcore.training.processes import die_with
+from zipcore.processes import die_with
 
 T = TypeVar("T")
 

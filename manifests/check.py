@@ -5,8 +5,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from manifests.prepare import describe_split
 from zipcore.cli import Command
-from zipcore.messages import format_duration
+from zipcore.places import MANIFEST_DIR
 from zipcore.settings import option
 
 
@@ -14,7 +15,7 @@ from zipcore.settings import option
 class CheckSettings:
     """List every fault in the cuts, their audio and their labels. The exit status is 1 if any is left."""
 
-    manifest_dir: Path = option(Path("data/manifests"), "holds cuts_train.jsonl.gz and cuts_dev.jsonl.gz")
+    manifest_dir: Path = option(MANIFEST_DIR, "holds cuts_train.jsonl.gz and cuts_dev.jsonl.gz")
     cuts: Path | None = option(None, "check this lhotse cuts file instead")
     label_dir: Path | None = option(None, "labels to check too (default: MANIFEST_DIR/labels, if it exists)")
     clean_dir: Path | None = option(None, "write the cuts that have no fault into this folder", aliases=["--out"])
@@ -24,7 +25,7 @@ class CheckSettings:
 
 
 def run(settings: CheckSettings) -> dict[str, Any]:
-    from manifests.checking import check
+    from manifests.checking.steps import check
 
     return check(settings)
 
@@ -32,10 +33,7 @@ def run(settings: CheckSettings) -> dict[str, Any]:
 def describe(result: dict[str, Any]) -> str:
     lines = [f"{fault['place']}: {fault['kind']}: {fault['message']}" for fault in result["faults"]]
     for split, figures in result["splits"].items():
-        lines.append(
-            f"{split}: {figures['cuts']:,} cuts, {format_duration(figures['hours'] * 3600)}; "
-            f"{figures['transcribed_cuts']:,} transcribed, {format_duration(figures['transcribed_hours'] * 3600)}"
-        )
+        lines.append(describe_split(split, figures))
         if figures["duration_s"]:
             lines.append("  duration (s): " + ", ".join(f"{name} {s:.2f}" for name, s in figures["duration_s"].items()))
     counts = ", ".join(f"{kind} {count:,}" for kind, count in result["counts"].items())

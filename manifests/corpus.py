@@ -5,7 +5,6 @@ import os
 import shutil
 import weakref
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -76,9 +75,6 @@ class Corpus:
 
     def __len__(self) -> int:
         return len(self.num_samples)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (self.cuts_path, self.index_dir)
 
     def cut_id(self, row: int) -> str:
         return self._cut(row).id

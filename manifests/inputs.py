@@ -12,10 +12,10 @@ from manifests.utterances import Rows, hours_of
 from zipcore.audio import resample
 from zipcore.errors import AudioError
 from zipcore.features import POWER_FLOOR, fbank
+from zipcore.keys import keyed_seed
 from zipcore.masking import Corruption
 from zipcore.messages import format_bytes
 from zipcore.rates import FRAME_HOP_SAMPLES, FRAME_RATE_HZ, NUM_MEL_BINS, SAMPLE_RATE
-from zipcore.training.keys import keyed_seed
 from zipcore.zipformer.config import FBANK_FRAMES_PER_FRAME, WAVEFORM_WINDOW_SAMPLES, EncoderConfig
 
 Frames = NDArray[np.floating]  # (frames, 160): pairs of filterbank frames; or (frames, 320): samples

@@ -6,6 +6,7 @@ from typing import Any
 
 from zipcore.cli import Command
 from zipcore.messages import format_duration
+from zipcore.places import MANIFEST_DIR, SPLITS
 from zipcore.settings import REQUIRED, option
 
 
@@ -15,7 +16,7 @@ class PrepareSettings:
 
     source: tuple[Path, ...] = option(REQUIRED, "folders, manifests, tables or audio files", positional=True)
     dev: Path | None = option(None, "the dev set, in any of the same forms; without it, one is held out")
-    manifest_dir: Path = option(Path("data/manifests"), "where to write the cuts")
+    manifest_dir: Path = option(MANIFEST_DIR, "where to write the cuts")
     dev_fraction: float = option(
         0.05, "share of the audio to hold out, and half that of the transcripts; 2 h at most", above=0, at_most=0.25
     )
@@ -38,19 +39,20 @@ class PrepareSettings:
 
 
 def run(settings: PrepareSettings) -> dict[str, Any]:
-    from manifests.preparation import prepare
+    from manifests.preparing.steps import prepare
 
     return prepare(settings)
 
 
+def describe_split(split: str, figures: dict[str, Any]) -> str:
+    return (
+        f"{split + ':':6} {figures['cuts']:,} cuts, {format_duration(figures['hours'] * 3600)}; "
+        f"{figures['transcribed_cuts']:,} transcribed, {format_duration(figures['transcribed_hours'] * 3600)}"
+    )
+
+
 def describe(result: dict[str, Any]) -> str:
-    lines = []
-    for split in ("train", "dev"):
-        figures = result[split]
-        lines.append(
-            f"{split + ':':6} {figures['cuts']:,} cuts, {format_duration(figures['hours'] * 3600)}; "
-            f"{figures['transcribed_cuts']:,} transcribed, {format_duration(figures['transcribed_hours'] * 3600)}"
-        )
+    lines = [describe_split(split, result[split]) for split in SPLITS]
     if result["held_out_by"]:
         lines[-1] += f"; held out by {result['held_out_by']}"
     if labels := result["labels"]:

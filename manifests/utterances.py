@@ -9,9 +9,9 @@ from numpy.typing import NDArray
 from manifests.corpus import Corpus
 from zipcore.errors import UserError
 from zipcore.files import atomic_write, file_lock
+from zipcore.keys import keyed_rng, keyed_seed
 from zipcore.messages import format_duration
 from zipcore.rates import FRAME_HOP_SAMPLES, SAMPLE_RATE
-from zipcore.training.keys import keyed_rng, keyed_seed
 from zipcore.training.order import Integers
 
 SHORT_S = 2.0

@@ -7,12 +7,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from manifests.inputs import Frames, Inputs, collate, count_frames
-from manifests.labels import LabelStore
+from manifests.labels.store import LabelStore
 from manifests.utterances import Utterances
 from zipcore.errors import AudioError
+from zipcore.keys import keyed_rng
 from zipcore.masking import Corruption
 from zipcore.rates import FRAME_HOP_SAMPLES, FRAME_RATE_HZ
-from zipcore.training.keys import keyed_rng
 from zipcore.training.order import Integers
 from zipcore.training.planner import Draws
 from zipcore.training.task import Batch

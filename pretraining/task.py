@@ -9,18 +9,20 @@ from torch import Tensor, nn
 
 from manifests.corpus import Corpus
 from manifests.inputs import Inputs
-from manifests.labels import LabelStore
+from manifests.labels.store import LabelStore
 from manifests.utterances import SHORT_S, Utterances, hours_of, rows_within
 from pretraining.examples import Examples
 from pretraining.model import PretrainModel
-from pretraining.recipes import PRESETS
+from pretraining.recipes import PRESETS, Preset
 from pretraining.settings import PretrainSettings
+from zipcore.entropy import entropy_nats
+from zipcore.places import labels_in
 from zipcore.pretrained import read_encoder
 from zipcore.rates import FRAME_RATE_HZ, SAMPLE_RATE
 from zipcore.training.first_weights import give_first_weights
 from zipcore.training.order import Integers, epoch_duration_s
 from zipcore.training.planner import Draws
-from zipcore.training.sizes import choose_encoder, encoder_identity
+from zipcore.training.sizes import choose_encoder, encoder_identity, kept_preset
 from zipcore.training.task import Batch, Split, Step
 
 
@@ -37,16 +39,15 @@ class PretrainTask:
         config, name, choice = choose_encoder(settings.encoder, training.model, hours, resumed, self._init)
         self.encoder_config = replace(config, output_downsampling_factor=1)
         self.notes = [choice]
-        self._preset = PRESETS[name]
+        self.preset: Preset = kept_preset(PRESETS[name], resumed)
         dev_corpus = Corpus.of_split(training.manifest_dir, "dev")
         train = self._examples(corpus, "train")
         self._splits = {"train": train, "dev": self._examples(dev_corpus, "dev").for_validation()}
 
         labels = train.labels
-        shares = labels.counts[labels.counts > 0] / labels.counts.sum()
-        self._entropy_nats = max(float(-shares @ np.log(shares)), 1e-3)
+        self._entropy_nats = max(entropy_nats(labels.counts), 1e-3)
         self._commonest_label = int(labels.counts.argmax())
-        self.recipe = self._preset.recipe(hours, epoch_duration_s(train))
+        self.recipe = self.preset.recipe(hours, epoch_duration_s(train))
         self.frames_per_s = FRAME_RATE_HZ * train.corruption.masked_share
         self.record: dict[str, Any] = {"num_classes": labels.num_classes, "codebook_hash": labels.codebook_hash}
         self.identity = {
@@ -67,15 +68,15 @@ class PretrainTask:
 
     def _examples(self, corpus: Corpus, split: Split) -> Examples:
         settings, training = self._settings, self._settings.training
-        labels = LabelStore.open(settings.label_dir or training.manifest_dir / "labels", split, corpus)
+        labels = LabelStore.open(settings.label_dir or labels_in(training.manifest_dir), split, corpus)
         rows = rows_within(corpus, range(len(corpus)), settings.durations.limits_s(), split, self.notes)
-        crop_s = settings.crop_duration or (settings.max_sample_size or 0) / SAMPLE_RATE or self._preset.crop_s
+        crop_s = settings.crop_duration or (settings.max_sample_size or 0) / SAMPLE_RATE or self.preset.crop_s
         return Examples(
             Utterances(corpus, rows, training.seed if split == "train" else 0, join=True),
             Inputs(corpus, rows, self.encoder_config, training.cache_bytes),
             labels,
             int(crop_s * FRAME_RATE_HZ),
-            settings.masks.over(self._preset.corruption),
+            settings.masks.over(self.preset.corruption),
             training.seed,
             settings.pred_masked_weight,
             settings.pred_nomask_weight,

@@ -1,13 +1,18 @@
 """Settings, checkpoints and the filterbank."""
 
+from pathlib import Path
+
 import numpy as np
 import pytest
 import torch
 
+from manifests.prepare import COMMAND as PREPARE
 from pretraining.train import COMMAND
 from zipcore.checkpoint import load_checkpoint, save_checkpoint
 from zipcore.errors import UserError
 from zipcore.features import fbank
+from zipcore.settings import flatten
+from zipssl.run import COMMAND as RUN
 
 CONFIG = '[run]\nnum-epochs = 3\nbase_lr = 0.01\nuse-fp16 = true\nencoder-dim = [8, 16]\nexp-dir = "données"\n'
 
@@ -54,3 +59,15 @@ def test_the_filterbank_is_lhotses(num_samples):
 
     samples = np.random.default_rng(0).normal(0, 0.1, num_samples).astype(np.float32)
     np.testing.assert_allclose(fbank(samples), Fbank().extract(samples, 16000), atol=2e-3)
+
+
+@pytest.mark.parametrize("value", ["--bpe-model lang_bpe_500/bpe.model", "--use-transducer", "--seed=3", "--a_b c_d"])
+def test_flags_for_a_stage_arrive_as_they_were_typed(value):
+    settings = RUN.parse(["--finetune_flags", value, "corpus", "--out", "out"], "")[0]
+    assert (settings.finetune_flags, settings.seed, settings.source) == (value, None, (Path("corpus"),))
+
+
+def test_a_bare_boolean_leaves_the_corpus_after_it_alone(tmp_path):
+    assert flatten(PREPARE.parse(["--allow-commands", str(tmp_path)], "")[0])["allow_commands"] is True
+    with pytest.raises(UserError, match="0 or 1"):
+        PREPARE.parse([str(tmp_path), "--allow-commands", "perhaps"], "")

@@ -82,13 +82,25 @@ for name in COMMANDS:
 
 def test_run_does_two_rounds_and_a_repeat_changes_nothing(tmp_path):
     make_corpus(tmp_path, num_train=12, num_dev=2)
-    words = ["run", "train", "--dev", "dev", "--out", "out", "--rounds", 2, "--kmeans-flags", "--num-clusters 8"]
+    words = [
+        "run",
+        "train",
+        "--dev",
+        "dev",
+        "--out",
+        "out",
+        "--rounds",
+        2,
+        "--kmeans-flags",
+        "--num-clusters 8 --layer 1",
+    ]
     words += ["--pretrain-flags", SHORT, "--finetune-flags", SHORT]
     result = run_json("zipssl", *words, cwd=tmp_path)
     first, second = (
         json.loads((tmp_path / f"out/{name}/report.json").read_text()) for name in ("manifests/labels", "labels-2")
     )
     assert first["teacher"] is None and second["teacher"].endswith("pretrain/pretrain.pt")
+    assert second["layer"] == 1
     assert "<html" in (tmp_path / result["report"]).read_text()
     next(tmp_path.glob("train/*/*.wav")).unlink()
     written = (tmp_path / result["checkpoint"]).stat().st_mtime_ns

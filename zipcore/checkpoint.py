@@ -19,13 +19,10 @@ _REMEDY = "Give a .pt file that pretraining or fine-tuning wrote, such as exp/pr
 _announced: set[Path] = set()
 
 
-class DamagedCheckpointError(UserError):
-    """The file is cut short or fails its checksum."""
-
-
-def find_checkpoint(name: Path) -> Path:
+def find_checkpoint(name: Path, passing_over: Path | None = None) -> Path:
     """A bare name that is not in the working directory is looked for in the stages' default folders."""
-    candidates = [name, *(folder / name for folder in _STAGE_DIRS if len(name.parts) == 1)]
+    folders = [folder for folder in _STAGE_DIRS if not passing_over or folder.resolve() != passing_over.resolve()]
+    candidates = [name, *(folder / name for folder in folders if len(name.parts) == 1)]
     for path in candidates:
         if path.is_file():
             if path != name and name not in _announced:
@@ -72,6 +69,6 @@ def verify_checksums(path: Path) -> None:
     except (zipfile.BadZipFile, zlib.error, EOFError, ValueError, NotImplementedError, RuntimeError, OSError):
         whole = False
     if not whole:
-        raise DamagedCheckpointError(
+        raise UserError(
             f"{path} is damaged: it is cut short or fails its checksum", "Copy it again, or use an earlier checkpoint"
         )

@@ -17,5 +17,9 @@ class AudioError(UserError):
     """One cut cannot be used. Long jobs skip it and list it, rather than stop."""
 
 
+class LaterFormatError(UserError):
+    """A later release wrote the file. It is not damaged, so nothing may pass over it."""
+
+
 def _sentence(text: str) -> str:
     return text if text.endswith((".", "?", "\n")) else f"{text}."

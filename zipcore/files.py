@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, Any
 
-from zipcore.errors import UserError
+from zipcore.errors import LaterFormatError, UserError
 
 PARTIAL_SUFFIX = ".partial"
 
@@ -54,7 +54,9 @@ def check_version(found: object, supported: int, path: Path) -> None:
     if not isinstance(found, int) or found < 1:
         raise UserError(f"{path} has no format version, so zipssl did not write it", "Check the path")
     if found > supported:
-        raise UserError(f"{path} has format version {found}, and this zipssl reads up to {supported}", "Upgrade zipssl")
+        raise LaterFormatError(
+            f"{path} has format version {found}, and this zipssl reads up to {supported}", "Upgrade zipssl"
+        )
 
 
 @contextmanager

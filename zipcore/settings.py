@@ -4,6 +4,7 @@ import argparse
 import dataclasses
 import difflib
 import math
+import os
 import tomllib
 import types
 from collections.abc import Iterator, Mapping, Sequence
@@ -68,7 +69,7 @@ def parse(cls: type, argv: Sequence[str], prog: str, ignored_flags: Mapping[str,
     """Read `--config FILE` and then the flags, which win."""
     leaves = {field.name: (field, hint) for field, hint in _leaves(cls)}
     parser = _build_parser(cls, prog, ignored_flags)
-    namespace, unknown = parser.parse_known_intermixed_args([_dashed(word) for word in argv])
+    namespace, unknown = parser.parse_known_intermixed_args(_unambiguous(argv, leaves))
     known = [*(name for name, (field, _) in leaves.items() if not field.metadata["positional"]), "config", "json"]
     if unknown:
         raise _unknown(next((word for word in unknown if word.startswith("--")), unknown[0]), known, prog)
@@ -141,9 +142,23 @@ def _build_parser(cls: type, prog: str, ignored_flags: Mapping[str, str]) -> _Pa
     return parser
 
 
-def _dashed(word: str) -> str:
-    name, equals, value = word.partition("=")
-    return name.replace("_", "-") + equals + value if word.startswith("--") else word
+def _unambiguous(argv: Sequence[str], leaves: Mapping[str, tuple[dataclasses.Field[Any], Any]]) -> list[str]:
+    """Dashes in the flags' names, and `--flag=value` wherever argparse would mistake the next word."""
+    kinds = {flag(name): _alternatives(hint) for name, (_, hint) in leaves.items()}
+    has_operands = any(field.metadata["positional"] for field, _ in leaves.values())
+    words, rest = [], list(argv)
+    while rest:
+        word = rest.pop(0)
+        if word.startswith("--"):
+            name, equals, value = word.partition("=")
+            word = name.replace("_", "-") + equals + value
+        if rest and word in kinds:
+            if str in kinds[word] and rest[0] not in (*kinds, "--json", "--config", "--help"):
+                word += f"={rest.pop(0)}"
+            elif bool in kinds[word] and has_operands and rest[0].lower() not in _BOOLEANS and os.path.exists(rest[0]):
+                word += "=1"
+        words.append(word)
+    return words
 
 
 def _unknown(word: str, known: Sequence[str], prog: str) -> UserError:

@@ -12,10 +12,10 @@ from finetune.heads.lattice import length_mask
 from finetune.recognizer import Recognizer
 from finetune.saved import load_model
 from finetune.search.settings import SearchSettings
-from finetune.waveforms import encoder_inputs
 from zipcore.errors import AudioError, UserError
 from zipcore.pretrained import load_speech_encoder
 from zipcore.rates import SAMPLE_RATE
+from zipcore.waveforms import encoder_inputs
 from zipcore.zipformer.model import SpeechEncoder
 
 __all__ = ["load_encoder", "load_recognizer"]

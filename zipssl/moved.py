@@ -5,14 +5,16 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from zipcore.places import MANIFEST_DIR, labels_in
+
 
 def find_manifest_dir(run_dir: Path, stage: str, flags: Mapping[str, Any]) -> Path:
-    return _find(Path(flags.get("manifest_dir") or "data/manifests"), run_dir, stage, flags)
+    return _find(Path(flags.get("manifest_dir") or MANIFEST_DIR), run_dir, stage, flags)
 
 
 def find_label_dir(run_dir: Path, flags: Mapping[str, Any], manifest_dir: Path) -> Path:
     saved = flags.get("label_dir")
-    return _find(Path(saved), run_dir, "pretrain", flags) if saved else manifest_dir / "labels"
+    return _find(Path(saved), run_dir, "pretrain", flags) if saved else labels_in(manifest_dir)
 
 
 def _find(saved: Path, run_dir: Path, stage: str, flags: Mapping[str, Any]) -> Path:

@@ -14,7 +14,7 @@ _STAGES = {"pretrain": PRETRAIN, "ssl.pretrain": PRETRAIN, "finetune": FINETUNE,
 
 
 def _plan(settings: PretrainSettings | FinetuneSettings) -> dict[str, Any]:
-    from finetune.task import FinetuneTask
+    from finetune.training.task import FinetuneTask
     from pretraining.task import PretrainTask
     from zipcore.training.command import plan
 

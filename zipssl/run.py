@@ -14,6 +14,7 @@ from zipcore.cli import Command
 from zipcore.errors import UserError
 from zipcore.files import check_version, write_json
 from zipcore.messages import say
+from zipcore.places import CHECKPOINTS_NAME, labels_in
 from zipcore.settings import REQUIRED, option, parse
 from zipcore.training.result import describe_result
 from zipcore.training.settings import Preset
@@ -45,16 +46,19 @@ def run(settings: RunSettings) -> dict[str, Any]:
     seed = _given("--seed", settings.seed)
     training = [*manifests, *seed, *_given("--world-size", settings.world_size)]
     # A misspelt flag for the last stage should not wait for hours to be found.
-    kmeans_flags = _checked(settings.kmeans_flags, KMEANS, "kmeans")
-    pretrain_flags = [*_given("--model", settings.model), *_checked(settings.pretrain_flags, PRETRAIN, "pretrain")]
-    finetune_flags = _checked(settings.finetune_flags, FINETUNE, "finetune")
+    kmeans_flags, finetune_flags = _split(settings.kmeans_flags), _split(settings.finetune_flags)
+    pretrain_flags = [*_given("--model", settings.model), *_split(settings.pretrain_flags)]
+    _check(_for_round(kmeans_flags, None) if settings.rounds > 1 else kmeans_flags, KMEANS, "kmeans")
+    _check(_for_round(kmeans_flags, "pretrain.pt"), KMEANS, "kmeans")
+    _check(pretrain_flags, PRETRAIN, "pretrain")
+    _check(finetune_flags, FINETUNE, "finetune")
 
     corpus = _prepare(settings)
     result: dict[str, Any] = {}
     encoder = None
     for number in range(1, settings.rounds + 1):
         suffix = f"-{number}" if encoder else ""
-        labels = ["--label-dir", out / f"labels{suffix}" if encoder else out / "manifests" / "labels"]
+        labels = ["--label-dir", out / f"labels{suffix}" if encoder else labels_in(out / "manifests")]
         if encoder or not corpus["labels"]:
             run_stage("kmeans", [*manifests, *labels, *seed, *_for_round(kmeans_flags, encoder)])
         folder = ["--exp-dir", out / f"pretrain{suffix}", *_given("--init", encoder)]
@@ -84,7 +88,7 @@ def _prepare(settings: RunSettings) -> dict[str, Any]:
         *_given("--dev", settings.dev and settings.dev.resolve()),
     ]
     words = [*sources, *_split(settings.prepare_flags)]
-    if record_path.exists() and manifest_dir.exists() and (settings.out / "pretrain" / "checkpoints").exists():
+    if record_path.exists() and manifest_dir.exists() and (settings.out / "pretrain" / CHECKPOINTS_NAME).exists():
         record = json.loads(record_path.read_bytes())
         check_version(record.get("format_version"), _FORMAT_VERSION, record_path)
         if record["prepare"] == words:
@@ -132,9 +136,8 @@ def _split(flags: str) -> list[str]:
         raise UserError(f"cannot read the flags {flags!r}: {error}", "Check their quotes") from None
 
 
-def _checked(flags: str, command: Command, name: str) -> list[str]:
-    parse(command.settings_class, _split(flags), f"zipssl {name}", command.ignored_flags)
-    return _split(flags)
+def _check(words: list[str], command: Command, name: str) -> None:
+    parse(command.settings_class, words, f"zipssl {name}", command.ignored_flags)
 
 
 COMMAND = Command(RunSettings, run, describe)

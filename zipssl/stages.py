@@ -13,13 +13,13 @@ from typing import Any
 
 from zipcore.errors import UserError
 from zipcore.messages import say
-from zipcore.training.processes import on_stop_signals
+from zipcore.processes import on_stop_signals
 
 # A stage must not outlive a `kill -9` of its caller, nor import a user's finetune.py from the working directory.
 _ENTRY = f"""
 import sys
 sys.path.append({str(Path(__file__).resolve().parents[1])!r})
-from zipcore.training.processes import die_with
+from zipcore.processes import die_with
 from zipssl.cli import main
 die_with(int(sys.argv[1]))
 main(sys.argv[2:])

@@ -13,9 +13,9 @@ from finetune.heads.lattice import length_mask
 from finetune.heads.transducer import NO_TOKEN
 from finetune.model import AsrModel
 from finetune.tokens import BLANK_ID
-from finetune.waveforms import encoder_inputs
 from zipcore.errors import UserError
 from zipcore.rates import SAMPLE_RATE
+from zipcore.waveforms import encoder_inputs
 
 # Differences are root mean squares, relative to the spread of the true output.
 FP32_TOLERANCE = 1e-3

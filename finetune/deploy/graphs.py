@@ -14,8 +14,8 @@ from torch import Tensor, nn
 from finetune.deploy.plan import CTC, TRANSDUCER, WAVEFORM_CTC, Bundle, file_name
 from finetune.heads.transducer import TransducerHead
 from finetune.model import AsrModel
-from finetune.waveforms import MIN_SPEECH_FBANK_FRAMES
 from zipcore.rates import NUM_MEL_BINS, SAMPLE_RATE
+from zipcore.waveforms import MIN_SPEECH_FBANK_FRAMES
 from zipcore.zipformer.config import FBANK_FRAMES_PER_FRAME
 
 FORMAT_VERSION = 1

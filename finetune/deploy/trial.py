@@ -13,7 +13,7 @@ from finetune.deploy.plan import PRECISIONS, TOKENS_FILE, Bundle
 from finetune.recognizer import DEFAULT_BATCH_S, Recognizer
 from finetune.saved import SavedModel
 from finetune.search.settings import SearchSettings
-from finetune.waveforms import batches
+from zipcore.batching import batches
 from zipcore.errors import UserError
 from zipcore.rates import SAMPLE_RATE
 

@@ -25,6 +25,7 @@ class BenchmarkSettings:
     """Time zipssl beside the authors' encoder and optimiser, which this installs apart from the project."""
 
     rows: str = option(DEFAULT_ROWS, f"what to measure: all, or some of {', '.join(MODEL_ROWS + MODULE_ROWS)}")
+    corpus: Path | None = option(None, "the speech of the kmeans row (default: the synthetic demo corpus)")
     device: Literal["cpu", "cuda"] = option("cpu", "where the model's rows run")
     precision: Literal["bf16", "fp32"] = option("bf16", "of both sides")
     threads: int = option(1, "of each side", at_least=1)
@@ -61,7 +62,8 @@ def run(settings: BenchmarkSettings) -> dict[str, Any]:
         if row in MODEL_ROWS:
             samples |= getattr(model, row)(case, settings.turns)
         else:
-            samples |= importlib.import_module(f"scripts.benchmarks.{row}").measure()
+            speech = {"source": settings.corpus} if row == "kmeans" else {}
+            samples |= importlib.import_module(f"scripts.benchmarks.{row}").measure(**speech)
     hardware = torch.cuda.get_device_name() if on_gpu else _processor()
     return summarise(samples) | {"setup": vars(case) | {"hardware": hardware, "torch": str(torch.__version__)}}
 

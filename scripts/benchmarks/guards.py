@@ -7,7 +7,8 @@ from pathlib import Path
 from typing import Any
 from unittest.mock import patch
 
-from scripts.benchmarks.real_run import in_own_process, labelled_corpus, pretrain
+from scripts.benchmarks.apart import in_own_process
+from scripts.benchmarks.real_run import labelled_corpus, pretrain
 from zipcore.training.guards import Health
 from zipcore.training.loop import CHECKSUM_INTERVAL, Trainer
 from zipcore.training.ranks import weights_checksum

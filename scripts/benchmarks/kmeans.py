@@ -31,7 +31,6 @@ from manifests.prepare import PrepareSettings
 from zipcore.messages import say
 
 ROOT = Path(__file__).resolve().parents[2]
-REAL_SPEECH = ROOT.parent / "shared/speech/librispeech/train"
 SYNTHETIC_SPEECH = ROOT / "zipssl/demo_corpus/train.tsv"
 MAX_INERTIA_RATIO = 1.01
 FAIRSEQ_SETTINGS = {
@@ -48,7 +47,8 @@ FAIRSEQ_SETTINGS = {
 
 def measure(repeats: int = 3, source: Path | None = None) -> dict[str, list[float]]:
     """fairseq's processor time over ours, on one thread, for each of `repeats` seeds."""
-    sample = _draw(source or (REAL_SPEECH if REAL_SPEECH.is_dir() else SYNTHETIC_SPEECH))
+    say(f"fitting on {source or 'the synthetic demo corpus; see --corpus'}")
+    sample = _draw(source or SYNTHETIC_SPEECH)
     context, ratios = multiprocessing.get_context("spawn"), []
     with ProcessPoolExecutor(1, context) as ours, ProcessPoolExecutor(1, context) as theirs:
         for seed in range(repeats):

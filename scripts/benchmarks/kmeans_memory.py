@@ -5,11 +5,9 @@ python -m scripts.benchmarks.kmeans_memory
 
 import importlib
 import math
-import multiprocessing
 import resource
 import sys
 import tempfile
-from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -20,6 +18,7 @@ from kmeans.command import COMMAND as KMEANS
 from kmeans.settings import KmeansSettings
 from manifests.prepare import COMMAND as PREPARE
 from manifests.prepare import PrepareSettings
+from scripts.benchmarks.apart import in_own_process
 from zipcore.rates import FRAME_RATE_HZ, SAMPLE_RATE
 
 BUDGET_MB = 40
@@ -30,9 +29,7 @@ def measure() -> dict[str, list[float]]:
     """The growth of the peak resident memory after the imports, as a share of the budget."""
     with tempfile.TemporaryDirectory() as name:
         _prepare(Path(name))
-        # A process's peak never falls, so this needs a fresh one.
-        with ProcessPoolExecutor(1, multiprocessing.get_context("forkserver")) as pool:
-            return {"kmeans_budget_share": [pool.submit(_growth_mb, Path(name)).result() / BUDGET_MB]}
+        return {"kmeans_budget_share": [in_own_process(_growth_mb, Path(name), start="forkserver") / BUDGET_MB]}
 
 
 def _prepare(folder: Path) -> None:

@@ -1,19 +1,14 @@
 """`ssl.pretrain` on the demo corpus, in a process of its own, with probes put in first."""
 
-import multiprocessing
 import shutil
 import tempfile
-from collections.abc import Callable, Iterator
-from concurrent.futures import ProcessPoolExecutor
+from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import TypeVar
 
 from pretraining.train import COMMAND
 from zipssl.demo import CORPUS
 from zipssl.stages import run_stage
-
-T = TypeVar("T")
 
 
 @contextmanager
@@ -31,8 +26,3 @@ def pretrain(manifest_dir: Path, flags: str) -> None:
         cache.unlink()
     words = ["--manifest-dir", str(manifest_dir), "--exp-dir", str(manifest_dir / "run"), "--valid-interval", "1000"]
     COMMAND.run(COMMAND.parse([*words, *flags.split()], "ssl.pretrain")[0])
-
-
-def in_own_process(function: Callable[..., T], *arguments: object) -> T:
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        return pool.submit(function, *arguments).result()

@@ -7,12 +7,9 @@ new process, and times are that process's CPU time. Ten million cuts need about 
 """
 
 import gzip
-import multiprocessing
 import re
 import tempfile
 import time
-from collections.abc import Callable
-from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -25,11 +22,13 @@ from manifests import corpus as corpus_module
 from manifests import prepare
 from manifests.corpus import Corpus
 from manifests.cut import Cut
-from manifests.labels_layout import SPLITS, Layout
-from manifests.labels_shard import write_shard_file
+from manifests.labels.layout import Layout
+from manifests.labels.shard import write_shard_file
 from manifests.lhotse_format import encode_cut
+from scripts.benchmarks.apart import in_own_process
 from zipcore.audio import AudioInfo
 from zipcore.cli import Command, say
+from zipcore.places import SPLITS, labels_in
 from zipcore.rates import FRAME_HOP_SAMPLES, FRAME_RATE_HZ, SAMPLE_RATE
 from zipcore.settings import option
 
@@ -56,12 +55,12 @@ def run(settings: ScaleSettings) -> dict[str, Any]:
     for num_cuts in settings.cuts:
         with tempfile.TemporaryDirectory(dir=settings.work_dir) as name:
             folder = Path(name)
-            _in_new_process(_write_corpus, folder, num_cuts)
-            figures = _in_new_process(_prepare, folder)
-            _in_new_process(_write_labels, folder)
-            first = _in_new_process(_start, folder, False)
+            in_own_process(_write_corpus, folder, num_cuts)
+            figures = in_own_process(_prepare, folder)
+            in_own_process(_write_labels, folder)
+            first = in_own_process(_start, folder, False)
             figures |= {"first_start_s": first["start_s"], "first_start_peak_mb": first["peak_mb"]}
-            figures |= _in_new_process(_start, folder, True)
+            figures |= in_own_process(_start, folder, True)
         sizes[num_cuts] = figures
         say(f"{num_cuts:,} cuts: {figures}")
     result: dict[str, Any] = {"sizes": sizes}
@@ -77,11 +76,6 @@ def describe(result: dict[str, Any]) -> str:
     for name in next(iter(sizes.values())):
         lines.append(f"{name:28}" + "".join(f"{figures[name]:14,.2f}" for figures in sizes.values()))
     return "\n".join([*lines, *(f"{name} {value:.2f}" for name, value in result.items() if name != "sizes")])
-
-
-def _in_new_process(step: Callable[..., Any], *arguments: Any) -> Any:
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        return pool.submit(step, *arguments).result()
 
 
 def _write_corpus(folder: Path, num_cuts: int) -> None:
@@ -126,7 +120,7 @@ def _write_labels(folder: Path) -> None:
     for split in SPLITS:
         corpus = Corpus.of_split(folder / "manifests", split)
         identity: dict[str, Any] = {"rate_hz": FRAME_RATE_HZ, "num_classes": NUM_CLASSES, "codebook_hash": "synthetic"}
-        layout = Layout.plan(folder / "manifests" / "labels" / split, corpus, **identity)
+        layout = Layout.plan(labels_in(folder / "manifests") / split, corpus, **identity)
         layout.save()
         for shard in range(layout.num_shards):
             rows = np.asarray(layout.rows(shard))

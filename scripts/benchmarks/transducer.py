@@ -3,15 +3,11 @@
 python -m scripts.benchmarks.transducer
 """
 
-import multiprocessing
 import resource
 import statistics
 import sys
 import time
-from collections.abc import Callable
-from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
-from typing import TypeVar
 
 import torch
 
@@ -19,13 +15,12 @@ from finetune.heads.pruned_loss import Targets
 from finetune.heads.transducer import TransducerHead
 from finetune.heads_config import HeadSettings
 from finetune.model import AsrModel
+from scripts.benchmarks.apart import in_own_process
 from zipcore.allocator import keep_freed_memory
 from zipcore.rates import FBANK_HOP_SAMPLES, FRAME_RATE_HZ, NUM_MEL_BINS, SAMPLE_RATE
 from zipcore.training.hardware import cpu_has_bf16
 from zipcore.zipformer.config import PRESETS
 from zipcore.zipformer.regularisers import Regularisation
-
-T = TypeVar("T")
 
 UTTERANCE_S = 15
 TOKENS_PER_S = 4
@@ -35,16 +30,12 @@ SETTLED_CLOCK = 20_000.0  # Every regulariser's schedule has ended, as in most o
 
 
 def measure(repeats: int = 5) -> dict[str, list[float]]:
-    samples = {f"transducer_peak_gb_{rate}hz": [_in_new_process(peak_gigabytes, rate)] for rate in RATES_HZ}
-    return samples | {
-        f"transducer_step_share_{rate}hz": _in_new_process(step_shares, rate, repeats) for rate in RATES_HZ
+    samples = {
+        f"transducer_peak_gb_{rate}hz": [in_own_process(peak_gigabytes, rate, start="forkserver")] for rate in RATES_HZ
     }
-
-
-def _in_new_process(function: Callable[..., T], *arguments: int) -> T:
-    """A process's peak never falls, and a forkserver's children do not inherit ours."""
-    with ProcessPoolExecutor(1, multiprocessing.get_context("forkserver")) as pool:
-        return pool.submit(function, *arguments).result()
+    return samples | {
+        f"transducer_step_share_{rate}hz": in_own_process(step_shares, rate, repeats) for rate in RATES_HZ
+    }
 
 
 def peak_gigabytes(rate_hz: int, vocab_size: int = 6800, audio_s: int = 600) -> float:

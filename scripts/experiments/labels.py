@@ -18,7 +18,7 @@ from kmeans.command import COMMAND as KMEANS
 from kmeans.quality import agreement, aligned_rows, count_pairs
 from kmeans.settings import KmeansSettings
 from manifests.corpus import Corpus
-from manifests.labels import LabelStore
+from manifests.labels.store import LabelStore
 from manifests.prepare import COMMAND as PREPARE
 from manifests.prepare import PrepareSettings
 from zipcore.cli import Command

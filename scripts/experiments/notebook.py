@@ -1,6 +1,5 @@
 """Running the shipped commands once each, and keeping their results and processor times."""
 
-import fcntl
 import hashlib
 import json
 import os
@@ -9,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from zipcore.files import write_json
+from zipcore.files import file_lock, write_json
 from zipssl.stages import run_stage
 
 Result = dict[str, Any]
@@ -45,8 +44,7 @@ class Notebook:
         words = [*data, *_ONE_CORE[command].split(), *flags.split()]
         folder = self.folder / f"{command}-{hashlib.sha256(' '.join(words).encode()).hexdigest()[:8]}"
         record_path = folder.with_suffix(".json")
-        with open(folder.with_suffix(".lock"), "w") as lock:
-            fcntl.flock(lock, fcntl.LOCK_EX)
+        with file_lock(folder.with_suffix(".lock")):
             if not record_path.exists():
                 os.environ["OMP_NUM_THREADS"] = "1"
                 before_s = _children_cpu_s()

@@ -1,9 +1,8 @@
-import json
-
 import numpy as np
 import pytest
 
 from tests.finetune import tones
+from tests.support import refusal, succeeding
 
 
 @pytest.fixture(scope="session")
@@ -25,23 +24,10 @@ def cuts(tmp_path_factory, texts):
 
 
 @pytest.fixture
-def result_of(capsys):
-    def run(command, *words):
-        capsys.readouterr()
-        command.main([*words, "--json"])
-        return json.loads(capsys.readouterr().out)
-
-    return run
+def result_of():
+    return lambda command, *words: succeeding(command.main, *words, "--json").result
 
 
 @pytest.fixture
-def refusal_of(capsys):
-    def run(command, *words):
-        capsys.readouterr()
-        with pytest.raises(SystemExit) as stop:
-            command.main(list(words))
-        printed = capsys.readouterr()
-        assert (stop.value.code, printed.out, printed.err.count("error: ")) == (2, "", 1)
-        return printed.err
-
-    return run
+def refusal_of():
+    return lambda command, *words: refusal(command.main, *words)

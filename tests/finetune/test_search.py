@@ -17,8 +17,8 @@ from finetune.search.hypothesis import Hypothesis
 from finetune.search.transducer import TransducerSearch
 from finetune.text import Normalisation
 from finetune.tokens import Tokenizer
-from finetune.waveforms import encoder_inputs
 from tests.finetune.tones import padded, speak, untrained
+from zipcore.waveforms import encoder_inputs
 
 WIDE = 10_000
 # Bigrams in log10 without back-off, so that the test can score a sentence by itself.

@@ -13,8 +13,8 @@ from finetune.model import AsrModel
 from finetune.record import task_record
 from finetune.text import Normalisation
 from finetune.tokens import build_tokenizer
-from finetune.waveforms import encoder_inputs
 from zipcore.checkpoint import save_checkpoint
+from zipcore.waveforms import encoder_inputs
 from zipcore.zipformer.config import EncoderConfig
 
 # The last letter would make sherpa-onnx take the token table for byte-level BPE.

@@ -8,7 +8,7 @@ from sklearn.metrics import homogeneity_score
 
 from kmeans.command import describe
 from manifests.corpus import Corpus
-from manifests.labels import LabelStore, write_labels
+from manifests.labels.store import LabelStore, write_labels
 from manifests.prepare import COMMAND as PREPARE
 from tests.kmeans.tones import prepare, read_labels, rewrite_cuts
 from zipcore.zipformer.config import EncoderConfig

@@ -1,12 +1,11 @@
-import pickle
 import shutil
 
 import numpy as np
 import pytest
 
 from manifests.corpus import Corpus
-from manifests.labels import LabelStore, write_labels
-from manifests.labels_layout import Layout
+from manifests.labels.layout import Layout
+from manifests.labels.store import LabelStore, write_labels
 from tests.kmeans.tones import read_labels, rewrite_cuts
 from zipcore.errors import AudioError, UserError
 
@@ -24,9 +23,9 @@ def plant(root, folder, split="train", rate_hz=50, codebook_hash="one", labels_o
     return corpus
 
 
-def test_labels_come_back_also_after_pickling(tones, folder):
+def test_labels_come_back_as_they_were_stored(tones, folder):
     corpus = plant(tones, folder)
-    store = pickle.loads(pickle.dumps(LabelStore.open(folder, "train", corpus)))
+    store = LabelStore.open(folder, "train", corpus)
     expected = [planted(corpus, row) for row in range(len(corpus))]
     assert [store.get(row).tolist() for row in range(len(corpus))] == [each.tolist() for each in expected]
     assert store.counts.tolist() == np.bincount(np.concatenate(expected), minlength=300).tolist()

@@ -6,7 +6,7 @@ import numpy as np
 import soundfile
 
 from manifests.corpus import Corpus
-from manifests.labels import LabelStore
+from manifests.labels.store import LabelStore
 from manifests.prepare import COMMAND as PREPARE
 
 TONES_HZ = [(300, 2300), (700, 1100), (450, 1700), (900, 3200), (1400, 5000)]

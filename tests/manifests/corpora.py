@@ -1,9 +1,7 @@
 """Small corpora, and the two commands run on them in this process."""
 
 import gzip
-import io
 import json
-from contextlib import redirect_stderr, redirect_stdout
 from pathlib import Path
 from typing import NamedTuple
 
@@ -11,22 +9,11 @@ import numpy as np
 import soundfile
 
 from manifests import check, prepare
-
-
-class Outcome(NamedTuple):
-    status: int
-    result: dict | None
-    messages: str
+from tests.support import call
 
 
 def run(command, *words):
-    out, err, status = io.StringIO(), io.StringIO(), 0
-    with redirect_stdout(out), redirect_stderr(err):
-        try:
-            command.main([*words, "--json"])
-        except SystemExit as stop:
-            status = stop.code
-    return Outcome(status, json.loads(out.getvalue() or "null"), err.getvalue())
+    return call(command.main, *words, "--json")
 
 
 def run_prepare(out, *words):

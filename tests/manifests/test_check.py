@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from manifests.corpus import Corpus
-from manifests.labels import write_labels
+from manifests.labels.store import write_labels
 from tests.manifests.corpora import (
     entries,
     lhotse_cut,

@@ -1,7 +1,5 @@
 """The index, and audio as the stages read it."""
 
-import pickle
-
 import numpy as np
 import pytest
 
@@ -24,7 +22,7 @@ def cuts(tmp_path):
 
 def test_rows_are_sorted_whatever_the_manifests_order(cuts, tmp_path):
     one = Corpus.open(write_lines(tmp_path / "one.jsonl.gz", cuts))
-    other = pickle.loads(pickle.dumps(Corpus.open(write_lines(tmp_path / "other.jsonl", cuts[::-1]))))
+    other = Corpus.open(write_lines(tmp_path / "other.jsonl", cuts[::-1]))
     assert one.fingerprint == other.fingerprint
     assert [one.cut_id(row) for row in range(4)] == [other.cut_id(row) for row in range(4)]
     assert one.num_samples.tolist() == [8000, 16000, 16000, 24000]

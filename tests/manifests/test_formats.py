@@ -13,7 +13,7 @@ import pytest
 import yaml
 
 from manifests.corpus import Corpus
-from manifests.labels import LabelStore
+from manifests.labels.store import LabelStore
 from tests.manifests.corpora import (
     Seen,
     cuts_of,

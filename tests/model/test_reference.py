@@ -115,7 +115,7 @@ def test_gradient_rules(vectors, case, rule):
         x, grad, expected = x.mT, grad.mT, expected.mT
     torch.testing.assert_close(rule.adjust(x, grad.clone(), None, NOW) - grad, expected - grad, atol=1e-6, rtol=1e-4)
     if isinstance(rule, Whiten):
-        assert_matches(rule.metric(x), arrays[f"{case}/metric"])
+        assert_matches(rule._measure(x, None)[2], arrays[f"{case}/metric"])
 
 
 @pytest.mark.parametrize(("name", "documented", "dead"), [("base", 94_561_917, 7_041), ("large", 305_938_464, 13_825)])

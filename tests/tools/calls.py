@@ -1,24 +1,14 @@
-import io
-import json
-from contextlib import redirect_stderr, redirect_stdout
-
-import pytest
-
+from tests.support import refusal, succeeding
 from zipssl.cli import main
 
 
 def output_of(*words):
-    with redirect_stdout(io.StringIO()) as output:
-        main([str(word) for word in words])
-    return output.getvalue()
+    return succeeding(main, *words).output
 
 
 def result_of(*words):
-    return json.loads(output_of(*words, "--json"), parse_constant=pytest.fail)
+    return succeeding(main, *words, "--json").result
 
 
 def refusal_of(*words):
-    with redirect_stderr(io.StringIO()) as messages, pytest.raises(SystemExit) as ending:
-        output_of(*words)
-    assert ending.value.code == 2
-    return messages.getvalue()
+    return refusal(main, *words)

@@ -8,11 +8,14 @@ import signal
 import sys
 import time
 import zlib
+from dataclasses import replace
 from pathlib import Path
 
 import torch
 import torch.distributed as dist
 
+import finetune.training.recipes
+import pretraining.recipes
 from zipcore import checkpoint
 from zipcore.training.learner import Learner
 from zipcore.training.loop import Trainer
@@ -181,3 +184,10 @@ if __name__ == "__main__":  # for torchrun: the faults as JSON, then pretraining
     for fault, arguments in json.loads(sys.argv[1]).items():
         globals()[fault](*arguments)
     COMMAND.main(sys.argv[2:])
+
+
+def other_defaults():
+    """As a later release might have."""
+    for presets in (pretraining.recipes.PRESETS, finetune.training.recipes.PRESETS):
+        for name, preset in presets.items():
+            presets[name] = replace(preset, corruption=replace(preset.corruption, mask_prob=0.9, spectral_jitter=2))

@@ -16,7 +16,7 @@ import soundfile
 import torch
 
 from manifests.corpus import Corpus
-from manifests.labels import write_labels
+from manifests.labels.store import write_labels
 from manifests.prepare import COMMAND as PREPARE
 
 STAGES = {"pretrain": "pretraining.train", "finetune": "finetune.train"}
@@ -31,7 +31,7 @@ NOTE_FRAMES = 30
 # Importing torch takes longer than these runs do, so they are forked from a process that has done it.
 _CONTEXT = multiprocessing.get_context("forkserver")
 _CONTEXT.set_forkserver_preload(
-    ["zipcore.training.command", "pretraining.task", "finetune.task", "torch._dynamo", "tests.training.faults"]
+    ["zipcore.training.command", "pretraining.task", "finetune.training.task", "torch._dynamo", "tests.training.faults"]
 )
 _numbers = count()
 

@@ -11,8 +11,8 @@ import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from manifests.prepare import COMMAND as PREPARE
-from tests.support import ROOT
-from tests.training.kit import make_corpus, train, wait_until, weights_of
+from tests.support import ROOT, run_json
+from tests.training.kit import flags_for, make_corpus, train, wait_until, weights_of
 from zipssl.cli import main
 
 ICEFALL_PRETRAIN = """--world-size 8 --num-epochs 300 --start-epoch 1 --use-fp16 1 --full-libri 1 --max-duration 600
@@ -99,6 +99,28 @@ def test_init_brings_sizes_and_weights_and_the_encoder_is_held_at_first(tunes, t
     assert not torch.equal(moved["encoder.mask_emb"], pretrained["encoder.mask_emb"])
     again = train("pretrain", tunes, tmp_path / "again", f"--init {source} --num-updates 1")
     assert torch.equal(weights_of(again.folder / "checkpoints/update-000000000.pt"), weights_of(source))
+
+
+def test_a_finished_run_that_has_moved_gives_its_new_path(tunes, tmp_path):
+    train("pretrain", tunes, tmp_path / "old", "--num-updates 1").folder.rename(tmp_path / "new")
+    again = train("pretrain", tunes, tmp_path / "new", "--num-updates 1")
+    assert again.result["checkpoint"] == str(tmp_path / "new/pretrain.pt")
+
+
+def test_a_resume_does_not_take_the_runs_own_file_for_its_init(tunes, tmp_path):
+    train("pretrain", tunes, tmp_path / "exp/pretrain", "--num-updates 1")
+    for updates in (1, 2):
+        words = flags_for("finetune", tunes, "exp/finetune", f"--init best-valid.pt --num-updates {updates}")
+        assert run_json("finetune.train", *words, cwd=tmp_path)["updates"] == updates
+
+
+@pytest.mark.parametrize("stage", ["pretrain", "finetune"])
+def test_a_resume_keeps_the_defaults_that_it_started_with(tunes, tmp_path, stage):
+    flags = "--num-updates 4 --batch-duration 6"
+    whole = train(stage, tunes, tmp_path / "whole", flags)
+    train(stage, tunes, tmp_path / "run", flags, signal_at=(2, signal.SIGTERM))
+    assert torch.equal(train(stage, tunes, tmp_path / "run", flags, other_defaults=()).weights(), whole.weights())
+    assert not torch.equal(train(stage, tunes, tmp_path / "new", flags, other_defaults=()).weights(), whole.weights())
 
 
 def test_decoding_warns_of_cuts_that_were_trained_on_and_writes_a_named_file(tunes, tmp_path, capsys):

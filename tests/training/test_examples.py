@@ -7,8 +7,8 @@ import pytest
 import soundfile
 import torch
 
-from finetune.task import FinetuneTask
 from finetune.train import COMMAND as FINETUNE
+from finetune.training.task import FinetuneTask
 from manifests import utterances
 from manifests.prepare import COMMAND as PREPARE
 from pretraining.task import PretrainTask
@@ -32,7 +32,8 @@ def finetuning(manifests, flags=""):
 
 
 def everything(task, epoch=0):
-    return Draws.of(task.items("train"), np.arange(task.items("train").count(epoch)), epoch)
+    items = np.arange(task.items("train").count(epoch))
+    return Draws(np.full(len(items), epoch), items, task.items("train").lengths(epoch, items))
 
 
 def prepare(folder, clips, rate=16000):

@@ -23,8 +23,6 @@ def build_optimizer(name: Literal["scaled-adam", "adamw", "muon"], group: FlatGr
     """ScaledAdam's rate is relative to each tensor's size. The others' is absolute, and so far smaller."""
     if name == "scaled-adam":
         return ScaledAdam(group)
-    if name not in ("adamw", "muon"):
-        raise ValueError(f"Unknown optimiser {name!r}.")
     hidden: list[Parameter] = []
     others: list[Parameter] = []
     for key, parameter in zip(group.names, group.parameters, strict=True):

@@ -10,13 +10,14 @@ from threadpoolctl import threadpool_limits
 from zipcore.allocator import keep_freed_memory
 from zipcore.files import write_json
 from zipcore.messages import copying_messages_to, say
+from zipcore.places import CONFIG_NAME, LOG_NAME
+from zipcore.processes import is_first_process
 from zipcore.training.account import account, describe_account
 from zipcore.training.folder import RunFolder
 from zipcore.training.hardware import Hardware, choose_device_type
 from zipcore.training.launch import count_ranks, launch
 from zipcore.training.loader import Loader
 from zipcore.training.loop import Trainer
-from zipcore.training.processes import is_first_process
 from zipcore.training.ranks import Ranks
 from zipcore.training.run_log import FORMAT_VERSION, RunLog
 from zipcore.training.settings import TrainingSettings
@@ -53,7 +54,7 @@ def train(stage: str, stage_settings: Any, build_task: TaskBuilder) -> dict[str,
         if is_first_process():
             if not owns_early:
                 stack.enter_context(folder.owned())
-            stack.enter_context(copying_messages_to(folder.path / "log.txt"))
+            stack.enter_context(copying_messages_to(folder.path / LOG_NAME))
             _announce(run, account(run, device_type, host_threads))
 
         def work(ranks: Ranks, stop: threading.Event) -> dict[str, Any]:
@@ -65,7 +66,7 @@ def train(stage: str, stage_settings: Any, build_task: TaskBuilder) -> dict[str,
 def _announce(run: Run, figures: dict[str, Any]) -> None:
     say(describe_account(figures))
     config = {"format_version": FORMAT_VERSION, "stage": run.task.stage, "settings": run.flags, "plan": figures}
-    write_json(run.folder.path / "config.json", config)
+    write_json(run.folder.path / CONFIG_NAME, config)
 
 
 def _train_rank(run: Run, ranks: Ranks, stop: threading.Event, device_type: str, host_threads: int) -> dict[str, Any]:

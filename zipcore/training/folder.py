@@ -11,14 +11,20 @@ from pathlib import Path
 from typing import Any
 
 from zipcore.checkpoint import load_checkpoint
-from zipcore.errors import UserError
+from zipcore.errors import LaterFormatError, UserError
 from zipcore.files import PARTIAL_SUFFIX
+from zipcore.places import CHECKPOINTS_NAME, LOCK_NAME
 
 
 @dataclass(frozen=True)
 class RunFolder:
     path: Path
     stage: str
+
+    @staticmethod
+    def holding(checkpoint: Path, stage: str) -> "RunFolder":
+        folder = checkpoint.resolve().parent
+        return RunFolder(folder.parent if folder.name == CHECKPOINTS_NAME else folder, stage)
 
     @property
     def final_path(self) -> Path:
@@ -38,10 +44,10 @@ class RunFolder:
         return self.path / "diverged.json"
 
     def checkpoint_path(self, update: int) -> Path:
-        return self.path / "checkpoints" / f"update-{update:09d}.pt"
+        return self.path / CHECKPOINTS_NAME / f"update-{update:09d}.pt"
 
     def saved_updates(self) -> list[int]:
-        numbers = (path.stem.removeprefix("update-") for path in self.path.glob("checkpoints/update-*.pt"))
+        numbers = (path.stem.removeprefix("update-") for path in self.path.glob(f"{CHECKPOINTS_NAME}/update-*.pt"))
         return sorted(int(number) for number in numbers if number.isdecimal())
 
     def resumable_updates(self) -> list[int]:
@@ -55,7 +61,7 @@ class RunFolder:
     def owned(self) -> Iterator[None]:
         """The kernel frees the lock when its process ends, however it ends; forked children do not hold it."""
         self.path.mkdir(parents=True, exist_ok=True)
-        with open(self.path / ".lock", "a+") as lock:
+        with open(self.path / LOCK_NAME, "a+") as lock:
             try:
                 fcntl.lockf(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
             except (BlockingIOError, PermissionError):
@@ -65,7 +71,7 @@ class RunFolder:
                 ) from None
             lock.truncate(0)
             print(f"process {os.getpid()} on {socket.gethostname()}", file=lock, flush=True)
-            for pattern in (f".*{PARTIAL_SUFFIX}", f"checkpoints/.*{PARTIAL_SUFFIX}"):
+            for pattern in (f".*{PARTIAL_SUFFIX}", f"{CHECKPOINTS_NAME}/.*{PARTIAL_SUFFIX}"):
                 for leftover in self.path.glob(pattern):
                     leftover.unlink()
             yield
@@ -76,9 +82,9 @@ class RunFolder:
         for update in sorted(updates, reverse=True):
             try:
                 return load_checkpoint(self.checkpoint_path(update))
+            except LaterFormatError:
+                raise
             except UserError as error:
-                if "format version" in error.cause:
-                    raise
                 failure = error
                 notes.append(f"warning: {error.cause}; trying the checkpoint before it")
         if failure:

@@ -8,15 +8,16 @@ import statistics
 from dataclasses import dataclass, field
 
 from zipcore.errors import UserError
+from zipcore.limits import MAX_UNUSABLE_SHARE
 
 NON_FINITE_STREAK = 5
 MIN_LOSS_SCALE = 2.0**-10
 HIGH_RATE_FACTOR = 3.0  # times the default rate
 _GIVEN_BACK = 0.75  # the share of all that was learnt that a lasting rise must undo
 _MIN_RISE = 0.15  # in units of the loss of guessing
-_NOT_LEARNING = 0.95
+NOT_LEARNING = 0.95
 _CLEAR_GAIN = 0.98
-_MAX_SKIPPED_SHARE, _MIN_SKIPPED_CUTS, _SKIP_MEMORY = 0.25, 8, 0.99
+_MIN_SKIPPED_CUTS, _SKIP_MEMORY = 8, 0.99
 
 
 class Divergence(Exception):
@@ -56,7 +57,7 @@ class Health:
 
     @property
     def has_learnt(self) -> bool:
-        return self.best is not None and self.best <= _NOT_LEARNING
+        return self.best is not None and self.best <= NOT_LEARNING
 
     def after_non_finite(self) -> None:
         self.non_finite_streak += 1
@@ -75,7 +76,7 @@ class Health:
         # Only a high rate is blamed for a stall: CTC from scratch sits at guessing for a while in a healthy run.
         is_falling = self.lowest is None or level < _CLEAR_GAIN * self.lowest
         self.lowest = level if is_falling else self.lowest
-        is_stalled = rate_is_high and level > _NOT_LEARNING and not is_falling
+        is_stalled = rate_is_high and level > NOT_LEARNING and not is_falling
         self.stalled_updates = self.stalled_updates + 1 if is_stalled else 0
         if self.stalled_updates >= 2 * window:
             symptom = f"for {self.stalled_updates} updates at a high rate, the model did no better than guessing"
@@ -96,7 +97,7 @@ class Health:
         self.recent_cuts = self.recent_cuts * _SKIP_MEMORY + cuts
         self.recent_skipped_cuts = self.recent_skipped_cuts * _SKIP_MEMORY + skipped_cuts
         share = self.recent_skipped_cuts / max(self.recent_cuts, 1.0)
-        if self.recent_skipped_cuts >= _MIN_SKIPPED_CUTS and share > _MAX_SKIPPED_SHARE:
+        if self.recent_skipped_cuts >= _MIN_SKIPPED_CUTS and share > MAX_UNUSABLE_SHARE:
             raise UserError(
                 f"{share:.0%} of the latest cuts could not be used; {listing} has the reasons",
                 "Restore the audio (`zipssl check` lists every fault) or free some memory, and repeat the command",

@@ -33,6 +33,7 @@ class Keeper:
             state.landmarks.append(update)
         if self._ranks.is_first:
             training = {"identity": run.identity, "state": state.to_dict(), "learner": self._learner.state_dict()}
+            training["preset"] = dataclasses.asdict(run.task.preset)
             self.save_weights(run.folder.checkpoint_path(update), training=training)
             run.folder.prune(state.landmarks, run.settings.keep_last_k, state.health.last_good_update)
 

@@ -17,7 +17,7 @@ from typing import Any
 import torch.distributed as dist
 
 from zipcore.errors import UserError
-from zipcore.training.processes import die_with, on_stop_signals, under_torchrun
+from zipcore.processes import die_with, on_stop_signals, under_torchrun
 from zipcore.training.ranks import Ranks
 
 Work = Callable[[Ranks, threading.Event], dict[str, Any]]

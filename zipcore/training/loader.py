@@ -10,9 +10,9 @@ from concurrent.futures.process import BrokenProcessPool
 from typing import TypeVar
 
 from zipcore.messages import warn
+from zipcore.processes import STOP_SIGNALS, die_with
 from zipcore.training.microbatches import MicroBatch
 from zipcore.training.planner import Draws
-from zipcore.training.processes import STOP_SIGNALS, die_with
 from zipcore.training.task import Batch, Split, Task
 
 T = TypeVar("T")

@@ -8,28 +8,27 @@ from contextlib import ExitStack
 from dataclasses import replace
 from typing import Any, Protocol
 
-import numpy as np
 import torch
 
+from zipcore.keys import keyed_seed
 from zipcore.messages import say
 from zipcore.training.capacity import find_max_duration
 from zipcore.training.guards import HIGH_RATE_FACTOR, Divergence, health_window
 from zipcore.training.hardware import Hardware
 from zipcore.training.keeper import Keeper
-from zipcore.training.keys import keyed_seed
 from zipcore.training.learner import Learner
 from zipcore.training.loader import Loaded, Loader
 from zipcore.training.non_finite import Watch, find_culprit, hooked
-from zipcore.training.planner import Draws, Update
+from zipcore.training.planner import Update
 from zipcore.training.ranks import Ranks
 from zipcore.training.setup import Run
 from zipcore.training.share import Outcome, ShareRunner
 from zipcore.training.task import Step
+from zipcore.training.validation import figures_of, keep_if_best, validate
 from zipcore.zipformer.regularisers import Regularisation
 
 CHECKSUM_INTERVAL = 100
 _SAVE_EVERY_S = 600.0
-_WORSE_BY, _WORSE_BY_NATS = 1.1, 0.005
 # These ride behind the gradients and the task's sums, in the update's one all-reduce.
 _FLAGS = ("cuts", "skipped_cuts", "has_news", "wants_stop", "wants_save")
 
@@ -218,8 +217,11 @@ class Trainer:
         state.training_s += now - self._timed_at
         self._timed_at = now
         validates = is_last or update % (settings.valid_interval or schedule.interval(5, at_most=3000)) == 0
+        valid = self._validate() if validates else {}
+        if warning := keep_if_best(self.run, self._keeper, valid):
+            self._event("validation_worse", warning)
         if validates or update % (settings.log_interval or schedule.interval(100, at_most=50)) == 0:
-            self._log_metrics(self._validate_and_judge() if validates else {})
+            self._log_metrics(valid)
         is_landmark = update % (settings.save_every_n or schedule.save_interval) == 0
         if is_landmark or must_save:
             self._keeper.save(is_landmark)
@@ -239,7 +241,7 @@ class Trainer:
             "update": position.update,
             "epoch": position.epoch + bool(position.offset),
             "hours": position.audio_s / 3600,
-            **(self._figures(sums) or {"loss": math.nan}),
+            **(figures_of(self.run.task, sums) or {"loss": math.nan}),
             "lr": self._lr(),
             "audio_s_per_s": (position.audio_s - audio_before_s) / max(self._timed_at - since, 1e-9),
             **({"loss_scale": state.loss_scale.value} if self.hardware.precision == "fp16" else {}),
@@ -248,36 +250,10 @@ class Trainer:
         left_s = (schedule.total_s(position) - position.audio_s) * state.training_s / position.audio_s
         state.metrics_bytes = self._log.metrics(line, schedule.total_updates(position), left_s)
 
-    def _figures(self, sums: Mapping[str, float]) -> dict[str, float]:
-        return {"loss": sums["loss"] / sums["frames"], **self.run.task.figures(sums)} if sums.get("frames") else {}
-
-    def validate(self) -> dict[str, float]:
-        task = self.run.task
-        source = task.items("dev")
-        share = self.runner.share(Draws.of(source, np.arange(source.count(0))))
-        whole = Outcome(self.learner.flat.grads.new_zeros(len(task.sum_names)))
-        for _, loaded in self._loader.ahead("dev", ((None, [part]) for part in share)):
-            outcome = self.runner.run("dev", loaded, Step(), None, 0)
-            whole.sums += outcome.sums
-            whole.skipped |= outcome.skipped
-            whole.warnings += outcome.warnings
-        self._share_news(whole)
-        sums = dict(zip(task.sum_names, np.sum(self.ranks.gather(whole.sums.tolist()), axis=0).tolist(), strict=True))
-        return {f"valid_{name}": value for name, value in self._figures(sums).items()}
-
-    def _validate_and_judge(self) -> dict[str, float]:
-        state, valid = self.run.state, self.validate()
-        loss, best = valid.get("valid_loss", math.nan), state.best_valid
-        if math.isfinite(loss) and (best is None or loss <= best["loss"]):
-            state.best_valid = {"loss": loss, "update": state.position.update}
-            self._keeper.save_weights(self.run.folder.best_path)
-        elif best and valid and not loss <= _WORSE_BY * best["loss"] + _WORSE_BY_NATS:
-            self._event(
-                "validation_worse",
-                f"the validation loss is {loss:.3f}, up from {best['loss']:.3f} at update {best['update']}; "
-                f"the best checkpoint is {self.run.folder.best_path}",
-            )
-        return valid
+    def _validate(self) -> dict[str, float]:
+        figures, outcome = validate(self.run.task, self.runner, self._loader, self.ranks, self.hardware.device)
+        self._share_news(outcome)
+        return figures
 
     def _recover(self, divergence: Divergence) -> None:
         failed_at = self.run.state.position
@@ -298,7 +274,7 @@ class Trainer:
                 if not self._is_time_to_average():  # the last weights always count
                     self.learner.add_to_average(self.run.state.num_averaged)
                 stack.enter_context(self.learner.averaged())
-            result = self._result(finished=True) | self.validate()
+            result = self._result(finished=True) | self._validate()
             self._keeper.save_weights(self.run.folder.final_path, result=result)
         return result
 

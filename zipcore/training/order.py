@@ -6,8 +6,8 @@ from typing import Protocol
 import numpy as np
 from numpy.typing import NDArray
 
+from zipcore.keys import keyed_rng
 from zipcore.rates import SAMPLE_RATE
-from zipcore.training.keys import keyed_rng
 
 Integers = NDArray[np.int64]
 

@@ -20,8 +20,9 @@ class Draws:
     lengths: Integers  # samples
 
     @staticmethod
-    def of(source: Items, items: Integers, epoch: int = 0) -> "Draws":
-        return Draws(np.full(len(items), epoch), items, source.lengths(epoch, items))
+    def of(source: Items, items: Integers) -> "Draws":
+        """As in the first epoch."""
+        return Draws(np.zeros(len(items), np.int64), items, source.lengths(0, items))
 
     def __len__(self) -> int:
         return len(self.items)

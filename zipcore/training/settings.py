@@ -7,6 +7,7 @@ from typing import Literal
 
 from zipcore.errors import UserError
 from zipcore.masking import Corruption
+from zipcore.places import MANIFEST_DIR
 from zipcore.rates import SAMPLE_RATE
 from zipcore.settings import option
 
@@ -16,7 +17,7 @@ Preset = Literal["tiny", "small", "base", "large"]
 
 @dataclass(frozen=True)
 class TrainingSettings:
-    manifest_dir: Path = option(Path("data/manifests"), "where manifests.prepare wrote the cuts")
+    manifest_dir: Path = option(MANIFEST_DIR, "where manifests.prepare wrote the cuts")
     exp_dir: Path | None = option(None, "the run's folder (default: exp/pretrain or exp/finetune)")
     model: Preset | None = option(None, "sizes, and the settings that suit them (default: follows the corpus)")
     init: Path | None = option(

@@ -66,7 +66,9 @@ class Run:
             result: dict[str, Any] = load_checkpoint(self.folder.final_path)["result"]
         except (UserError, KeyError):  # the last checkpoint can make it again
             return None
-        return result if result["updates"] == self.state.position.update else None
+        if result["updates"] != self.state.position.update:
+            return None
+        return result | {"checkpoint": str(self.folder.final_path)}  # the folder may have moved
 
 
 def set_up(stage_settings: Any, build_task: TaskBuilder, folder: RunFolder, world_size: int) -> Run:
@@ -77,7 +79,7 @@ def set_up(stage_settings: Any, build_task: TaskBuilder, folder: RunFolder, worl
     _check_folder(folder, resumed, settings)
     task = build_task(stage_settings, resumed)
     identity = {"--seed": settings.seed, "--loss-reduction": settings.loss_reduction, **task.identity}
-    identity = strict_json(identity | {"--init": _init_identity(settings.init, resumed)})
+    identity = strict_json(identity | {"--init": _init_identity(settings.init, resumed, folder)})
     if resumed is None:
         state = RunState(new_schedule(settings, task.recipe, world_size, epoch_duration_s(task.items("train"))))
     else:
@@ -124,13 +126,13 @@ def _check_folder(folder: RunFolder, resumed: Mapping[str, Any] | None, settings
         )
 
 
-def _init_identity(init: Path | None, resumed: Mapping[str, Any] | None) -> str | None:
+def _init_identity(init: Path | None, resumed: Mapping[str, Any] | None, folder: RunFolder) -> str | None:
     """A resume needs neither the flag nor the file any more, but must not be given another."""
     saved = resumed["training"]["identity"]["--init"] if resumed else None
     if init is None:
         return saved
     try:
-        path = find_checkpoint(init)
+        path = find_checkpoint(init, passing_over=folder.path if resumed else None)
     except UserError:
         if saved is None:
             raise

@@ -5,8 +5,8 @@ from dataclasses import dataclass, field, replace
 import torch
 from torch import Tensor, nn
 
+from zipcore.keys import keyed_seed
 from zipcore.training.hardware import Hardware, is_out_of_memory
-from zipcore.training.keys import keyed_seed
 from zipcore.training.loader import Loaded, Loader
 from zipcore.training.microbatches import Layout, MicroBatch
 from zipcore.training.planner import Draws

@@ -3,10 +3,11 @@
 import dataclasses
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, Literal
 
 from zipcore.errors import UserError
+from zipcore.masking import Corruption
 from zipcore.rates import FRAME_HOP_SAMPLES
 from zipcore.settings import flag, option
 from zipcore.zipformer.config import PRESETS, WAVEFORM_KERNELS_AND_STRIDES, EncoderConfig
@@ -43,6 +44,12 @@ class EncoderSettings:
     first_weights: Literal["published", "quick"] | None = option(
         None, "icefall's small first weights, or larger ones that suit a short run", _GROUP
     )
+
+
+def kept_preset(preset: Any, resumed: Mapping[str, Any] | None) -> Any:
+    """A run keeps the defaults that it started with, whatever a later release has made of them."""
+    saved = resumed["training"].get("preset") if resumed else None
+    return replace(preset, **saved | {"corruption": Corruption(**saved["corruption"])}) if saved else preset
 
 
 def choose_encoder(

@@ -35,6 +35,7 @@ class Step:
 class Task(Protocol):
     stage: str
     encoder_config: EncoderConfig
+    preset: Any  # a dataclass of the defaults for this size of model, which a resume keeps
     recipe: Recipe
     notes: list[str]  # what was chosen or dropped, for the account
     sum_names: tuple[str, ...]  # the keys of `losses`, "loss" and "frames" among them

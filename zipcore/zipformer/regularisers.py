@@ -99,10 +99,6 @@ class Whiten:
     groups: int = 1
     probability: Schedule = 0.25
 
-    def metric(self, x: Tensor, valid: Tensor | None = None) -> Tensor:
-        """1 for white features, and the group's width when its channels all move together."""
-        return self._measure(x, valid)[2]
-
     def adjust(self, x: Tensor, grad: Tensor, valid: Tensor | None, now: Regularisation) -> Tensor:
         frames, products, metric = self._measure(x, valid)
         over_limit = metric >= now.value(self.limit)
@@ -117,7 +113,7 @@ class Whiten:
 
     def _measure(self, x: Tensor, valid: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
         """Return the centred (groups, frames, channels), the smaller of X'X and XX' in units of the mean variance,
-        and the metric, which is the same for both."""
+        and the metric, the same for both: 1 for white features, and the group's width when all its channels agree."""
         centred = _centre(_widen_fp16(x), valid).reshape(1, -1, x.shape[-1])
         frames = Rows.of(centred).matrix(centred).unflatten(1, (self.groups, -1)).transpose(0, 1)
         products = _widen(frames.bmm(frames.mT) if _is_wide(frames) else frames.mT.bmm(frames))

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Literal
 
+from zipcore.training.guards import NOT_LEARNING
 from zipssl.diagnose.compare import Comparison
 from zipssl.diagnose.examine import ODD_FACTOR, Examination, Module
 from zipssl.diagnose.groups import parts_of
@@ -12,7 +13,6 @@ from zipssl.diagnose.groups import parts_of
 _ALARMING_FACTOR = 30.0
 _FP16_MAX = 65504.0
 _COLLAPSED_BELOW = 0.01
-_NOT_LEARNING = 0.95
 _LEARNS_BY_UPDATE = 5000  # the end of the published warm-up
 _NAMED = 3
 _GO_BACK = "Go back to an earlier checkpoint"
@@ -121,7 +121,7 @@ def _learning(exam: Examination) -> Iterator[Finding]:
             f"The model ran on {sample.source}, because {sample.why_stand_in}. The weights' figures are exact, the "
             f"gradients and importance only rough, and the loss unknown.{remedy if exam.subject.header else ''}",
         )
-    elif share < _NOT_LEARNING:
+    elif share < NOT_LEARNING:
         yield Finding("note", None, f"It has learnt from the audio: its loss is {share:.0%} of that of guessing.")
     elif math.isfinite(share):
         update = exam.subject.update or 0

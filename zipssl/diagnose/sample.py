@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from finetune.model import AsrModel
 from finetune.settings import FinetuneSettings
-from finetune.task import FinetuneTask
+from finetune.training.task import FinetuneTask
 from manifests.corpus import Corpus
 from pretraining.settings import PretrainSettings
 from pretraining.task import PretrainTask

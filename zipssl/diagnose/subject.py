@@ -13,6 +13,7 @@ from pretraining.model import PretrainModel
 from pretraining.settings import PretrainSettings
 from zipcore.errors import UserError
 from zipcore.pretrained import SavedEncoder, load_weights, read_encoder
+from zipcore.training.folder import RunFolder
 from zipcore.zipformer.config import EncoderConfig
 
 _STAND_IN_CLASSES = 500
@@ -39,8 +40,7 @@ class Subject:
 
     @property
     def run_dir(self) -> Path:
-        folder = self.path.resolve().parent
-        return folder.parent if folder.name == "checkpoints" else folder
+        return RunFolder.holding(self.path, self.stage).path
 
     def has_task_of(self, other: "Subject") -> bool:
         """Whether the same batches suit both."""

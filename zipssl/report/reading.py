@@ -10,10 +10,11 @@ from typing import Any, TypeVar
 
 import msgspec
 
-from manifests.labels_layout import REPORT_NAME
+from manifests.labels.layout import REPORT_NAME
 from zipcore.errors import UserError
 from zipcore.files import check_version
 from zipcore.messages import warn
+from zipcore.places import CONFIG_NAME, LOCK_NAME, LOG_NAME
 from zipcore.training.folder import RunFolder
 from zipcore.training.run_log import EVENTS_NAME, METRICS_NAME, read_lines
 from zipssl.moved import find_label_dir, find_manifest_dir
@@ -46,7 +47,7 @@ class Run:
         return next((line[name] for line in reversed(self.metrics) if name in line), None)
 
     def status(self) -> str:
-        if _is_locked(self.folder.path / ".lock"):
+        if _is_locked(self.folder.path / LOCK_NAME):
             return "training"
         if self.error:
             return "failed"
@@ -108,7 +109,7 @@ def read_contents(roots: Sequence[Path]) -> Contents:
 
 def _is_run(folder: Path) -> bool:
     """A run that is just starting has its lock and configuration, and no metrics yet."""
-    is_starting = os.path.isfile(folder / ".lock") and os.path.isfile(folder / "config.json")
+    is_starting = os.path.isfile(folder / LOCK_NAME) and os.path.isfile(folder / CONFIG_NAME)
     return is_starting or os.path.isfile(folder / METRICS_NAME)
 
 
@@ -128,7 +129,7 @@ def _named(folders: Sequence[Path]) -> dict[Path, str]:
 
 
 def _read_run(folder: Path, name: str, contents: Contents) -> Run:
-    config = _read_record(folder / "config.json", Config, contents)
+    config = _read_record(folder / CONFIG_NAME, Config, contents)
     lines = _read_lines(folder / METRICS_NAME, Line, contents)
     metrics = [line for line in lines if line.get("update") is not None and line.get("hours") is not None]
     stage = config.stage if config else "pretrain" if any("masked_accuracy" in line for line in metrics) else "finetune"
@@ -150,7 +151,7 @@ def _read_run(folder: Path, name: str, contents: Contents) -> Run:
         _read_lines(folder / EVENTS_NAME, Event, contents),
         decodings,
         skipped_cuts,
-        _last_error(folder / "log.txt"),
+        _last_error(folder / LOG_NAME),
     )
 
 

@@ -18,7 +18,6 @@ class Plan(Struct):
 
 
 class Config(Struct):
-    format_version: int
     stage: Literal["pretrain", "finetune"]
     settings: dict[str, Any] = {}
     plan: Plan | None = None
@@ -49,7 +48,6 @@ class ErrorCounts(Struct):
 
 
 class Decoding(Struct):
-    format_version: int
     wer: float
     cer: float
     wer_details: ErrorCounts
@@ -62,7 +60,6 @@ class Decoding(Struct):
 
 
 class Labels(Struct):
-    format_version: int
     counts: list[int]
     entropy_bits: float
     commonest_share: float

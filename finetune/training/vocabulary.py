@@ -8,8 +8,8 @@ from typing import Any
 from finetune.settings import TokenSettings
 from finetune.text import Normalisation
 from finetune.tokens import Tokenizer, build_tokenizer, read_tokenizer, tokenizer_from_dict
+from zipcore.keys import keyed_seed
 from zipcore.settings import flag
-from zipcore.training.keys import keyed_seed
 
 
 class Vocabulary:

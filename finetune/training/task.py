@@ -8,19 +8,21 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from finetune.examples import Examples
 from finetune.heads.transducer import choose_recursion
 from finetune.model import AsrModel
-from finetune.noise import Noise
-from finetune.pairs import SPEEDS, PairRule
-from finetune.recipes import PRESETS
 from finetune.record import cut_marks, task_record
 from finetune.settings import FinetuneSettings
-from finetune.vocabulary import Vocabulary
+from finetune.training.examples import Examples
+from finetune.training.noise import Noise
+from finetune.training.pairs import SPEEDS, PairRule
+from finetune.training.recipes import PRESETS, Preset
+from finetune.training.vocabulary import Vocabulary
 from manifests.corpus import Corpus
 from manifests.inputs import Inputs
 from manifests.utterances import Utterances, hours_of, rows_within
+from zipcore.entropy import entropy_nats
 from zipcore.errors import UserError
+from zipcore.limits import LONGEST_TRANSCRIBED_S
 from zipcore.masking import Corruption
 from zipcore.pretrained import read_encoder
 from zipcore.rates import FRAME_RATE_HZ, SAMPLE_RATE
@@ -28,10 +30,9 @@ from zipcore.settings import flag
 from zipcore.training.first_weights import give_first_weights
 from zipcore.training.order import Integers, epoch_duration_s
 from zipcore.training.planner import Draws
-from zipcore.training.sizes import choose_encoder, encoder_identity
+from zipcore.training.sizes import choose_encoder, encoder_identity, kept_preset
 from zipcore.training.task import Batch, Split, Step
 
-_LONGEST_S = 120.0  # attention's memory grows with the square
 _BREAK_PROB, _PAUSE_PROB = 0.4, 0.2
 _REMEMBERED_CUTS = 20_000  # of more, a random sample still shows any large overlap
 _HEAD_SHAPES = ("_dim", "_layers", "_heads", "context_size", "use_ctc", "use_transducer", "use_attention_decoder")
@@ -50,14 +51,16 @@ class FinetuneTask:
         corpus, rows, raw_texts = self._transcribed("train")
         hours = hours_of(corpus, rows)
         config, name, choice = choose_encoder(settings.encoder, training.model, hours, resumed, self._init)
+        self.preset: Preset = kept_preset(PRESETS[name], resumed)
         self._vocabulary = vocabulary = Vocabulary(settings.text, raw_texts, resumed)
         rate_hz = settings.output_rate or (25 if vocabulary.tokenizer.is_subword else 50)
         self.encoder_config = replace(config, output_downsampling_factor=FRAME_RATE_HZ // rate_hz)
         self.notes += [choice, f"{vocabulary.note}; heads: {', '.join(heads.names)}, at {rate_hz} Hz"]
 
-        preset = PRESETS[name]
         speeds = SPEEDS if settings.speed_perturb else (1.0,)
-        train = self._examples("train", corpus, rows, vocabulary.texts, speeds, settings.masks.over(preset.corruption))
+        train = self._examples(
+            "train", corpus, rows, vocabulary.texts, speeds, settings.masks.over(self.preset.corruption)
+        )
         dev_corpus, dev_rows, dev_texts = self._transcribed("dev")
         dev_texts = [vocabulary.normalisation(text) for text in dev_texts]
         dev = self._examples("dev", dev_corpus, dev_rows, dev_texts, (1.0,), Corruption(mask_prob=0))
@@ -69,12 +72,12 @@ class FinetuneTask:
         self._warn_of_unknown_tokens(train.pairs.tokens)
 
         is_pretrained = bool(resumed["training"]["identity"]["--init"] if resumed else training.init)
-        recipe = preset.recipe(epoch_duration_s(train), is_pretrained)
+        recipe = self.preset.recipe(epoch_duration_s(train), is_pretrained)
         loss_warmup_updates = recipe.loss_warmup_updates if heads.use_transducer else 0
         self.recipe = replace(
             recipe,
             hold_updates=settings.freeze_encoder_updates,
-            encoder_lr_scale=settings.encoder_lr_scale,
+            encoder_lr_scale=settings.encoder_lr_scale or recipe.encoder_lr_scale,
             loss_warmup_updates=loss_warmup_updates,
         )
         self._loss_names = tuple(heads.loss_weights())
@@ -92,8 +95,7 @@ class FinetuneTask:
             **{flag(name): value for name, value in asdict(heads).items() if name.endswith(_HEAD_SHAPES)},
             **encoder_identity(self.encoder_config),
         }
-        shares = np.unique(train.pairs.tokens, return_counts=True)[1] / len(train.pairs.tokens)
-        self._entropy_nats = max(float(-shares @ np.log(shares)), 0.1)
+        self._entropy_nats = max(entropy_nats(np.bincount(train.pairs.tokens)), 0.1)
 
     def _transcribed(self, split: Split) -> tuple[Corpus, Integers, list[str]]:
         corpus = Corpus.of_split(self._settings.training.manifest_dir, split)
@@ -105,7 +107,9 @@ class FinetuneTask:
             )
         if not len(rows):
             self.notes.append("warning: no dev cut has a transcript, so there is no validation")
-        rows = np.asarray(rows_within(corpus, rows, self._settings.durations.limits_s(_LONGEST_S), split, self.notes))
+        rows = np.asarray(
+            rows_within(corpus, rows, self._settings.durations.limits_s(LONGEST_TRANSCRIBED_S), split, self.notes)
+        )
         return corpus, rows, [corpus.text(row) or "" for row in rows.tolist()]
 
     def _examples(

@@ -8,16 +8,16 @@ from pathlib import Path
 from typing import IO
 
 from manifests.cut import Cut, where
-from manifests.measure import Measurer
 from manifests.output import SKIPPED_FILE
+from manifests.preparing.measure import Measurer
+from manifests.preparing.spool import Spool
 from manifests.readers.folders import read_source
 from manifests.readers.options import ReadOptions, Source
-from manifests.spool import Spool
 from zipcore.cli import progress
 from zipcore.errors import AudioError, UserError
+from zipcore.limits import LONGEST_TRANSCRIBED_S
 
 _BATCH_CUTS = 2048
-_LONG_TRANSCRIBED_S = 60
 _TOO_LONG = "transcribed, so kept whole, but long enough for training to drop it (give start and end times)"
 
 _Item = tuple[Source, Cut]
@@ -47,7 +47,7 @@ class Gatherer:
                             first_fault, num_bad = first_fault or fault, num_bad + 1
                             continue
                         cuts += outcome
-                        if cut.text and (cut.duration_s or 0) > _LONG_TRANSCRIBED_S:
+                        if cut.text and (cut.duration_s or 0) > LONGEST_TRANSCRIBED_S:
                             self._options.notes.add(_TOO_LONG, cut.id)
                     self._spool.add(cuts, self._number(path, source), is_dev or source.is_dev)
                     self.counts[source] += len(cuts)

@@ -8,32 +8,32 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from manifests.corpus import Corpus, cuts_path_of
-from manifests.gather import Gatherer
-from manifests.holdout import hold_out, shares_recordings
-from manifests.imported_labels import ImportedLabels
+from manifests.labels.imported import ImportedLabels
 from manifests.lhotse_format import encode_cut
-from manifests.measure import Measurer
-from manifests.merge import drop_shared_audio, file_names_clash, qualified_id, separate_ids
 from manifests.output import PREVIOUS_FOLDER, RECORD_FILE, SKIPPED_FILE, cuts_writer, install, scratch_in
+from manifests.preparing.gather import Gatherer
+from manifests.preparing.holdout import hold_out, shares_recordings
+from manifests.preparing.measure import Measurer
+from manifests.preparing.merge import drop_shared_audio, file_names_clash, qualified_id, separate_ids
+from manifests.preparing.spool import DEV, DROPPED, TRAIN, Spool
 from manifests.readers.columns import parse_column_flags
 from manifests.readers.options import ReadOptions
-from manifests.spool import DEV, DROPPED, TRAIN, Spool
 from zipcore.errors import UserError
 from zipcore.files import write_json
 from zipcore.messages import say, warn
+from zipcore.places import SPLITS, labels_in
 from zipcore.rates import SAMPLE_RATE
 
 if TYPE_CHECKING:
     from manifests.prepare import PrepareSettings
 
 FORMAT_VERSION = 1
-_SPLITS = ("train", "dev")  # In the order of TRAIN and DEV.
 
 
 def prepare(settings: "PrepareSettings") -> dict[str, Any]:
     folder = settings.manifest_dir
     options = _read_options(settings)
-    with scratch_in(folder) as scratch, Spool(scratch) as spool, ImportedLabels(scratch, _SPLITS) as labels:
+    with scratch_in(folder) as scratch, Spool(scratch) as spool, ImportedLabels(scratch, SPLITS) as labels:
         result = _gather(settings, options, spool)
         fates = spool.given_fates()
         drop_shared_audio(spool, fates)
@@ -41,9 +41,9 @@ def prepare(settings: "PrepareSettings") -> dict[str, Any]:
         result["duplicates"] = sum(map(len, spool.rows(fates, DROPPED)))
         result["held_out_by"] = _split(settings, spool, fates)
         _write(spool, fates, depths, labels if settings.import_labels else None)
-        result |= {split: _figures(spool, fates, fate) for fate, split in enumerate(_SPLITS)}
+        result |= {split: _figures(spool, fates, fate) for fate, split in enumerate(SPLITS)}
 
-        if install([cuts_path_of(scratch, split) for split in _SPLITS], folder):
+        if install([cuts_path_of(scratch, split) for split in SPLITS], folder):
             warn(
                 f"the cuts in {folder} have changed; the earlier ones are now in {folder / PREVIOUS_FOLDER}. "
                 "Labels and runs made from those may have to be made again"
@@ -51,8 +51,8 @@ def prepare(settings: "PrepareSettings") -> dict[str, Any]:
         (folder / SKIPPED_FILE).unlink(missing_ok=True)
         if result["skipped"]:
             os.replace(scratch / SKIPPED_FILE, folder / SKIPPED_FILE)
-        corpora = {split: Corpus.of_split(folder, split) for split in _SPLITS if result[split]["cuts"]}
-        result["labels"] = labels.store(folder / "labels", corpora) if labels.num_cuts else None
+        corpora = {split: Corpus.of_split(folder, split) for split in SPLITS if result[split]["cuts"]}
+        result["labels"] = labels.store(labels_in(folder), corpora) if labels.num_cuts else None
         write_json(folder / RECORD_FILE, {"format_version": FORMAT_VERSION, **result})
     for sentence in options.notes.sentences():
         warn(sentence)
@@ -90,7 +90,7 @@ def _gather(settings: "PrepareSettings", options: ReadOptions, spool: Spool) -> 
             gatherer.gather(path, False, settings.max_bad_fraction)
         if settings.dev:
             gatherer.gather(settings.dev, True, settings.max_bad_fraction)
-    outputs = [cuts_path_of(settings.manifest_dir, split).resolve() for split in _SPLITS]
+    outputs = [cuts_path_of(settings.manifest_dir, split).resolve() for split in SPLITS]
     sources = []
     for source, count in gatherer.counts.items():
         if source.path.resolve() in outputs:
@@ -117,7 +117,7 @@ def _split(settings: "PrepareSettings", spool: Spool, fates: np.ndarray) -> str 
 def _write(spool: Spool, fates: np.ndarray, depths: np.ndarray, labels: ImportedLabels | None) -> None:
     names_clash = file_names_clash(spool)
     with ExitStack() as stack:
-        files = [stack.enter_context(cuts_writer(cuts_path_of(spool.folder, split))) for split in _SPLITS]
+        files = [stack.enter_context(cuts_writer(cuts_path_of(spool.folder, split))) for split in SPLITS]
         for numbers, cuts in spool.batches():
             decisions = zip(cuts, fates[numbers].tolist(), depths[numbers].tolist(), strict=True)
             for number, (cut, fate, depth) in enumerate(decisions, numbers.start):
@@ -127,7 +127,7 @@ def _write(spool: Spool, fates: np.ndarray, depths: np.ndarray, labels: Imported
                     cut.id = qualified_id(cut, depth, number)
                 files[fate].write(encode_cut(cut, names_clash))
                 if labels is not None and cut.labels is not None:
-                    labels.add(_SPLITS[fate], cut)
+                    labels.add(SPLITS[fate], cut)
 
 
 def _figures(spool: Spool, fates: np.ndarray, fate: int) -> dict[str, Any]:

@@ -14,12 +14,12 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from manifests.checking.faults import AudioInspector, Fault, supervision_faults
 from manifests.corpus import Corpus, cuts_path_of
 from manifests.cut import CommandRefused, Cut, hash_text, where
-from manifests.faults import AudioInspector, Fault, supervision_faults
-from manifests.imported_labels import LabelReader, nearest_rate_hz
 from manifests.json_files import entries
-from manifests.labels import LabelStore
+from manifests.labels.imported import LabelReader, nearest_rate_hz
+from manifests.labels.store import LabelStore
 from manifests.lhotse_format import Entry, parse_entry, to_cut
 from manifests.locate import AudioLocator
 from manifests.output import cuts_writer
@@ -27,6 +27,7 @@ from manifests.sorting import DiskTable, disk_array
 from manifests.text_files import TextFile
 from zipcore.cli import progress
 from zipcore.errors import UserError
+from zipcore.places import labels_in
 
 if TYPE_CHECKING:
     from manifests.check import CheckSettings
@@ -165,7 +166,7 @@ class _Checker:
 
     def _stored_label_faults(self, path: Path, split: str) -> dict[str, Fault]:
         settings = self._settings
-        label_dir = settings.label_dir or settings.manifest_dir / "labels"
+        label_dir = settings.label_dir or labels_in(settings.manifest_dir)
         if settings.cuts or not (settings.label_dir or (label_dir / split).exists()):
             return {}
         try:

@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from manifests.corpus import Corpus
-from manifests.labels_shard import (
+from manifests.labels.shard import (
     FORMAT_VERSION,
     LABEL_TYPE,
     MAX_CLASSES,
@@ -26,7 +26,6 @@ from zipcore.errors import UserError
 from zipcore.files import PARTIAL_SUFFIX, check_version, file_lock, write_json
 from zipcore.rates import SAMPLE_RATE
 
-SPLITS = ("train", "dev")
 RATES_HZ = (50, 100)
 LENGTH_TOLERANCE_FRAMES = 5  # windows that need whole frames lose up to three at the end
 RELABEL = "Run `python -m ssl.kmeans --overwrite`, or give the --label-dir that belongs to these cuts"

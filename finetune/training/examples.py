@@ -6,14 +6,14 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from finetune.noise import Noise
-from finetune.pairs import PairRule, Pairs
+from finetune.training.noise import Noise
+from finetune.training.pairs import PairRule, Pairs
 from manifests.inputs import Inputs, collate, count_frames
 from manifests.utterances import SHORT_S, Utterances
 from zipcore.errors import AudioError
+from zipcore.keys import keyed_rng, keyed_seed
 from zipcore.masking import Corruption
 from zipcore.rates import FRAME_HOP_SAMPLES, SAMPLE_RATE
-from zipcore.training.keys import keyed_rng, keyed_seed
 from zipcore.training.order import Integers
 from zipcore.training.planner import Draws
 from zipcore.training.task import Batch

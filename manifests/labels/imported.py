@@ -8,9 +8,9 @@ import numpy as np
 
 from manifests.corpus import Corpus
 from manifests.cut import Cut, hash_text
-from manifests.labels import write_labels
-from manifests.labels_layout import LENGTH_TOLERANCE_FRAMES, RATES_HZ, Layout
-from manifests.labels_shard import LABEL_TYPE, MAX_CLASSES
+from manifests.labels.layout import LENGTH_TOLERANCE_FRAMES, RATES_HZ, Layout
+from manifests.labels.shard import LABEL_TYPE, MAX_CLASSES
+from manifests.labels.store import write_labels
 from manifests.sorting import DiskTable, disk_array
 from zipcore.audio import to_samples
 from zipcore.errors import UserError

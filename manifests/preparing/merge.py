@@ -3,8 +3,8 @@
 import numpy as np
 
 from manifests.cut import Cut, folder_of, hash_text
+from manifests.preparing.spool import DEV, DROPPED, TRAIN, Spool, spans
 from manifests.sorting import DiskTable, disk_array, mix
-from manifests.spool import DEV, DROPPED, TRAIN, Spool, spans
 from zipcore.errors import UserError
 
 _MAX_FOLDERS_IN_ID = 4

@@ -11,10 +11,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from manifests.corpus import Corpus
-from manifests.labels_layout import CODEBOOK_NAME, RELABEL, SPLITS, Layout, lock_labels, remove_labels
-from manifests.labels_shard import FORMAT_VERSION, DamagedShard, Footer, Shard, map_shard, read_footer
+from manifests.labels.layout import CODEBOOK_NAME, RELABEL, Layout, lock_labels, remove_labels
+from manifests.labels.shard import FORMAT_VERSION, DamagedShard, Footer, Shard, map_shard, read_footer
 from zipcore.errors import AudioError, UserError
 from zipcore.files import atomic_write, file_lock
+from zipcore.places import SPLITS
 
 _OPEN_SHARDS = 64  # each map holds a file descriptor, and a process may have as few as 256
 _SCANNED_LABELS = 50_000_000  # a store up to this size (280 h) is range-checked on opening; `get` checks the rest
@@ -30,18 +31,21 @@ class LabelStore:
         self.counts = np.zeros(layout.num_classes, dtype=np.int64)  # frames per class, over all that was labelled
         self._layout = layout
         self._corpus = corpus
-        self._sizes: list[tuple[int, int]] = []  # cuts and labels of each shard
+        sizes: list[tuple[int, int]] = []  # cuts and labels of each shard
         self._skipped: list[NDArray[np.intp]] = []
-        self._row_map_path: Path | None = None
         for shard in range(layout.num_shards):
             footer = self._checked_footer(shard)
             self.counts += footer.counts
             self._skipped.append(layout.unlabelled_rows(footer))
-            self._sizes.append((footer.num_cuts, footer.num_labels))
-        self._map()
-        if corpus.fingerprint != layout.fingerprint:
-            self._row_map_path = self._match_by_id()
-            self._map()
+            sizes.append((footer.num_cuts, footer.num_labels))
+
+        @lru_cache(_OPEN_SHARDS)
+        def mapped(number: int) -> Shard:
+            return map_shard(layout.shard_path(number), *sizes[number])
+
+        self._shard = mapped
+        is_same = corpus.fingerprint == layout.fingerprint
+        self._row_map = None if is_same else np.load(self._match_by_id(), mmap_mode="r")
         if self.counts.sum() <= _SCANNED_LABELS:
             self._check_range()
 
@@ -86,23 +90,6 @@ class LabelStore:
         """The rows for which `get` raises AudioError."""
         stored_rows = np.sort(np.concatenate(self._skipped))
         return stored_rows if self._row_map is None else np.flatnonzero(np.isin(self._row_map, stored_rows))
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name not in ("_shard", "_row_map")}
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
-        self._map()
-
-    def _map(self) -> None:
-        layout, sizes = self._layout, self._sizes
-
-        @lru_cache(_OPEN_SHARDS)
-        def shard(number: int) -> Shard:
-            return map_shard(layout.shard_path(number), *sizes[number])
-
-        self._shard = shard
-        self._row_map = np.load(self._row_map_path, mmap_mode="r") if self._row_map_path else None
 
     def _checked_footer(self, shard: int) -> Footer:
         path = self._layout.shard_path(shard)

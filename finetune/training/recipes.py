@@ -22,6 +22,7 @@ class Preset:
     scratch_lr: float
     updates_for_an_hour: float  # the length of the run grows with the square root of the transcribed audio
     corruption: Corruption = _PUBLISHED
+    encoder_lr_scale: float = 1  # of a pretrained encoder
 
     def recipe(self, epoch_s: float, is_pretrained: bool) -> Recipe:
         updates = max(300, self.updates_for_an_hour * math.sqrt(epoch_s / 3600))
@@ -36,6 +37,7 @@ class Preset:
             decay_updates=_DECAY_UPDATES,
             loss_warmup_updates=_LOSS_WARMUP_UPDATES,
             hold_share=_HOLD_SHARE if is_pretrained else 0,
+            encoder_lr_scale=self.encoder_lr_scale if is_pretrained else 1,
         )
 
 

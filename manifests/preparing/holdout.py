@@ -4,8 +4,8 @@ from collections.abc import Callable, Iterator
 
 import numpy as np
 
+from manifests.preparing.spool import DEV, TRAIN, Spool
 from manifests.sorting import mix
-from manifests.spool import DEV, TRAIN, Spool
 from zipcore.rates import SAMPLE_RATE
 
 MIN_SPEAKERS = 8

@@ -1,0 +1,1 @@
+"""Speech recognition as a task for the training loop: its defaults, tokens and examples."""

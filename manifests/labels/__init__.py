@@ -1,0 +1,1 @@
+"""The frame labels on disk."""

@@ -1,0 +1,1 @@
+"""The work of `manifests.prepare`: gather, measure, merge, hold out."""
