@@ -10,6 +10,8 @@ from zipcore.settings import option
 from zipcore.training.settings import DurationSettings, MaskSettings, TrainingSettings
 from zipcore.training.sizes import EncoderSettings
 
+MAX_DROPPED_SHARE = 0.05
+
 
 @dataclass(frozen=True)
 class TokenSettings:
@@ -37,7 +39,9 @@ class FinetuneSettings:
 
     training: TrainingSettings = field(default_factory=TrainingSettings)
     heads: HeadSettings = field(default_factory=HeadSettings)
-    output_rate: Literal[25, 50] | None = option(None, "frames a second (default: 25 for subwords, 50 for characters)")
+    output_rate: Literal[25, 50] | None = option(
+        None, "frames a second (default: 25 for subwords, and for characters that fit in tiny; else 50)"
+    )
     text: TokenSettings = field(default_factory=TokenSettings)
     encoder_lr_scale: float | None = option(
         None, "the encoder's rate over the heads' (default: the preset's)", "schedule", above=0
@@ -47,7 +51,11 @@ class FinetuneSettings:
     )
     durations: DurationSettings = field(default_factory=DurationSettings)
     max_dropped_share: float = option(
-        0.05, "stop if more of the audio than this is too short for its transcript", "data", at_least=0, at_most=1
+        MAX_DROPPED_SHARE,
+        "stop if more of the audio than this is too short for its transcript",
+        "data",
+        at_least=0,
+        at_most=1,
     )
     speed_perturb: bool = option(True, "play each cut at 0.9, 1 or 1.1 times its speed", "data")
     noise_cuts: Path | None = option(None, "lhotse cuts of noise, to mix into half of the utterances", "data")

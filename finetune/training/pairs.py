@@ -42,6 +42,10 @@ class PairRule:
         """The fewest 50 Hz frames that give these tokens a finite loss."""
         return (min_frames(tokens, self.heads) - 1) * self.downsampling + 1
 
+    def dropped_share(self, corpus: Corpus, rows: Integers, texts: Sequence[str]) -> float:
+        needed = [self.input_frames_for(self.tokenizer.encode(text)) for text in texts]
+        return hours_of(corpus, rows[count_frames(corpus.num_samples[rows]) < needed]) / hours_of(corpus, rows)
+
     def select(
         self, corpus: Corpus, rows: Integers, texts: Sequence[str], fastest: float, split: str, notes: list[str]
     ) -> Pairs:

@@ -23,6 +23,7 @@ class Preset:
     updates_for_an_hour: float  # the length of the run grows with the square root of the transcribed audio
     corruption: Corruption = _PUBLISHED
     encoder_lr_scale: float = 1  # of a pretrained encoder
+    prefers_25_hz: bool = False  # for characters too, if the transcripts fit
 
     def recipe(self, epoch_s: float, is_pretrained: bool) -> Recipe:
         updates = max(300, self.updates_for_an_hour * math.sqrt(epoch_s / 3600))
@@ -42,7 +43,7 @@ class Preset:
 
 
 PRESETS = {
-    "tiny": Preset(30, 64, 0.06, 0.06, 1800, Corruption(0.1, 5, spectral_jitter=0.5)),
+    "tiny": Preset(30, 64, 0.06, 0.05, 1800, Corruption(0.1, 5, spectral_jitter=1), 0.5, prefers_25_hz=True),
     "small": Preset(200, 200, 0.005, 0.03, 3000),
     "base": Preset(600, 200, 0.002, 0.03, 3000),
     "large": Preset(600, 100, 0.001, 0.03, 3000),

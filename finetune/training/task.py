@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from finetune.heads.transducer import choose_recursion
 from finetune.model import AsrModel
 from finetune.record import cut_marks, task_record
-from finetune.settings import FinetuneSettings
+from finetune.settings import MAX_DROPPED_SHARE, FinetuneSettings
 from finetune.training.examples import Examples
 from finetune.training.noise import Noise
 from finetune.training.pairs import SPEEDS, PairRule
@@ -53,7 +53,7 @@ class FinetuneTask:
         config, name, choice = choose_encoder(settings.encoder, training.model, hours, resumed, self._init)
         self.preset: Preset = kept_preset(PRESETS[name], resumed)
         self._vocabulary = vocabulary = Vocabulary(settings.text, raw_texts, resumed)
-        rate_hz = settings.output_rate or (25 if vocabulary.tokenizer.is_subword else 50)
+        rate_hz = settings.output_rate or self._default_rate_hz(corpus, rows)
         self.encoder_config = replace(config, output_downsampling_factor=FRAME_RATE_HZ // rate_hz)
         self.notes += [choice, f"{vocabulary.note}; heads: {', '.join(heads.names)}, at {rate_hz} Hz"]
 
@@ -96,6 +96,15 @@ class FinetuneTask:
             **encoder_identity(self.encoder_config),
         }
         self._entropy_nats = max(entropy_nats(np.bincount(train.pairs.tokens)), 0.1)
+
+    def _default_rate_hz(self, corpus: Corpus, rows: Integers) -> int:
+        tokenizer, texts = self._vocabulary.tokenizer, self._vocabulary.texts
+        if tokenizer.is_subword:
+            return 25
+        if not self.preset.prefers_25_hz:
+            return 50
+        rule = PairRule(tokenizer, self._settings.heads, 2, MAX_DROPPED_SHARE)
+        return 25 if rule.dropped_share(corpus, rows, texts) <= MAX_DROPPED_SHARE else 50
 
     def _transcribed(self, split: Split) -> tuple[Corpus, Integers, list[str]]:
         corpus = Corpus.of_split(self._settings.training.manifest_dir, split)

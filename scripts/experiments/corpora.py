@@ -26,14 +26,14 @@ def digits(fsdd: Path, folder: Path, tuning: bool) -> Path:
     return _prepare(folder, rows(range(5, 45 if tuning else 50), LABELLED_TAKES), rows(scored, scored))
 
 
-def read_speech(librispeech: Path, folder: Path, every: int, tuning: bool) -> Path:
+def read_speech(librispeech: Path, folder: Path, every: int, tuning: bool, audio_every: int = 1) -> Path:
     """Mini LibriSpeech, with one transcript in `every`. For tuning, a few training speakers stand in for dev."""
     train, scored = _utterances(librispeech / "train"), _utterances(librispeech / "dev")
     held_out = sorted({speaker for _, speaker, _ in train})[4::9][:TUNING_SPEAKERS] if tuning else []
     if tuning:
         scored = [row for row in train if row[1] in held_out][::2]
     kept = [(path, speaker, text * (index % every == 0)) for index, (path, speaker, text) in enumerate(train)]
-    return _prepare(folder, [row for row in kept if row[1] not in held_out], scored)
+    return _prepare(folder, [row for row in kept[::audio_every] if row[1] not in held_out], scored)
 
 
 def _utterances(folder: Path) -> list[Row]:
@@ -43,6 +43,8 @@ def _utterances(folder: Path) -> list[Row]:
 
 
 def _prepare(folder: Path, train: Iterable[Row], dev: Iterable[Row]) -> Path:
+    if (folder / "prepared.json").exists():
+        return folder
     folder.mkdir(parents=True, exist_ok=True)
     for split, rows in {"train": train, "dev": dev}.items():
         with open(folder / f"{split}.csv", "w", newline="") as file:

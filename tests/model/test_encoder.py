@@ -1,4 +1,4 @@
-from dataclasses import asdict
+from dataclasses import asdict, replace
 
 import pytest
 import torch
@@ -6,6 +6,7 @@ import torch
 from tests.model.helpers import random_batch, small_encoder
 from zipcore.errors import UserError
 from zipcore.zipformer.config import PRESETS, EncoderConfig
+from zipcore.zipformer.model import SpeechEncoder
 from zipcore.zipformer.regularisers import Regularisation
 from zipcore.zipformer.shapes import count_rows, round_up_frames
 
@@ -74,3 +75,17 @@ def test_many_lengths_share_few_shapes_at_little_waste():
 def test_impossible_sizes_are_explained(sizes):
     with pytest.raises(UserError, match="cannot be"):
         EncoderConfig(**sizes)
+
+
+@torch.no_grad()
+def test_quick_first_weights_let_the_layers_act_from_the_start():
+    def share_from_other_frames(first_weights):
+        torch.manual_seed(0)
+        encoder = SpeechEncoder(replace(PRESETS["tiny"], first_weights=first_weights)).eval()
+        inputs, lengths = random_batch(encoder, [32000])
+        changed = inputs.clone()
+        changed[:, 104:112] = inputs[:, :8]  # just after the frames that are compared
+        before, after = (encoder(each, lengths).frames[0, 48:52] for each in (inputs, changed))
+        return (after - before).norm() / before.norm()
+
+    assert 1 > share_from_other_frames("quick") > 5 * share_from_other_frames("published")

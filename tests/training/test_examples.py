@@ -176,3 +176,10 @@ def test_noise_is_mixed_into_about_half_of_the_utterances_at_10_to_20_db(tmp_pat
     added = ((mixed - speech) ** 2).sum(axis=1)
     snr_db = 10 * np.log10((speech**2).sum(axis=1)[added > 0] / added[added > 0])
     assert 8 <= len(snr_db) <= 22 and snr_db.min() > 9.9 and snr_db.max() < 20.1
+
+
+@pytest.mark.parametrize(("words_per_s", "flags", "rate_hz"), [(4, "", 25), (10, "", 50), (4, "--output-rate 50", 50)])
+def test_tiny_spells_at_25_hz_unless_the_transcripts_need_50(tmp_path, words_per_s, flags, rate_hz):
+    manifests = prepare(tmp_path, {"fast": (noise(2), "abc " * 2 * words_per_s), "slow": (noise(3), "abc")})
+    task = finetuning(manifests, flags)
+    assert (task.frames_per_s, len(everything(task))) == (rate_hz, 2)

@@ -3,7 +3,7 @@
 import dataclasses
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal
 
 from zipcore.errors import UserError
@@ -49,7 +49,7 @@ class EncoderSettings:
 def kept_preset(preset: Any, resumed: Mapping[str, Any] | None) -> Any:
     """A run keeps the defaults that it started with, whatever a later release has made of them."""
     saved = resumed["training"].get("preset") if resumed else None
-    return replace(preset, **saved | {"corruption": Corruption(**saved["corruption"])}) if saved else preset
+    return dataclasses.replace(preset, **saved | {"corruption": Corruption(**saved["corruption"])}) if saved else preset
 
 
 def choose_encoder(

@@ -1,0 +1,73 @@
+"""Pretrained against from scratch, on the test sets: `python -m scripts.experiments.payoff CORPUS OUT ROW...`
+
+A ROW is `digits`, with the Free Spoken Digit Dataset's recordings as CORPUS; or `fifth` or `twentieth`, with a folder that
+holds Mini LibriSpeech as train/ and dev/.
+"""
+
+import statistics
+import sys
+from pathlib import Path
+
+from scripts.experiments.corpora import digits, read_speech
+from scripts.experiments.notebook import Notebook, Result, rate_with_interval
+
+SEEDS = (1, 2, 3)
+READ_SPEECH_PRETRAINING = "--num-updates 5000"  # the default, rounded
+# On held-out speakers, 16 minutes of transcripts gain nothing from a longer run.
+TWENTIETH_SCRATCH_UPDATES = 1500
+
+
+def digits_row(fsdd: Path, notebook: Notebook) -> None:
+    manifests = digits(fsdd, notebook.folder / "digits", tuning=False)
+    pairs = []
+    for seed in SEEDS:
+        flags = f"--seed {seed}"
+        encoder = notebook.pretrain(manifests, notebook.labels(manifests, flags), flags)
+        pretrained = notebook.finetune(manifests, encoder, flags)
+        scratch = notebook.finetune(manifests, None, f"{flags} --num-updates {_updates_in_equal_time(pretrained)}")
+        _show(f"digits, seed {seed}", "wer", pretrained, scratch)
+        pairs.append((pretrained["wer"], scratch["wer"]))
+    means = map(statistics.mean, zip(*pairs, strict=True))
+    print("digits, mean WER: pretrained {:.1f}%, from scratch {:.1f}%".format(*means))
+
+
+def read_speech_row(librispeech: Path, notebook: Notebook, every: int, scratch_updates: int | None) -> None:
+    manifests = read_speech(librispeech, notebook.folder / f"read-{every}", every, tuning=False)
+    pretrained = notebook.finetune(manifests, read_speech_encoder(librispeech, notebook))
+    updates = scratch_updates or _updates_in_equal_time(pretrained)
+    _show(
+        f"one transcript in {every}", "cer", pretrained, notebook.finetune(manifests, None, f"--num-updates {updates}")
+    )
+
+
+def read_speech_encoder(
+    librispeech: Path, notebook: Notebook, flags: str = READ_SPEECH_PRETRAINING, label_flags: str = ""
+) -> Result:
+    """Pretraining reads no transcripts, so one encoder serves every share of them."""
+    manifests = read_speech(librispeech, notebook.folder / "read-20", 20, tuning=False)
+    return notebook.pretrain(manifests, notebook.labels(manifests, label_flags), flags)
+
+
+def _updates_in_equal_time(pretrained: Result) -> int:
+    """As many as fine-tuning would have made in the time of all three stages."""
+    return int(pretrained["updates"] * pretrained["total_minutes"] / pretrained["minutes"])
+
+
+def _show(title: str, measure: str, pretrained: Result, scratch: Result) -> None:
+    for name, result in {"pretrained": pretrained, "from scratch": scratch}.items():
+        figures = f"{measure.upper()} {rate_with_interval(result, measure)} in {result['total_minutes']:.1f} min"
+        print(f"{title}, {name}: {figures}", flush=True)
+
+
+def main(corpus: str, out: str, *rows: str) -> None:
+    notebook = Notebook(Path(out))
+    for row in rows:
+        if row == "digits":
+            digits_row(Path(corpus), notebook)
+        else:
+            every, scratch_updates = {"fifth": (5, None), "twentieth": (20, TWENTIETH_SCRATCH_UPDATES)}[row]
+            read_speech_row(Path(corpus), notebook, every, scratch_updates)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
