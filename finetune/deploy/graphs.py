@@ -81,7 +81,8 @@ def write_graphs(model: AsrModel, bundles: Sequence[Bundle], folder: Path) -> No
             onnx.helper.set_model_props(graph, {key: str(value) for key, value in metadata.items()})
             fp32, int8 = folder / file_name(name, "fp32"), folder / file_name(name, "int8")
             onnx.save(graph, fp32)
-            quantize_dynamic(graph, int8, ["MatMul"], per_channel=True, weight_type=QuantType.QInt8)
+            # With all 8 bits of the weights, the products saturate on x86 processors that lack VNNI.
+            quantize_dynamic(graph, int8, ["MatMul"], per_channel=True, reduce_range=True, weight_type=QuantType.QInt8)
 
 
 def _graphs(model: AsrModel, bundles: Sequence[Bundle]) -> Iterator[tuple[str, onnx.ModelProto, Mapping[str, object]]]:

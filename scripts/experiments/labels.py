@@ -1,6 +1,6 @@
 """The PNMI of each kind of labels, with the shipped command.
 
-python -m scripts.experiments.labels ../shared/speech/librispeech --teacher exp/pretrain/pretrain.pt --layers 2,3,4
+python -m scripts.experiments.labels LIBRISPEECH_DIR --teacher exp/pretrain/pretrain.pt --layers 2,3,4
 
 The corpus is a folder with train/, dev/ and dev-phones.ctm. Codebooks are fitted on train. Features were chosen on
 every other aligned speaker ("tuning"), and the rest ("held out") only confirm the choice.

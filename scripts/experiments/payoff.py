@@ -1,7 +1,7 @@
 """Pretrained against from scratch, on the test sets: `python -m scripts.experiments.payoff CORPUS OUT ROW...`
 
-A ROW is `digits`, with the Free Spoken Digit Dataset's recordings as CORPUS; or `fifth` or `twentieth`, with a folder that
-holds Mini LibriSpeech as train/ and dev/.
+A ROW is `digits`, with the Free Spoken Digit Dataset's recordings as CORPUS; or `fifth` or `twentieth`, with a
+folder that holds Mini LibriSpeech as train/ and dev/.
 """
 
 import statistics
@@ -40,12 +40,10 @@ def read_speech_row(librispeech: Path, notebook: Notebook, every: int, scratch_u
     )
 
 
-def read_speech_encoder(
-    librispeech: Path, notebook: Notebook, flags: str = READ_SPEECH_PRETRAINING, label_flags: str = ""
-) -> Result:
+def read_speech_encoder(librispeech: Path, notebook: Notebook, flags: str = READ_SPEECH_PRETRAINING) -> Result:
     """Pretraining reads no transcripts, so one encoder serves every share of them."""
     manifests = read_speech(librispeech, notebook.folder / "read-20", 20, tuning=False)
-    return notebook.pretrain(manifests, notebook.labels(manifests, label_flags), flags)
+    return notebook.pretrain(manifests, notebook.labels(manifests), flags)
 
 
 def _updates_in_equal_time(pretrained: Result) -> int:
@@ -61,6 +59,8 @@ def _show(title: str, measure: str, pretrained: Result, scratch: Result) -> None
 
 def main(corpus: str, out: str, *rows: str) -> None:
     notebook = Notebook(Path(out))
+    if not rows or set(rows) - {"digits", "fifth", "twentieth"}:
+        sys.exit(__doc__)
     for row in rows:
         if row == "digits":
             digits_row(Path(corpus), notebook)

@@ -60,7 +60,7 @@ def test_a_k2ssl_file_with_flags_and_objects(reference_state, tmp_path):
 def test_fine_tuning_starts_from_a_k2ssl_file_and_lists_its_tensors(reference_state, tmp_path, capsys):
     torch.save({"model": reference_state, "exp_dir": Path("exp"), "num_heads": "2,2,4,3,2"}, tmp_path / "k2ssl.pt")
     flags = f"--manifest-dir {make_corpus(tmp_path, 3, 1)} --exp-dir {tmp_path}/run --init {tmp_path}/k2ssl.pt {QUIET}"
-    FINETUNE.main([*flags.split(), "--num-updates", "1", "--batch-duration", "3"])
+    FINETUNE.main([*flags.split(), "--num-updates", "1", "--batch-duration", "3", "--output-rate", "50"])
     loaded, _, new = capsys.readouterr().err.partition("; new: ")
     assert "encoder.stacks.*" in loaded and new.startswith("2 tensors: ctc.")
     start = read_encoder(tmp_path / "run/checkpoints/update-000000000.pt")

@@ -102,7 +102,7 @@ def wreck_weights(at_update):
 
 
 def worse_validation(from_update):
-    @_around(Trainer, "validate")
+    @_around(Trainer, "_validate")
     def _(original, trainer):
         figures = original(trainer)
         return figures | {"valid_loss": figures["valid_loss"] + 10 * (trainer.run.state.position.update >= from_update)}

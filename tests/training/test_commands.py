@@ -154,7 +154,7 @@ def test_a_misnamed_transcript_is_pointed_out(tmp_path, capsys):
         ("pretrain --num-epochs 1 --num-updates 1", "Give one of them"),
         ("pretrain --max-duraton 3", "Did you mean --max-duration?"),
         ("pretrain --base-lr -1", "must be above 0"),
-        ("pretrain --encoder-dim 8,8,8", "one per entry"),
+        ("pretrain --encoder-dim 8,8,8,8", "one per entry"),
         ("pretrain --start-epoch 5", "has no checkpoint"),
         ("finetune --use-ctc maybe", "0 or 1"),
         ("transcribe finetune.pt talk.wav", "--checkpoint finetune.pt"),

@@ -15,6 +15,7 @@ MIN_LOSS_SCALE = 2.0**-10
 HIGH_RATE_FACTOR = 3.0  # times the default rate
 _GIVEN_BACK = 0.75  # the share of all that was learnt that a lasting rise must undo
 _MIN_RISE = 0.15  # in units of the loss of guessing
+_UNTRAINED_DRIFT = 0.5  # of its excess over guessing, as the random drops fade
 NOT_LEARNING = 0.95
 _CLEAR_GAIN = 0.98
 _MIN_SKIPPED_CUTS, _SKIP_MEMORY = 8, 0.99
@@ -85,7 +86,7 @@ class Health:
             return
 
         self.best = level if self.best is None else min(self.best, level)
-        margin = max(_GIVEN_BACK * (1 - self.best), _MIN_RISE * max(1.0, self.best))
+        margin = max(_GIVEN_BACK * (1 - self.best), _MIN_RISE + _UNTRAINED_DRIFT * max(0.0, self.best - 1))
         if level <= self.best + margin / 2 and not self.stalled_updates:
             self.last_good_update = update - window  # a median lags
         self.risen_updates = self.risen_updates + 1 if level > self.best + margin else 0

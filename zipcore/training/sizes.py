@@ -48,7 +48,7 @@ class EncoderSettings:
 
 def kept_preset(preset: Any, resumed: Mapping[str, Any] | None) -> Any:
     """A run keeps the defaults that it started with, whatever a later release has made of them."""
-    saved = resumed["training"].get("preset") if resumed else None
+    saved = resumed.get("training", {}).get("preset") if resumed else None
     return dataclasses.replace(preset, **saved | {"corruption": Corruption(**saved["corruption"])}) if saved else preset
 
 
