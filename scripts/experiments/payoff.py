@@ -47,8 +47,8 @@ def read_speech_encoder(librispeech: Path, notebook: Notebook, flags: str = READ
 
 
 def _updates_in_equal_time(pretrained: Result) -> int:
-    """As many as fine-tuning would have made in the time of all three stages."""
-    return int(pretrained["updates"] * pretrained["total_minutes"] / pretrained["minutes"])
+    """As many as fine-tuning would have made in the time of all three stages, and a tenth more, as times vary."""
+    return int(1.1 * pretrained["updates"] * pretrained["total_minutes"] / pretrained["minutes"])
 
 
 def _show(title: str, measure: str, pretrained: Result, scratch: Result) -> None:
