@@ -7,11 +7,12 @@ from typing import Any
 
 from matplotlib.figure import Figure
 
+from scripts.experiments import TINY_50HZ
 from zipcore.training.run_log import METRICS_NAME, read_lines
 from zipssl.stages import run_stage
 
 PICTURE = Path(__file__).resolve().parents[2] / "docs" / "layouts.png"
-_SHARED = "--model tiny --precision fp32 --max-duration 10 --num-epochs 2 --base-lr 0.04 --valid-interval 10000"
+_SHARED = "--mask-length 10 --spectral-jitter 0 --precision fp32 --max-duration 10 --num-epochs 2 --base-lr 0.04"
 _RUNS: dict[str, tuple[str, dict[str, Any]]] = {
     "1 rank × 4": ("--world-size 1 --accum-grad 4 --log-interval 4", {"linewidth": 7, "color": "#bcd7f0"}),
     "2 ranks × 2": ("--world-size 2 --accum-grad 2 --log-interval 4", {"linewidth": 3, "color": "#2b7bba"}),
@@ -25,7 +26,8 @@ def main(manifest_dir: str) -> None:
     axes = figure.subplots()
     for name, (flags, style) in _RUNS.items():
         with tempfile.TemporaryDirectory() as folder:
-            run_stage("pretrain", ["--manifest-dir", manifest_dir, "--exp-dir", folder, *f"{_SHARED} {flags}".split()])
+            places = ["--config", TINY_50HZ, "--manifest-dir", manifest_dir, "--exp-dir", folder]
+            run_stage("pretrain", [*places, *f"{_SHARED} {flags}".split()])
             lines = read_lines(Path(folder, METRICS_NAME))[:-1]  # the last is a stub of an update
         axes.plot([60 * line["hours"] for line in lines], [line["loss"] for line in lines], label=name, **style)
         print(f"{name}: loss {lines[-1]['loss']:.6f} at update {lines[-1]['update']}")

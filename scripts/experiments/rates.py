@@ -3,11 +3,11 @@
 import sys
 from pathlib import Path
 
+from scripts.experiments import TINY_50HZ
 from scripts.experiments.corpora import digits
 from zipssl.stages import run_stage
 
 _SHARED = "--num-epochs 10 --crop-duration 2.56 --mask-length 10 --spectral-jitter 0 --auto-recover 0"
-_ENCODER = ["--config", Path(__file__).with_name("tiny-50hz.toml")]
 _TRIALS = {
     ("scaled-adam", 10): (0.02, 0.04, 0.08),
     ("scaled-adam", 40): (0.04, 0.08, 0.16),
@@ -24,7 +24,7 @@ def main(fsdd: Path, out: Path) -> None:
         for rate in rates:
             trial = ["--optimizer", optimizer, "--batch-duration", batch_s, "--base-lr", rate]
             folder = ["--exp-dir", out / f"{optimizer}-{batch_s}-{rate}"]
-            result = run_stage("pretrain", [*data, *folder, *trial, *_ENCODER, *_SHARED.split()])
+            result = run_stage("pretrain", [*data, *folder, *trial, "--config", TINY_50HZ, *_SHARED.split()])
             print(f"{optimizer}, {batch_s} s, rate {rate}: validation loss {result['valid_loss']:.2f}", flush=True)
 
 
