@@ -20,6 +20,7 @@ from finetune.source import ModelSource
 from zipcore.cli import Command, say, warn
 from zipcore.errors import UserError
 from zipcore.files import PARTIAL_SUFFIX
+from zipcore.messages import format_bytes
 from zipcore.settings import option
 
 if TYPE_CHECKING:
@@ -57,7 +58,8 @@ def run(settings: ExportSettings) -> dict[str, Any]:
     # Files reach their names only once every check has passed, so a failure leaves an earlier export as it was.
     with tempfile.TemporaryDirectory(PARTIAL_SUFFIX, ".export-", settings.out) as name:
         staging = Path(name)
-        say(f"Exporting the {' and '.join(bundle.head for bundle in bundles)} head{'s' * (len(bundles) > 1)}")
+        heads = " and ".join(bundle.head for bundle in bundles)
+        say(f"Exporting the {heads} head{'s' * (len(bundles) > 1)}; this can take minutes")
         graphs.write_graphs(saved.model, bundles, staging)
         (staging / TOKENS_FILE).write_text(token_table(saved.tokenizer.symbols), encoding="utf-8")
         differences = check.check_graphs(saved.model, bundles, staging)
@@ -101,11 +103,12 @@ def describe(result: dict[str, Any]) -> str:
     lines = [f"Wrote to {result['out']}:"]
     for name, size in result["files"].items():
         checked = f"  differs from the model by {result['differences'][name]:.1e}" if name != TOKENS_FILE else ""
-        lines.append(f"  {name:18}{size / 1e6:8.2f} MB{checked}")
+        lines.append(f"  {name:18}{format_bytes(size):>12}{checked}")
     for head, loader in result["loaders"].items():
         lines.append(f"Load the {head} head with sherpa_onnx.OfflineRecognizer.{loader}")
         for precision, trial in (result["sherpa_onnx"] or {}).get(head, {}).items():
-            line = f"  {precision} in sherpa-onnx: our text on {trial['same_text']} of {trial['clips']} clips"
+            clips = "clips" if "wer" in trial else "synthetic clips"
+            line = f"  {precision} in sherpa-onnx: our text on {trial['same_text']} of {trial['clips']} {clips}"
             if "wer" in trial:
                 line += f", WER {trial['wer']:.1f}%, {trial['audio_seconds_per_second']:.0f} s of audio a second"
             lines.append(line)

@@ -84,7 +84,7 @@ def describe_account(figures: dict[str, Any]) -> str:
         f"length: {figures['updates']:,} updates, {figures['epochs']:.4g} epochs of "
         f"{format_duration(figures['epoch_hours'] * 3600)} and {per_epoch:,.1f} updates each",
         f"rate: {figures['base_lr']:.3g} with {figures['optimizer']}; warm-ups end: {warmups or 'there are none'}",
-        f"estimates: roughly {format_duration(figures['estimated_seconds'])} to go, and "
+        f"estimates: {format_duration(figures['estimated_seconds'])} to go on fast hardware, and "
         f"{format_bytes(figures['estimated_bytes'])} of checkpoints for {figures['parameters'] / 1e6:.1f}M parameters",
         *(f"warning: {text}" for text in figures["warnings"]),
     ]
