@@ -11,6 +11,7 @@ from pretraining.train import COMMAND
 from zipcore.checkpoint import load_checkpoint, save_checkpoint
 from zipcore.errors import UserError
 from zipcore.features import fbank
+from zipcore.messages import format_bytes
 from zipcore.settings import flatten
 from zipssl.run import COMMAND as RUN
 
@@ -71,3 +72,10 @@ def test_a_bare_boolean_leaves_the_corpus_after_it_alone(tmp_path):
     assert flatten(PREPARE.parse(["--allow-commands", str(tmp_path)], "")[0])["allow_commands"] is True
     with pytest.raises(UserError, match="0 or 1"):
         PREPARE.parse([str(tmp_path), "--allow-commands", "perhaps"], "")
+
+
+@pytest.mark.parametrize(
+    ("count", "text"), [(715, "0.715 kB"), (999_700, "1 MB"), (55_200_000, "55.2 MB"), (999_800_000, "1.0 GB")]
+)
+def test_sizes_are_written_in_a_fitting_unit(count, text):
+    assert format_bytes(count) == text

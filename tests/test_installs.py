@@ -104,7 +104,9 @@ def test_run_does_two_rounds_and_a_repeat_changes_nothing(tmp_path):
     assert "<html" in (tmp_path / result["report"]).read_text()
     next(tmp_path.glob("train/*/*.wav")).unlink()
     written = (tmp_path / result["checkpoint"]).stat().st_mtime_ns
-    assert run_module("zipssl", *words, cwd=tmp_path).stdout.splitlines()[-1] == f"WER {result['wer']:.1f}%"
+    again = run_module("zipssl", *words, cwd=tmp_path)
+    assert again.stdout.splitlines()[-1] == f"WER {result['wer']:.1f}%"
+    assert all(summary in again.stderr for summary in ("train: 12 cuts", "clusters used", "Aligned errors: "))
     assert (tmp_path / result["checkpoint"]).stat().st_mtime_ns == written
 
 

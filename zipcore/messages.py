@@ -49,4 +49,6 @@ def format_duration(seconds: float) -> str:
 
 
 def format_bytes(count: float) -> str:
-    return f"{count / 1e9:,.1f} GB" if count >= 1e9 else f"{count / 1e6:.3g} MB"
+    if count < 999_500:
+        return f"{count / 1e3:.3g} kB"
+    return f"{count / 1e6:.3g} MB" if count < 999_500_000 else f"{count / 1e9:,.1f} GB"

@@ -7,16 +7,17 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from finetune.decode import COMMAND as DECODE
 from finetune.train import COMMAND as FINETUNE
 from kmeans.command import COMMAND as KMEANS
+from manifests.prepare import describe_split
 from pretraining.train import COMMAND as PRETRAIN
 from zipcore.cli import Command
 from zipcore.errors import UserError
 from zipcore.files import check_version, write_json
 from zipcore.messages import say
-from zipcore.places import CHECKPOINTS_NAME, labels_in
+from zipcore.places import CHECKPOINTS_NAME, SPLITS, labels_in
 from zipcore.settings import REQUIRED, option, parse
-from zipcore.training.result import describe_result
 from zipcore.training.settings import Preset
 from zipssl.stages import run_stage
 
@@ -54,24 +55,26 @@ def run(settings: RunSettings) -> dict[str, Any]:
     _check(finetune_flags, FINETUNE, "finetune")
 
     corpus = _prepare(settings)
+    say("\n".join(describe_split(split, corpus[split]) for split in SPLITS))
     result: dict[str, Any] = {}
     encoder = None
     for number in range(1, settings.rounds + 1):
         suffix = f"-{number}" if encoder else ""
         labels = ["--label-dir", out / f"labels{suffix}" if encoder else labels_in(out / "manifests")]
         if encoder or not corpus["labels"]:
-            run_stage("kmeans", [*manifests, *labels, *seed, *_for_round(kmeans_flags, encoder)])
+            say(KMEANS.describe(run_stage("kmeans", [*manifests, *labels, *seed, *_for_round(kmeans_flags, encoder)])))
         folder = ["--exp-dir", out / f"pretrain{suffix}", *_given("--init", encoder)]
         result["pretrain"] = run_stage("pretrain", [*training, *labels, *folder, *pretrain_flags])
-        say(describe_result(result["pretrain"]))
+        say(PRETRAIN.describe(result["pretrain"]))
         encoder = result["pretrain"]["checkpoint"]
 
     if corpus["train"]["transcribed_cuts"]:
         folder = ["--exp-dir", out / ("finetune" if settings.rounds == 1 else f"finetune-{settings.rounds}")]
         result["finetune"] = run_stage("finetune", [*training, *folder, "--init", encoder, *finetune_flags])
-        say(describe_result(result["finetune"]))
+        say(FINETUNE.describe(result["finetune"]))
         if corpus["dev"]["transcribed_cuts"]:
             scores = run_stage("decode", [*manifests, "--checkpoint", result["finetune"]["checkpoint"]])
+            say(DECODE.describe(scores))
             result |= {"wer": scores["wer"], "cer": scores["cer"]}
     run_stage("report", [out, "--out", out / "report.html"])
     return result | {

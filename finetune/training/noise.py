@@ -21,6 +21,7 @@ class Noise:
         if not len(self._rows):
             raise UserError(f"{cuts_path} holds no noise", "Give the cuts of a corpus such as MUSAN")
         self._inputs = Inputs(corpus, self._rows, config, cache_bytes)
+        self.note = f"noise: {len(self._rows):,} cuts of {cuts_path}, mixed into {_MIXED_SHARE:.0%} of the utterances"
 
     def mix(self, speech: Frames, rng: np.random.Generator, skipped: dict[str, str]) -> Frames:
         """Filterbanks are mixed as energies, as lhotse does, so both sides can come from the cache."""

@@ -43,15 +43,13 @@ class PairRule:
         return (min_frames(tokens, self.heads) - 1) * self.downsampling + 1
 
     def dropped_share(self, corpus: Corpus, rows: Integers, texts: Sequence[str]) -> float:
-        needed = [self.input_frames_for(self.tokenizer.encode(text)) for text in texts]
-        return hours_of(corpus, rows[count_frames(corpus.num_samples[rows]) < needed]) / hours_of(corpus, rows)
+        fits = self._fit(corpus, rows, texts)[2]
+        return hours_of(corpus, rows[~fits]) / hours_of(corpus, rows)
 
     def select(
         self, corpus: Corpus, rows: Integers, texts: Sequence[str], fastest: float, split: str, notes: list[str]
     ) -> Pairs:
-        encoded = [np.array(self.tokenizer.encode(text), np.int32) for text in texts]
-        needed = np.array([self.input_frames_for(tokens.tolist()) for tokens in encoded], np.int64)
-        fits = count_frames(corpus.num_samples[rows]) >= needed
+        encoded, needed, fits = self._fit(corpus, rows, texts)
         is_tight = fits & (count_frames(corpus.num_samples[rows], fastest) < needed)
         if not fits.all():
             notes.append(self._report(corpus, rows, fits, split))
@@ -60,6 +58,14 @@ class PairRule:
         kept = [tokens for tokens, is_kept in zip(encoded, fits, strict=True) if is_kept]
         offsets = np.cumsum([0, *map(len, kept)])
         return Pairs(rows[fits], offsets, np.concatenate([np.zeros(0, np.int32), *kept]), is_tight[fits])
+
+    def _fit(
+        self, corpus: Corpus, rows: Integers, texts: Sequence[str]
+    ) -> tuple[list[NDArray[np.int32]], Integers, NDArray[np.bool_]]:
+        """Each cut's tokens, the frames that they need, and whether it has that many."""
+        encoded = [np.array(self.tokenizer.encode(text), np.int32) for text in texts]
+        needed = np.array([self.input_frames_for(tokens.tolist()) for tokens in encoded], np.int64)
+        return encoded, needed, count_frames(corpus.num_samples[rows]) >= needed
 
     def _report(self, corpus: Corpus, rows: Integers, fits: NDArray[np.bool_], split: str) -> str:
         dropped = rows[~fits]

@@ -146,7 +146,11 @@ class FinetuneTask:
         path = settings.noise_cuts or (musan_path if settings.enable_musan and musan_path.exists() else None)
         if settings.enable_musan and not path:
             self.notes.append(f"warning: --enable-musan is ignored, as there is no {musan_path}; see --noise-cuts")
-        return Noise(path, self.encoder_config, settings.training.cache_bytes) if path else None
+        if not path:
+            return None
+        noise = Noise(path, self.encoder_config, settings.training.cache_bytes)
+        self.notes.append(noise.note)
+        return noise
 
     def _warn_of_unknown_tokens(self, tokens: Any) -> None:
         unknown = int((tokens == self._vocabulary.tokenizer.unknown_id).sum())

@@ -24,9 +24,10 @@ class Vocabulary:
         self.tokenizer: Tokenizer = (
             own or saved or build_tokenizer(self.texts, settings.tokens, settings.vocab_size, settings.byte_fallback)
         )
-        kind = "words or subwords" if self.tokenizer.is_subword else "characters"
+        kind = "subwords" if self.tokenizer.is_subword else "characters"
+        kind = "whole words and characters" if self.tokenizer.has_word_tokens else kind
         self.note = f"tokens: {self.tokenizer.vocab_size} {kind}, from {own_path or 'the transcripts'}"
         flags = {flag(name): value for name, value in asdict(settings).items() if name not in ("bpe_model", "lang_dir")}
         checksum = keyed_seed(json.dumps(self.tokenizer.symbols))
-        self.identity = {"tokens": f"{self.tokenizer.vocab_size} {kind} with checksum {checksum:x}", **flags}
+        self.identity = {"tokens": f"{self.tokenizer.vocab_size} with checksum {checksum:x}", **flags}
         self.identity["transcripts"] = f"checksum {keyed_seed(*self.texts):x}"

@@ -12,7 +12,7 @@ from manifests.cut import Cut, file_stem, folder_of, hash_text, where
 from manifests.sorting import DiskTable, disk_array, mix
 from zipcore.audio import AudioInfo, to_samples
 
-TRAIN, DEV, DROPPED = range(3)
+TRAIN, DEV, DROPPED = range(3)  # a kept cut's fate is its split's place in SPLITS
 _COLUMNS = ("number", "source", "is_dev", "id", "id_is_given", "text", "start", "samples", "channel")
 _GROUP_COLUMNS = ("file", "file_name", "recording", "speaker")
 _DECODER = msgspec.msgpack.Decoder(list[Cut])

@@ -24,8 +24,10 @@ class Notebook:
 
     folder: Path
 
-    def labels(self, manifests: Path, flags: str = "") -> Result:
-        return self._run("kmeans", manifests, flags, None)
+    def labels(self, manifests: Path, flags: str = "", teacher: Result | None = None) -> Result:
+        return self._run(
+            "kmeans", manifests, f"{flags} --teacher {teacher['checkpoint']}" if teacher else flags, teacher
+        )
 
     def pretrain(self, manifests: Path, labels: Result, flags: str = "") -> Result:
         return self._run("pretrain", manifests, f"{flags} --label-dir {labels['folder']}", labels)

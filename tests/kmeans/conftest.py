@@ -1,10 +1,10 @@
-import json
 import shutil
 
 import pytest
 
 from kmeans.command import COMMAND
 from tests.kmeans.tones import prepare, write_tones
+from tests.support import refusal, succeeding
 
 
 @pytest.fixture(scope="session")
@@ -37,21 +37,30 @@ def folder(tmp_path):
 
 
 @pytest.fixture
-def kmeans(tones, folder, capsys):
-    """Run the command in this process. Later flags win, and standard error is left in `.err`."""
+def own_flags(tones, folder):
+    """Later flags win."""
+
+    def words(flags):
+        clusters = [] if "--step" in flags else ["--num-clusters", 12]
+        return ["--manifest-dir", tones / "manifests", "--label-dir", folder, *clusters, *flags, "--json"]
+
+    return words
+
+
+@pytest.fixture
+def kmeans(own_flags):
+    """The command's result. Standard error is left in `.err`."""
 
     def run(*flags):
-        capsys.readouterr()
-        clusters = [] if "--step" in flags else ["--num-clusters", 12]
-        COMMAND.main(["--manifest-dir", tones / "manifests", "--label-dir", folder, *clusters, *flags, "--json"])
-        out, run.err = capsys.readouterr()
-        return json.loads(out)
+        outcome = succeeding(COMMAND.main, *own_flags(flags))
+        run.err = outcome.messages
+        return outcome.result
 
     return run
 
 
 @pytest.fixture
-def refused(kmeans, folder, capsys):
+def refused(own_flags, folder):
     """The message of a command that has to fail, and to leave the codebook and the labels as they were."""
 
     def stored():
@@ -60,11 +69,8 @@ def refused(kmeans, folder, capsys):
 
     def run(*flags):
         before = stored()
-        with pytest.raises(SystemExit) as stop:
-            kmeans(*flags)
-        (message,) = [line for line in capsys.readouterr().err.splitlines() if line.startswith("error:")]
-        assert stop.value.code == 2
+        messages = refusal(COMMAND.main, *own_flags(flags))
         assert stored() == before
-        return message
+        return next(line for line in messages.splitlines() if line.startswith("error:"))
 
     return run

@@ -6,11 +6,12 @@ import pytest
 import soundfile
 from sklearn.metrics import homogeneity_score
 
-from kmeans.command import describe
+from kmeans.command import COMMAND, describe
 from manifests.corpus import Corpus
 from manifests.labels.store import LabelStore, write_labels
 from manifests.prepare import COMMAND as PREPARE
 from tests.kmeans.tones import prepare, read_labels, rewrite_cuts
+from tests.support import refusal
 from zipcore.zipformer.config import EncoderConfig
 
 
@@ -192,6 +193,16 @@ def test_unreadable_audio_is_skipped_until_it_is_mended(kmeans, own_tones, folde
     path.write_bytes(whole)
     result = kmeans(*own)
     assert (result["shards_labelled"], result["skipped_cuts"]) == (1, 0)
+
+
+def test_a_quarter_of_the_cuts_may_be_lost_and_no_more(kmeans, own_tones, tmp_path):
+    own, paths = ["--manifest-dir", own_tones / "manifests"], sorted(own_tones.glob("train/*.wav"))
+    for path in paths[:6]:
+        path.unlink()
+    assert kmeans(*own)["skipped_cuts"] == len(paths) / 4
+    paths[6].unlink()
+    words = [*own, "--label-dir", tmp_path / "again", "--num-clusters", 12]
+    assert "7 of the 24 train cuts have no labels" in refusal(COMMAND.main, *words)
 
 
 def test_a_corpus_without_its_audio_is_refused(refused, own_tones):

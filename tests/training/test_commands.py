@@ -11,7 +11,8 @@ import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from manifests.prepare import COMMAND as PREPARE
-from tests.support import ROOT, run_json
+from tests.manifests.corpora import write_audio
+from tests.support import ROOT, run_json, succeeding
 from tests.training.kit import flags_for, make_corpus, train, wait_until, weights_of
 from zipssl.cli import main
 
@@ -99,6 +100,27 @@ def test_init_brings_sizes_and_weights_and_the_encoder_is_held_at_first(tunes, t
     assert not torch.equal(moved["encoder.mask_emb"], pretrained["encoder.mask_emb"])
     again = train("pretrain", tunes, tmp_path / "again", f"--init {source} --num-updates 1")
     assert torch.equal(weights_of(again.folder / "checkpoints/update-000000000.pt"), weights_of(source))
+
+
+def test_the_plan_of_a_finished_run_says_so_and_still_describes_its_updates(tunes, tmp_path):
+    words = ["plan", *flags_for("pretrain", tunes, tmp_path / "run", "--num-updates 3"), "--json"]
+    before = succeeding(main, *words).result
+    train("pretrain", tunes, tmp_path / "run", "--num-updates 3")
+    after = succeeding(main, *words).result
+    assert "has no update left" in after["notes"][-1] and after["estimated_seconds"] == 0
+    assert (after["micro_batches_per_rank"], after["padding"]) == (before["micro_batches_per_rank"], before["padding"])
+
+
+def test_prepare_warns_of_just_the_transcribed_cuts_that_finetuning_drops(tmp_path):
+    for name, seconds in {"kept": 120, "dropped": 121}.items():
+        write_audio(tmp_path / f"corpus/{name}.wav", seconds)
+        (tmp_path / f"corpus/{name}.txt").write_text("a long story")
+    write_audio(tmp_path / "dev/short.wav", 1)
+    manifests = ["--manifest-dir", tmp_path / "manifests"]
+    warning = succeeding(main, "prepare", tmp_path / "corpus", "--dev", tmp_path / "dev", *manifests).messages
+    assert "dropped" in warning and "kept.wav" not in warning and warning.count("training to drop it") == 1
+    notes = succeeding(main, "plan", "finetune", *manifests, "--exp-dir", tmp_path / "run", "--json").result["notes"]
+    assert "data: 0.03333 h in 1 cuts" in notes
 
 
 def test_a_finished_run_that_has_moved_gives_its_new_path(tunes, tmp_path):

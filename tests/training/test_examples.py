@@ -175,6 +175,7 @@ def test_noise_is_mixed_into_about_half_of_the_utterances_at_10_to_20_db(tmp_pat
     speech, mixed = (task.load("train", everything(task)).arrays["inputs"] for task in (clean, noisy))
     added = ((mixed - speech) ** 2).sum(axis=1)
     snr_db = 10 * np.log10((speech**2).sum(axis=1)[added > 0] / added[added > 0])
+    assert [any(note.startswith("noise: 1 cuts") for note in task.notes) for task in (clean, noisy)] == [False, True]
     assert 8 <= len(snr_db) <= 22 and snr_db.min() > 9.9 and snr_db.max() < 20.1
 
 

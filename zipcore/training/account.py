@@ -9,7 +9,7 @@ import numpy as np
 from zipcore.messages import format_bytes, format_duration
 from zipcore.rates import FRAME_RATE_HZ, SAMPLE_RATE
 from zipcore.training.folder import thinned
-from zipcore.training.planner import Update
+from zipcore.training.planner import Position, Update
 from zipcore.training.setup import Run
 from zipcore.training.sizes import flops_per_frame, frontend_flops_per_frame
 
@@ -24,7 +24,9 @@ _OVERHEAD_FLOPS_PER_FRAME = 5e6  # what `tiny` spends outside its matrix product
 def account(run: Run, device_type: str, host_threads: int) -> dict[str, Any]:
     task, schedule, layout, position = run.task, run.state.schedule, run.layout, run.state.position
     count = min(_SAMPLED_UPDATES, math.ceil(3 * schedule.epoch_s / schedule.real_batch_s))
-    sample = list(islice(run.planner().updates(position), count))
+    is_finished = run.planner().is_finished(position)
+    # A finished run has no next updates to describe, so its first ones stand in.
+    sample = list(islice(run.planner().updates(Position() if is_finished else position), count))
     parts = [layout.cut(update.draws) for update in sample]
     padded = sum(len(part) * int(part.lengths.max()) for each in parts for part in each)
     # The first updates are of one length band, so they tell only if utterances outgrow the batch.
@@ -39,9 +41,12 @@ def account(run: Run, device_type: str, host_threads: int) -> dict[str, Any]:
         "loss": schedule.loss_warmup_s,
         "encoder_hold": schedule.hold_s,
     }
+    notes = [*task.notes, *run.notes]
+    if is_finished:
+        notes.append(f"the run in {run.folder.path} has no update left; give another --exp-dir for a new one")
     figures: dict[str, Any] = {
         "stage": task.stage,
-        "notes": [*task.notes, *run.notes],
+        "notes": notes,
         "parameters": parameters,
         "batch_duration": schedule.batch_s,
         "real_batch_duration": real_batch_s,
@@ -119,10 +124,6 @@ def _warnings(run: Run, figures: dict[str, Any]) -> list[str]:
                 f"the warm-up of the {name.replace('_', ' ')} covers {min(share, 1):.0%} of the run; "
                 f"lower {remedy}, or train for longer"
             )
-    if run.planner().is_finished(run.state.position):
-        figures["notes"].append(
-            f"the run in {run.folder.path} has no update left; give another --exp-dir for a new one"
-        )
     if figures["idle_ranks"] > 0:
         found.append(
             f"up to {figures['idle_ranks']} of {figures['world_size']} ranks will idle, as an update has fewer "

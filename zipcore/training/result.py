@@ -24,5 +24,5 @@ def describe_result(result: Mapping[str, Any]) -> str:
     if result["rollbacks"]:
         lines.append(f"after {result['rollbacks']} rollback(s), the run ended with a rate of {result['base_lr']:.3g}")
     if "valid_loss" in result:
-        lines.append(f"validation: {describe_figures(result, 'valid_')}")
+        lines.append(f"validation of the final model: {describe_figures(result, 'valid_')}")
     return "\n".join([*lines, f"the model is {result['checkpoint']}"])
