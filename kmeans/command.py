@@ -55,7 +55,7 @@ def describe(result: dict[str, Any]) -> str:
     if "frames" not in result:
         return f"Fitted {clusters} clusters in {folder}. Next: --step label"
     source = f"layer {result['layer']} of {result['teacher']}" if result["teacher"] else result["features"]
-    state = "Labels" if result["shards_labelled"] else "Already finished. Labels"
+    state = "Labels" if result["shards_labelled"] else "No shard was left to label. Labels"
     lines = [f"{state} in {folder}: {clusters} clusters of {source} at {result['rate_hz']} Hz"]
     for split, use in {"train": result, "dev": result.get("dev")}.items():
         if use:

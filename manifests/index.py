@@ -51,7 +51,10 @@ def build_index(cuts_path: Path, folder: Path) -> None:
             offset += size
         _make_durable(records)
         if len(rows) == 0:
-            raise UserError(f"{cuts_path} holds no cuts.", "Run `python -m manifests.prepare` on your corpus.")
+            raise UserError(
+                f"{cuts_path} holds no cuts.",
+                "Run `python -m manifests.prepare`; training needs a dev set, from --dev or a --dev-fraction above 0.",
+            )
         _refuse_duplicate_ids(rows, records, file, folder)
         fingerprint = _write_columns(rows, folder)
         header = {"format_version": FORMAT_VERSION, "num_cuts": len(rows), "fingerprint": fingerprint}

@@ -18,7 +18,10 @@ class PrepareSettings:
     dev: Path | None = option(None, "the dev set, in any of the same forms; without it, one is held out")
     manifest_dir: Path = option(MANIFEST_DIR, "where to write the cuts")
     dev_fraction: float = option(
-        0.05, "share of the audio to hold out, and half that of the transcripts; 2 h at most", above=0, at_most=0.25
+        0.05,
+        "share of the audio to hold out, and twice that of the transcripts; 2 h at most; 0 for test or noise cuts",
+        at_least=0,
+        at_most=0.25,
     )
     seed: int = option(0, "chooses the held-out set", at_least=0, at_most=2**63)
     max_cut_duration: float = option(

@@ -105,7 +105,7 @@ def _split(settings: "PrepareSettings", spool: Spool, fates: np.ndarray) -> str 
     if not any(map(len, spool.rows(fates, TRAIN))):
         raise UserError("Every cut is in the dev set, so none is left to train on.", "Leave out --dev.")
     unit = None
-    if not any(map(len, spool.rows(fates, DEV))):
+    if settings.dev_fraction and not any(map(len, spool.rows(fates, DEV))):
         unit = hold_out(spool, fates, settings.dev_fraction, settings.seed)
         if unit is None:
             warn("the corpus has a single cut, so the dev set is empty. Training needs more audio, or --dev")

@@ -61,7 +61,7 @@ def test_steps_alone_equal_one_run_and_inherit_their_flags(kmeans, tones, folder
     assert not (folder / "train").exists()
     kmeans("--step", "label")
     assert read_labels(tones, folder) == read_labels(tones, tmp_path / "whole")
-    assert describe(kmeans("--features", "mfcc", "--seed", 3)).startswith("Already finished")
+    assert describe(kmeans("--features", "mfcc", "--seed", 3)).startswith("No shard was left")
 
 
 def test_dev_has_the_codebook_of_train(kmeans, own_tones, folder):

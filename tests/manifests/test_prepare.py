@@ -91,6 +91,13 @@ def test_dev_gets_some_of_a_few_transcripts_and_leaves_the_rest(text_of, total, 
         assert result["dev"]["transcribed_cuts"] + result["train"]["transcribed_cuts"] == total
 
 
+def test_a_dev_fraction_of_zero_holds_nothing_out(tmp_path):
+    corpus = segments(tmp_path / "corpus", lambda r, c: r, lambda r, c: "a word")
+    outcome = run_prepare(tmp_path / "out", corpus, "--dev-fraction", 0)
+    assert (outcome.result["train"]["cuts"], outcome.result["dev"]["cuts"]) == (160, 0)
+    assert "warning" not in outcome.messages
+
+
 def test_merging_keeps_audio_once_and_ids_apart(tmp_path):
     for name in ["big/a.wav", "big/b.wav", "big/c.wav", "big/held/d.wav", "other/a.wav"]:
         write_audio(tmp_path / name)

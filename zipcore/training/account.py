@@ -57,7 +57,7 @@ def account(run: Run, device_type: str, host_threads: int) -> dict[str, Any]:
         "max_duration": "auto" if run.settings.max_duration == "auto" else layout.max_duration_s,
         "micro_batches_per_rank": float(np.mean([len(each) for each in parts] or 0)) / layout.world_size,
         "idle_ranks": max((layout.world_size - len(each) for each in parts[:-1] or parts), default=0),
-        "padding": 1 - _mean_s(sample) * len(sample) * SAMPLE_RATE / padded if padded else 0.0,
+        "padding": 1 - sum(int(update.draws.lengths.sum()) for update in sample) / padded if padded else 0.0,
         "epoch_hours": schedule.epoch_s / 3600,
         "updates_per_epoch": schedule.epoch_s / real_batch_s,
         "epochs": total_s / schedule.epoch_s,
