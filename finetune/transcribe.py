@@ -46,6 +46,8 @@ def run(settings: TranscribeSettings) -> dict[str, Any]:
         except AudioError as error:
             failures.append(error)
             continue
+        if not transcript.text:
+            warn(f"no words were recognised in {audio}")
         record = {"format_version": FORMAT_VERSION, "audio": str(audio), **asdict(transcript)}
         if target:
             with atomic_write(target, "w") as file:

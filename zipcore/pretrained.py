@@ -3,7 +3,7 @@
 import pickle
 from collections import OrderedDict
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -81,8 +81,10 @@ def _tensors(state: Any) -> dict[str, Tensor]:
 
 
 def _check_shapes(saved: SavedEncoder) -> None:
+    # On the meta device, the arithmetic of other first weights would import torch._dynamo, which takes seconds.
+    config = replace(saved.config, first_weights="published")
     with torch.device("meta"):
-        wanted = {name: tensor.shape for name, tensor in SpeechEncoder(saved.config).state_dict().items()}
+        wanted = {name: tensor.shape for name, tensor in SpeechEncoder(config).state_dict().items()}
     found = {name: tensor.shape for name, tensor in saved.state.items()}
     faults = sorted({name for name, _ in wanted.items() ^ found.items()})
     if faults:

@@ -15,6 +15,7 @@ from finetune.saved import SavedModel
 from finetune.search.settings import SearchSettings
 from zipcore.batching import batches
 from zipcore.errors import UserError
+from zipcore.messages import warn
 from zipcore.rates import SAMPLE_RATE
 
 # Two scores within rounding of each other can change a clip's text. A wrong table or graph changes most of them.
@@ -35,6 +36,8 @@ def try_bundle(
         waveforms = [samples for _, samples in batch]
         ours += [saved.tokenizer.decode(best.tokens) for best in recognizer.search(waveforms)]
         audio_s += sum(map(len, waveforms)) / SAMPLE_RATE
+    if references and not any(ours):
+        warn(f"the {bundle.head} head gives no text on any of these cuts, so equal text proves nothing")
     results: dict[str, Any] = {}
     for precision in PRECISIONS:
         names = {**bundle.files(precision), "tokens": TOKENS_FILE}

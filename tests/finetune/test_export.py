@@ -88,6 +88,13 @@ def test_a_normalising_waveform_model_runs_in_sherpa(cuts, tmp_path, result_of):
     assert "transducer head is left out" in result["warnings"][0] and "encoder.onnx in" in result["warnings"][-1]
 
 
+def test_equal_text_is_doubted_when_there_is_none(cuts, tmp_path, result_of, capsys):
+    model = tones.untrained(HeadSettings())
+    model.ctc.output.bias.data[0] = 20
+    result_of(COMMAND, "--checkpoint", tones.save(model, tmp_path / "m.pt"), "--out", tmp_path, "--cuts", cuts)
+    assert "gives no text on any of these cuts" in capsys.readouterr().err
+
+
 def test_a_50_hz_transducer_is_exported_with_a_warning_about_its_times():
     bundles, notes = plan_export(tones.untrained(output_downsampling_factor=1).encoder.config, ("transducer", "ctc"))
     assert bundles == [TRANSDUCER, CTC] and len(notes) == 1 and "halve its timestamps" in notes[0]

@@ -83,6 +83,7 @@ def test_each_format_is_written_and_a_bad_file_is_skipped(checkpoint, tmp_path, 
     ]
     assert [word["word"] for word in json.loads((tmp_path / "out/x/1.json").read_text())["words"]] == ["ab", "c"]
     assert re.fullmatch(r"1\n00:00:00,\d{3} --> 00:00:00,\d{3}\nab c\n\n", (tmp_path / "out/x/1.srt").read_text())
+    assert capsys.readouterr().err.count("no words were recognised in") == 3  # empty.wav, in each format
     COMMAND.main(["--checkpoint", checkpoint, files[0]])
     assert capsys.readouterr().out == "ab c\n"
 

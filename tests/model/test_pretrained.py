@@ -1,5 +1,7 @@
 import argparse
 import collections
+import subprocess
+import sys
 from dataclasses import asdict
 from pathlib import Path
 
@@ -9,6 +11,7 @@ import torch
 
 from finetune.train import COMMAND as FINETUNE
 from tests.model.helpers import small_encoder
+from tests.support import environment
 from tests.training.kit import QUIET, make_corpus
 from zipcore.checkpoint import save_checkpoint
 from zipcore.errors import UserError
@@ -106,3 +109,12 @@ def test_a_missing_tensor_is_named(reference_state, tmp_path):
     torch.save({key: value for key, value in reference_state.items() if key != "mask_emb"}, tmp_path / "part.pt")
     with pytest.raises(UserError, match="mask_emb"):
         read_encoder(tmp_path / "part.pt")
+
+
+@pytest.mark.parametrize("frontend", ["fbank", "waveform"])
+def test_loading_does_not_import_the_compiler(frontend, tmp_path):
+    encoder = small_encoder(frontend=frontend, first_weights="quick", output_downsampling_factor=2)
+    state = {f"encoder.{name}": tensor for name, tensor in encoder.state_dict().items()}
+    save_checkpoint(tmp_path / "m.pt", {"model": state, "encoder": asdict(encoder.config)})
+    code = "import sys, zipssl; zipssl.load_encoder(sys.argv[1]); print('torch._dynamo' in sys.modules)"
+    assert subprocess.check_output([sys.executable, "-c", code, tmp_path / "m.pt"], env=environment()) == b"False\n"

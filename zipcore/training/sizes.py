@@ -64,11 +64,7 @@ def choose_encoder(
     if saved is None:
         name = preset or [name for name, hours in _PRESET_FROM_HOURS.items() if corpus_hours >= hours][-1]
         config = _with_flags(PRESETS[name], flags)
-        reason = (
-            "as asked"
-            if preset or config != PRESETS[name]
-            else f"chosen for {corpus_hours:.3g} h of audio; see --model"
-        )
+        reason = "as asked" if preset else f"chosen for {corpus_hours:.3g} h of audio; see --model"
     else:
         config = _with_flags(_with_sizes(saved, PRESETS[preset]) if preset else saved, flags)
         reason = "from the checkpoint"

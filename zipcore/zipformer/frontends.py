@@ -70,7 +70,8 @@ class WaveformFrontend(nn.Module):
         self.convs = nn.ModuleList()
         for index, (kernel, stride) in enumerate(WAVEFORM_KERNELS_AND_STRIDES):
             conv = nn.Conv1d(dim if index else 1, dim, kernel, stride, bias=config.conv_bias)
-            nn.init.kaiming_normal_(conv.weight)
+            if not conv.weight.is_meta:  # there, it would import torch._dynamo
+                nn.init.kaiming_normal_(conv.weight)
             self.convs.append(conv)
         if config.extractor_mode == "layer_norm":
             self.norms = nn.ModuleList(nn.LayerNorm(dim) for _ in self.convs)

@@ -145,7 +145,7 @@ class BiasNorm(nn.Module):
     def __init__(self, dim: int) -> None:
         super().__init__()
         self.log_scale = nn.Parameter(torch.tensor(1.0))
-        self.bias = nn.Parameter(1e-4 * torch.randn(dim))
+        self.bias = nn.Parameter(torch.randn(dim).mul_(1e-4))  # on the meta device, `*` would import torch._dynamo
 
     def forward(self, x: Tensor, draws: ModuleDraws) -> Tensor:
         x = draws.mark("input", x)

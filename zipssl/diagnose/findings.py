@@ -133,7 +133,7 @@ def _learning(exam: Examination) -> Iterator[Finding]:
         )
     if weighed := [leaf for leaf in exam.leaves.values() if leaf.importance > 0]:
         top = max(weighed, key=lambda leaf: leaf.importance)
-        yield Finding("note", top.name, f"The most important module is {top.name}, with {top.importance:.1%}.")
+        yield Finding("note", top.name, f"The most important single module is {top.name}, with {top.importance:.1%}.")
 
 
 def _changes(comparison: Comparison) -> Iterator[Finding]:
