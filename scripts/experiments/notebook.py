@@ -25,9 +25,8 @@ class Notebook:
     folder: Path
 
     def labels(self, manifests: Path, flags: str = "", teacher: Result | None = None) -> Result:
-        return self._run(
-            "kmeans", manifests, f"{flags} --teacher {teacher['checkpoint']}" if teacher else flags, teacher
-        )
+        flags += f" --teacher {teacher['checkpoint']}" if teacher else ""
+        return self._run("kmeans", manifests, flags, teacher)
 
     def pretrain(self, manifests: Path, labels: Result, flags: str = "") -> Result:
         return self._run("pretrain", manifests, f"{flags} --label-dir {labels['folder']}", labels)

@@ -13,8 +13,7 @@ from scripts.experiments.notebook import Notebook, Result, rate_with_interval
 
 SEEDS = (1, 2, 3)
 READ_SPEECH_PRETRAINING = "--num-updates 5000"  # the default, rounded
-# On held-out speakers, 16 minutes of transcripts gain nothing from a longer run.
-TWENTIETH_SCRATCH_UPDATES = 1500
+READ_SPEECH_ROWS = {"fifth": 5, "twentieth": 20}
 
 
 def digits_row(fsdd: Path, notebook: Notebook) -> None:
@@ -31,19 +30,21 @@ def digits_row(fsdd: Path, notebook: Notebook) -> None:
     print("digits, mean WER: pretrained {:.1f}%, from scratch {:.1f}%".format(*means))
 
 
-def read_speech_row(librispeech: Path, notebook: Notebook, every: int, scratch_updates: int | None) -> None:
+def read_speech_row(librispeech: Path, notebook: Notebook, every: int) -> None:
     manifests = read_speech(librispeech, notebook.folder / f"read-{every}", every, tuning=False)
     pretrained = notebook.finetune(manifests, read_speech_encoder(librispeech, notebook))
-    updates = scratch_updates or _updates_in_equal_time(pretrained)
-    _show(
-        f"one transcript in {every}", "cer", pretrained, notebook.finetune(manifests, None, f"--num-updates {updates}")
-    )
+    scratch = notebook.finetune(manifests, None, f"--num-updates {_updates_in_equal_time(pretrained)}")
+    _show(f"one transcript in {every}", "cer", pretrained, scratch)
 
 
-def read_speech_encoder(librispeech: Path, notebook: Notebook, flags: str = READ_SPEECH_PRETRAINING) -> Result:
-    """Pretraining reads no transcripts, so one encoder serves every share of them."""
-    manifests = read_speech(librispeech, notebook.folder / "read-20", 20, tuning=False)
-    return notebook.pretrain(manifests, notebook.labels(manifests), flags)
+def read_speech_audio(librispeech: Path, notebook: Notebook) -> Path:
+    """Pretraining reads no transcripts, so these cuts serve every share of them."""
+    return read_speech(librispeech, notebook.folder / "read-20", 20, tuning=False)
+
+
+def read_speech_encoder(librispeech: Path, notebook: Notebook) -> Result:
+    audio = read_speech_audio(librispeech, notebook)
+    return notebook.pretrain(audio, notebook.labels(audio), READ_SPEECH_PRETRAINING)
 
 
 def _updates_in_equal_time(pretrained: Result) -> int:
@@ -59,14 +60,13 @@ def _show(title: str, measure: str, pretrained: Result, scratch: Result) -> None
 
 def main(corpus: str, out: str, *rows: str) -> None:
     notebook = Notebook(Path(out))
-    if not rows or set(rows) - {"digits", "fifth", "twentieth"}:
+    if not rows or set(rows) - {"digits", *READ_SPEECH_ROWS}:
         sys.exit(__doc__)
     for row in rows:
         if row == "digits":
             digits_row(Path(corpus), notebook)
         else:
-            every, scratch_updates = {"fifth": (5, None), "twentieth": (20, TWENTIETH_SCRATCH_UPDATES)}[row]
-            read_speech_row(Path(corpus), notebook, every, scratch_updates)
+            read_speech_row(Path(corpus), notebook, READ_SPEECH_ROWS[row])
 
 
 if __name__ == "__main__":
