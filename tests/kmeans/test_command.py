@@ -177,7 +177,7 @@ def test_a_damaged_sample_is_redone_and_a_damaged_codebook_is_refused(kmeans, re
 
 def test_a_full_disk_is_found_before_any_work(refused, monkeypatch, folder):
     monkeypatch.setattr(shutil, "disk_usage", lambda _: shutil._ntuple_diskusage(1, 1, 100_000))
-    assert "its disk has 0.1 MB" in refused()
+    assert "its disk has 100 kB" in refused()
     assert not (folder / "sample.npz").exists()
 
 
