@@ -46,6 +46,7 @@ PRETRAINING = {
     "fewer-masks": "--mask-prob 0.35",
     "long-masks": "--mask-length 10",
     "unmasked-loss": "--pred-nomask-weight 1",
+    "unmasked-loss-5000": "--pred-nomask-weight 1 --num-updates 5000",
     "long-crops": "--crop-duration 15.625",
     "half-batch": "--batch-duration 20 --num-updates 2000",
     "double-rate": "--base-lr 0.1",
