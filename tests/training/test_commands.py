@@ -112,13 +112,13 @@ def test_the_plan_of_a_finished_run_says_so_and_still_describes_its_updates(tune
 
 
 def test_prepare_warns_of_just_the_transcribed_cuts_that_finetuning_drops(tmp_path):
-    for name, seconds in {"kept": 120, "dropped": 121}.items():
+    for name, seconds in {"fitting": 120, "overlong": 121}.items():
         write_audio(tmp_path / f"corpus/{name}.wav", seconds)
         (tmp_path / f"corpus/{name}.txt").write_text("a long story")
     write_audio(tmp_path / "dev/short.wav", 1)
     manifests = ["--manifest-dir", tmp_path / "manifests"]
     warning = succeeding(main, "prepare", tmp_path / "corpus", "--dev", tmp_path / "dev", *manifests).messages
-    assert "dropped" in warning and "kept.wav" not in warning and warning.count("training to drop it") == 1
+    assert "overlong" in warning and "fitting" not in warning and warning.count("training to drop it") == 1
     notes = succeeding(main, "plan", "finetune", *manifests, "--exp-dir", tmp_path / "run", "--json").result["notes"]
     assert "data: 0.03333 h in 1 cuts" in notes
 
