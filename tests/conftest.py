@@ -14,3 +14,16 @@ def shared():
     if not folder.is_dir():
         (pytest.fail if os.environ.get("CI") else pytest.skip)(f"{folder} is absent")
     return folder
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
+def device(request):
+    """`pytest -m cuda` selects the cases that need a GPU. They run without TF32, so that fp32 means fp32."""
+    import torch
+
+    from zipcore.devices import without_tf32
+
+    if request.param == "cuda" and not torch.cuda.device_count():
+        pytest.skip("there is no GPU")
+    with without_tf32():
+        yield request.param

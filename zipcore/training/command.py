@@ -72,7 +72,9 @@ def _announce(run: Run, figures: dict[str, Any]) -> None:
 def _train_rank(run: Run, ranks: Ranks, stop: threading.Event, device_type: str, host_threads: int) -> dict[str, Any]:
     keep_freed_memory()
     with ExitStack() as stack:
-        loader = stack.enter_context(closing(Loader(run.task, run.settings.num_workers)))
+        loader = stack.enter_context(
+            closing(Loader(run.task, 2 if run.settings.num_workers is None else run.settings.num_workers))
+        )
         hardware = Hardware(run.settings, device_type, ranks, host_threads)
         ranks.join(hardware.device)
         hardware.agree_on_precision(ranks)  # the first collective: NCCL also takes its memory now, while there is some

@@ -2,12 +2,12 @@
 
 import os
 from collections.abc import Mapping
-from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
 from numpy.typing import NDArray
 
+from zipcore.devices import upload
 from zipcore.errors import UserError
 from zipcore.training.ranks import Ranks
 from zipcore.training.settings import TrainingSettings
@@ -27,6 +27,11 @@ def choose_device_type(settings: TrainingSettings, local_ranks: int) -> str:
             else "Give --device cpu",
         )
     return "cuda"
+
+
+def takes_gpu_path(settings: TrainingSettings) -> bool:
+    """Whether the run is on a GPU, or rehearses that code on a CPU with `--compile 1`."""
+    return bool(settings.compile) or settings.device == "cuda" or choose_device_type(settings, 0) == "cuda"
 
 
 class Hardware:
@@ -56,19 +61,20 @@ class Hardware:
     def dtype(self) -> torch.dtype:
         return _DTYPES[self.precision]
 
-    def autocast(self) -> AbstractContextManager[Any]:
-        return torch.autocast(self.device.type, self.dtype, enabled=self.precision != "fp32")
-
     def upload(self, arrays: Mapping[str, NDArray[Any]]) -> dict[str, torch.Tensor]:
-        """On a GPU the copies are pinned and on their own stream, so they overlap the micro-batch before."""
+        """Arrays named `*_lengths` stay on the host, where reading them costs no wait for the device.
+
+        On a GPU the copies are on their own stream, so they overlap the micro-batch before.
+        """
         tensors = {name: torch.from_numpy(array) for name, array in arrays.items()}
+        moving = [name for name in tensors if not name.endswith("_lengths")]
         if self._copy_stream is None:
-            return tensors
+            return tensors | {name: upload(tensors[name], self.device) for name in moving}
         with torch.cuda.stream(self._copy_stream):
-            tensors = {name: tensor.pin_memory().to(self.device, non_blocking=True) for name, tensor in tensors.items()}
+            tensors |= {name: upload(tensors[name], self.device) for name in moving}
         torch.cuda.current_stream().wait_stream(self._copy_stream)
-        for tensor in tensors.values():
-            tensor.record_stream(torch.cuda.current_stream())
+        for name in moving:
+            tensors[name].record_stream(torch.cuda.current_stream())
         return tensors
 
     def seed(self, seed: int) -> None:

@@ -50,6 +50,9 @@ class Keeper:
             }
             save_checkpoint(path, content | extra)
 
+    def flush(self) -> None:
+        """Return once every checkpoint that was asked for is on the disk."""
+
     def roll_back(self, divergence: Divergence) -> str:
         """Restore the last good landmark with a lower rate, and say what was done. The caller saves the result."""
         run, failed = self._run, self._run.state

@@ -64,8 +64,9 @@ class Trainer:
         self._speed_from = (self._timed_at, run.state.position.audio_s)
 
     def train(self) -> dict[str, Any]:
-        self._start()
         with ExitStack() as stack:
+            stack.callback(self._keeper.flush)
+            self._start()
             if self.run.settings.inf_check:
                 stack.enter_context(hooked(self.learner.model, self._watch))
             while True:

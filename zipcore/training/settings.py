@@ -59,10 +59,15 @@ class TrainingSettings:
         "auto", "`auto` takes bf16 where the hardware has it, else fp16 on a GPU and fp32 on a CPU", "hardware"
     )
     use_fp16: bool = option(False, "the same as --precision fp16", "hardware")
-    num_workers: int = option(2, "loader processes per rank", "hardware", at_least=0)
+    num_workers: int | None = option(
+        None, "loader processes per rank (default: follows the cores per rank)", "hardware", at_least=0
+    )
     feature_cache_gb: float = option(8.0, "cache filterbanks on disk if they fit in this", "hardware", at_least=0)
     on_the_fly_feats: bool = option(False, "the same as --feature-cache-gb 0", "hardware")
-    compile: bool = option(False, "torch.compile the layers; needs a compiler", "hardware")
+    compile: bool | None = option(
+        None, "train under torch.compile, which needs a compiler (default: 1 on a GPU, 0 on a CPU)", "hardware"
+    )
+    deterministic: bool = option(False, "make a run on GPUs repeat and resume bit for bit; slower", "hardware")
     checkpoint_activations: bool = option(False, "recompute layers in the backward pass, to save memory", "hardware")
     rank_timeout: float = option(600.0, "seconds to wait for another rank", "hardware", above=0)
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 import torch
 from torch import Tensor, nn
 
+from zipcore.devices import autocast
 from zipcore.keys import keyed_seed
 from zipcore.training.hardware import Hardware, is_out_of_memory
 from zipcore.training.loader import Loaded, Loader
@@ -34,6 +35,10 @@ class ShareRunner:
 
     def share(self, draws: Draws) -> list[MicroBatch]:
         return [piece for part in self.layout.share(draws, self._rank) for piece in self._fitting(part)]
+
+    def clear_grads(self) -> None:
+        """Call this before the first backward pass on the present weights."""
+        self.grads.zero_()
 
     def run(self, split: Split, loaded: Loaded, step: Step, loss_scale: float | None, seed: int) -> Outcome:
         """Backpropagate the summed loss times `loss_scale` into `grads`; with None, only score."""
@@ -65,13 +70,16 @@ class ShareRunner:
     def forward_backward(
         self, part: MicroBatch, batch: Batch, step: Step, loss_scale: float | None, seed: int
     ) -> Tensor:
-        seed = keyed_seed(seed, *part.key)
+        return self.evaluate(batch, step, loss_scale, keyed_seed(seed, *part.key), self.hardware.dtype)
+
+    def evaluate(self, batch: Batch, step: Step, loss_scale: float | None, seed: int, dtype: torch.dtype) -> Tensor:
+        """One batch's sums in that precision. With a `loss_scale`, its gradient is added to `grads`."""
         self.hardware.seed(seed)
         if step.regularisation:
             step = replace(step, regularisation=replace(step.regularisation, seed=seed))
         if self.model.training != (step.regularisation is not None):  # the switch visits every module
             self.model.train(step.regularisation is not None)
-        with torch.set_grad_enabled(loss_scale is not None), self.hardware.autocast():
+        with torch.set_grad_enabled(loss_scale is not None), autocast(self.hardware.device, dtype):
             sums = self.task.losses(self.model, self.hardware.upload(batch.arrays), step)
         if loss_scale is not None:
             (sums["loss"] * loss_scale).backward()
@@ -81,7 +89,7 @@ class ShareRunner:
         self, loaded: Loaded, step: Step, loss_scale: float | None, seed: int, outcome: Outcome
     ) -> tuple[MicroBatch, Batch] | None:
         if loss_scale is not None:
-            self.grads.zero_()
+            self.clear_grads()
         for part, get_batch in loaded:
             batch = get_batch()
             outcome.skipped |= batch.skipped

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
+from zipcore.devices import upload
 from zipcore.errors import UserError
 from zipcore.zipformer.config import EncoderConfig
 from zipcore.zipformer.draws import Drawer, LayerDraws
@@ -77,7 +78,7 @@ class SpeechEncoder(nn.Module):
             raise UserError(
                 f"This encoder has no layer {layer}.", f"Choose from 0 (the front end) to {self.config.num_layers}."
             )
-        x, lengths, penalty = self.frontend(inputs, input_lengths.to(inputs.device, non_blocking=True), self._is_fast())
+        x, lengths, penalty = self.frontend(inputs, upload(input_lengths, inputs.device), self._is_fast())
         if torch.is_autocast_enabled(x.device.type):
             x = x.to(torch.get_autocast_dtype(x.device.type))
         drawer = None if regularisation is None else Drawer(regularisation, x.shape[0], x.device, x.dtype)

@@ -1,0 +1,31 @@
+"""Moving tensors to a device without waiting for it, and choosing the precision of its arithmetic."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+from torch import Tensor
+
+
+def upload(tensor: Tensor, device: torch.device) -> Tensor:
+    """A copy from pageable memory may wait for the GPU's queue; one from pinned memory does not."""
+    if tensor.device == device:
+        return tensor
+    if tensor.is_cpu and device.type == "cuda":
+        return tensor.pin_memory().to(device, non_blocking=True)
+    return tensor.to(device, non_blocking=tensor.is_cpu)
+
+
+def autocast(device: torch.device, dtype: torch.dtype) -> torch.autocast:
+    return torch.autocast(device.type, dtype, enabled=dtype != torch.float32)
+
+
+@contextmanager
+def without_tf32() -> Iterator[None]:
+    """cuDNN's fp32 convolutions use TF32 by default. Its error of 1e-3 is too large for a reference."""
+    previous = torch.backends.cudnn.allow_tf32, torch.backends.cuda.matmul.allow_tf32
+    torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = False
+    try:
+        yield
+    finally:
+        torch.backends.cudnn.allow_tf32, torch.backends.cuda.matmul.allow_tf32 = previous

@@ -1,0 +1,93 @@
+"""Comparing the encoder's tuned path with the plain one, on a real batch and the real device."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from zipcore.devices import without_tf32
+from zipcore.training.share import ShareRunner
+from zipcore.training.task import Batch, Step
+from zipcore.zipformer.regularisers import Regularisation
+from zipcore.zipformer.stack import valid_frames
+
+# Early enough that branches are still dropped, and late enough that most layers run.
+_CLOCK = 3000.0
+# The tuned path may be this many times further from the fp32 result than the plain one is in the same precision.
+_ROUNDING_FACTOR = 4.0
+# It also gets these shares of the result's size: in fp32, and in 16 bits. A single tensor's gradient gets more,
+# since rounding can tip a channel over a Balancer's limit, which changes its gradient by 4%.
+_WHOLE_TOLERANCES, _TENSOR_TOLERANCES = (2e-3, 0.03), (0.05, 0.15)
+_NEGLIGIBLE_SHARE = 1e-3  # of the root mean square of all gradients
+_FEWEST_ELEMENTS = 16  # smaller tensors are judged together, as their rounding errors do not average out
+
+
+@dataclass(frozen=True)
+class Agreement:
+    """The tuned path's relative errors, against the plain path in fp32."""
+
+    output_error: float
+    gradient_error: float
+    fault: str | None  # what differs by more than rounding explains
+
+
+def compare_with_plain(runner: ShareRunner, batch: Batch) -> Agreement:
+    """Runs the batch up to three times, with the regularisers on. `runner.grads` is overwritten."""
+    dtype = runner.hardware.dtype
+    with without_tf32():
+        tuned = _results(runner, batch, dtype, is_tuned=True)
+        exact = _results(runner, batch, torch.float32, is_tuned=False)
+        plain = exact if dtype == torch.float32 else _results(runner, batch, dtype, is_tuned=False)
+
+    sizes = _norms(exact)
+    errors, roundings = (_norms({name: found[name] - exact[name] for name in exact}) for found in (tuned, plain))
+    wholes = ("the encoder's output", "the loss", "the gradient")
+    negligible = _NEGLIGIBLE_SHARE * sizes["the gradient"] / math.sqrt(exact["the gradient"].numel())
+    fault = None
+    for name in exact:
+        tolerance = (_WHOLE_TOLERANCES if name in wholes else _TENSOR_TOLERANCES)[dtype != torch.float32]
+        allowed = _ROUNDING_FACTOR * roundings[name] + tolerance * sizes[name]
+        allowed += 0 if name in wholes else negligible * math.sqrt(exact[name].numel())
+        # Where the plain path is not finite either, the fault is the batch's or the weights', and the guards name it.
+        if fault is None and math.isfinite(allowed) and not errors[name] <= allowed:
+            size = max(sizes[name], 1e-30)
+            fault = (
+                f"{name} is off by {errors[name] / size:.2g} of its size, and rounding explains {allowed / size:.2g}"
+            )
+    output_error, _, gradient_error = (errors[name] / max(sizes[name], 1e-30) for name in wholes)
+    return Agreement(output_error, gradient_error, fault)
+
+
+def _results(runner: ShareRunner, batch: Batch, dtype: torch.dtype, is_tuned: bool) -> dict[str, Tensor]:
+    """Everything that is compared, by the name that a message gives it. Copies are on the host, to spare the GPU."""
+    encoder: Any = runner.model.encoder
+    results = {}
+
+    def keep_output(_module: object, _inputs: object, encoded: Any) -> None:
+        valid = valid_frames(encoded.lengths, encoded.frames.shape[1])
+        results["the encoder's output"] = encoded.frames.detach().float().masked_fill(~valid, 0.0).cpu()
+
+    was_tuned, encoder.fast_path = encoder.fast_path, is_tuned
+    try:
+        with encoder.register_forward_hook(keep_output):
+            runner.clear_grads()
+            sums = runner.evaluate(batch, Step(Regularisation(_CLOCK, 0)), 1.0, 0, dtype)
+    finally:
+        encoder.fast_path = was_tuned
+    results["the loss"] = sums[runner.task.sum_names.index("loss")].cpu()
+    grads = results["the gradient"] = runner.grads.to("cpu", copy=True)
+    small = []
+    for name, weight in runner.model.named_parameters():
+        assert weight.grad is not None
+        grad = grads.narrow(0, int(weight.grad.storage_offset()), weight.numel())
+        if len(grad) < _FEWEST_ELEMENTS:
+            small.append(grad)
+        else:
+            results[f"the gradient of {name}"] = grad
+    return results | {"the gradient of the smallest tensors": torch.cat(small)}
+
+
+def _norms(tensors: dict[str, Tensor]) -> dict[str, float]:
+    return {name: float(torch.linalg.vector_norm(tensor, dtype=torch.float64)) for name, tensor in tensors.items()}
