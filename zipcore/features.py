@@ -1,6 +1,7 @@
 """The log-mel filterbank that sherpa-onnx computes, so that a deployed model sees what it was trained on."""
 
 from functools import cache
+from typing import Any
 
 import numpy as np
 import scipy.fft
@@ -10,6 +11,7 @@ from zipcore.rates import FBANK_HOP_SAMPLES, FBANK_WINDOW_SAMPLES, NUM_MEL_BINS,
 
 FFT_SIZE = 512
 POWER_FLOOR = float(np.finfo(np.float32).eps)
+EDGE_SAMPLES = (FBANK_WINDOW_SAMPLES - FBANK_HOP_SAMPLES) // 2  # how far a window reaches past each end of its hop
 _PREEMPHASIS = 0.97
 _POVEY_WINDOW = (np.hanning(FBANK_WINDOW_SAMPLES) ** 0.85).astype(np.float32)
 _BLOCK_FRAMES = 256  # keeps the intermediate arrays in the processor's cache
@@ -17,7 +19,7 @@ _BLOCK_FRAMES = 256  # keeps the intermediate arrays in the processor's cache
 
 def fbank(samples: NDArray[np.float32]) -> NDArray[np.float32]:
     """(samples,) at 16 kHz in [-1, 1] -> ((samples + 80) // 160, 80)."""
-    energies = power_spectrum(samples, snip_edges=False) @ mel_filters(NUM_MEL_BINS, 20.0, 7600.0)
+    energies = power_spectrum(samples, snip_edges=False) @ fbank_filters()
     return np.log(np.maximum(energies, POWER_FLOOR))
 
 
@@ -26,14 +28,22 @@ def power_spectrum(samples: NDArray[np.float32], snip_edges: bool) -> NDArray[np
     windows = _windows(np.asarray(samples, dtype=np.float32), snip_edges)
     power = np.empty((len(windows), FFT_SIZE // 2), dtype=np.float32)
     for start in range(0, len(windows), _BLOCK_FRAMES):
-        block = windows[start : start + _BLOCK_FRAMES]
-        block = block - block.mean(axis=1, keepdims=True)
-        # The window's first value is 0, so the first sample needs no pre-emphasis.
-        padded = np.zeros((len(block), FFT_SIZE), dtype=np.float32)
-        padded[:, 1:FBANK_WINDOW_SAMPLES] = (block[:, 1:] - _PREEMPHASIS * block[:, :-1]) * _POVEY_WINDOW[1:]
-        spectrum = scipy.fft.rfft(padded)[:, :-1]
+        spectrum = spectra(windows[start : start + _BLOCK_FRAMES])
         power[start : start + _BLOCK_FRAMES] = spectrum.real**2 + spectrum.imag**2
     return power
+
+
+def spectra(windows: NDArray[np.floating]) -> NDArray[Any]:
+    """(frames, 400) -> complex (frames, 256), in the windows' own precision."""
+    windows = windows - windows.mean(axis=1, keepdims=True)
+    # The window's first value is 0, so the first sample needs no pre-emphasis.
+    padded = np.zeros((len(windows), FFT_SIZE), dtype=windows.dtype)
+    padded[:, 1:FBANK_WINDOW_SAMPLES] = (windows[:, 1:] - _PREEMPHASIS * windows[:, :-1]) * _POVEY_WINDOW[1:]
+    return scipy.fft.rfft(padded)[:, :-1]
+
+
+def fbank_filters() -> NDArray[np.float32]:
+    return mel_filters(NUM_MEL_BINS, 20.0, 7600.0)
 
 
 @cache
@@ -54,5 +64,5 @@ def _windows(samples: NDArray[np.float32], snip_edges: bool) -> NDArray[np.float
     if count <= 0:
         return np.zeros((0, width), dtype=np.float32)
     if not snip_edges:
-        samples = np.pad(samples, ((width - hop) // 2, width), mode="symmetric")
+        samples = np.pad(samples, (EDGE_SAMPLES, width), mode="symmetric")
     return np.lib.stride_tricks.sliding_window_view(samples, width)[::hop][:count]

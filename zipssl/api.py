@@ -12,10 +12,11 @@ from finetune.heads.lattice import length_mask
 from finetune.recognizer import Recognizer
 from finetune.saved import load_model
 from finetune.search.settings import SearchSettings
+from zipcore.devices import upload
 from zipcore.errors import AudioError, UserError
+from zipcore.filterbank import batch_fbank
 from zipcore.pretrained import load_speech_encoder
 from zipcore.rates import SAMPLE_RATE
-from zipcore.waveforms import encoder_inputs
 from zipcore.zipformer.model import SpeechEncoder
 
 __all__ = ["load_encoder", "load_recognizer"]
@@ -35,7 +36,7 @@ class WaveformEncoder(nn.Module):
     def forward(
         self, waveforms: Tensor, lengths: Tensor | None = None, layer: int | None = None
     ) -> tuple[Tensor, Tensor]:
-        """Features (B, T, D), zero in padding, and their lengths (B,).
+        """Features (B, T, D), zero in padding, and their lengths (B,). Gradients reach the waveforms.
 
         waveforms: floats in [-1, 1], (B, samples) or (samples,). lengths: (B,) in samples; by default the whole row.
         layer: from 1 to `num_layers`, or 0 for the front end; these are at 50 Hz. By default, the encoder's output.
@@ -48,16 +49,18 @@ class WaveformEncoder(nn.Module):
             )
         batch, num_samples = waveforms.shape
         lengths = torch.full((batch,), num_samples) if lengths is None else torch.atleast_1d(torch.as_tensor(lengths))
+        lengths = lengths.cpu()
         if lengths.shape != (batch,) or lengths.is_floating_point() or lengths.min() < 0 or lengths.max() > num_samples:
             raise AudioError(
                 f"The lengths {lengths.tolist()} do not fit {batch} waveform(s) of {num_samples} samples.",
                 "Give each row's length as a whole number of samples.",
             )
-        inputs = waveforms
+        device = self.encoder.mask_emb.device
+        inputs, lengths = upload(waveforms, device), lengths.long()
         if self.encoder.config.frontend == "fbank":
-            rows = zip(waveforms.detach().float().cpu().numpy(), lengths.tolist(), strict=True)
-            inputs, lengths = encoder_inputs([row[:length] for row, length in rows], self.encoder.config)
-        features, lengths, _ = self.encoder(inputs.to(self.encoder.mask_emb), lengths.long(), layer=layer)
+            inputs, lengths = batch_fbank(inputs[:, : int(lengths.max())], lengths)
+        features, lengths, _ = self.encoder(inputs.to(self.encoder.mask_emb), lengths, layer=layer)
+        lengths = upload(lengths, device)
         return features * length_mask(lengths, features.shape[1])[:, :, None], lengths
 
 

@@ -29,6 +29,24 @@ def test_an_encoder_gives_any_layer_whatever_the_padding(tmp_path, frontend):
     assert encoder(waveforms[2, :50])[1].tolist() == [0]
 
 
+@pytest.mark.parametrize("frontend", ["fbank", "waveform"])
+def test_gradients_reach_the_waveform(tmp_path, frontend, device):
+    model = tones.untrained(frontend=frontend, feature_grad_mult=1.0)
+    encoder = zipssl.load_encoder(tones.save(model, tmp_path / "m.pt")).to(device)
+    torch.manual_seed(0)
+    waveforms, samples = (0.1 * torch.randn(2, 3920)).requires_grad_(), torch.tensor([3920, 1500])
+    weights = torch.randn(encoder.output_dim, device=device)
+
+    def score(waveforms):
+        return (encoder(waveforms, samples)[0] @ weights).sum()
+
+    (gradient,) = torch.autograd.grad(score(waveforms), waveforms)
+    assert gradient[0].all() and not gradient[1, 1500:].any()
+    step = 1e-3 * gradient / gradient.norm()
+    slope = (score(waveforms + step) - score(waveforms - step)).item() / 2e-3
+    assert slope == pytest.approx(gradient.norm().item(), rel=0.02)
+
+
 def test_an_encoder_from_k2ssls_weights_gives_k2ssls_output(shared, tmp_path):
     stored = np.load(shared / "method/vectors/zipformer_ssl.npz")
     state = {name.removeprefix("sd/"): torch.from_numpy(stored[name]) for name in stored if name.startswith("sd/")}
