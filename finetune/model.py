@@ -2,12 +2,15 @@
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
 
 from finetune.heads.attention import LABEL_SMOOTHING, AttentionHead
 from finetune.heads.ctc import CtcHead
 from finetune.heads.pruned_loss import Targets
 from finetune.heads.transducer import TransducerHead
 from finetune.heads_config import HeadSettings
+from zipcore.classifier import count_spare
+from zipcore.devices import upload
 from zipcore.zipformer.config import EncoderConfig
 from zipcore.zipformer.model import SpeechEncoder
 from zipcore.zipformer.regularisers import Regularisation
@@ -43,11 +46,16 @@ class AsrModel(nn.Module):
         """Sums over the batch, in fp32: each term of `heads.loss_weights()`, and their weighted total as "loss".
 
         frames: the encoder's output (B, T, D). tokens: (B, U), padded with 0.
+        The lengths belong on the host; any that are not cost a wait for the device.
         warmup: how far the transducer's warm-up has come, from 0 to 1.
         regularisation: None turns off every drop and gradient rule.
         """
-        tokens, token_lengths, frame_lengths = (x.to(frames.device) for x in (tokens, token_lengths, frame_lengths))
-        targets = Targets(tokens, token_lengths, frame_lengths)
+        if spare := count_spare(frames.shape[1], frames):
+            frames = functional.pad(frames, (0, 0, 0, spare))
+        tokens = upload(tokens, frames.device)
+        if spare := count_spare(tokens.shape[1] + 1, frames):  # The decoders put a start mark before them.
+            tokens = functional.pad(tokens, (0, spare))
+        targets = Targets(tokens, token_lengths.cpu(), frame_lengths.cpu())
         if frames.is_cpu and frames.shape[2] < _NARROWEST_CPU_AUTOCAST:
             with torch.autocast("cpu", enabled=False):
                 terms = self._terms(frames.float(), targets, regularisation)
@@ -64,7 +72,8 @@ class AsrModel(nn.Module):
         if self.heads.use_ctc:
             terms["ctc_loss"] = self.ctc.loss(frames, targets, now)
         if self.heads.use_attention_decoder:
+            there = targets.on_device
             terms["attention_loss"] = self.attention.cross_entropy(
-                frames, targets.frame_lengths, targets.tokens, targets.token_lengths, now, LABEL_SMOOTHING
+                frames, there.frame_lengths, there.tokens, there.token_lengths, now, LABEL_SMOOTHING
             )
         return terms

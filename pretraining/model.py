@@ -5,10 +5,11 @@ from collections.abc import Mapping
 from torch import Tensor, nn
 from torch.nn import functional
 
+from zipcore.classifier import aligned_logits, count_spare
 from zipcore.zipformer.config import EncoderConfig
 from zipcore.zipformer.model import SpeechEncoder
 from zipcore.zipformer.regularisers import Regularisation
-from zipcore.zipformer.shapes import project
+from zipcore.zipformer.shapes import count_rows
 
 
 class PretrainModel(nn.Module):
@@ -37,10 +38,12 @@ class PretrainModel(nn.Module):
             regularisation=regularisation,
         )
         scored, labels = batch["scored"], batch["labels"]
-        logits = (
-            project(self.final_proj, encoded.frames.flatten(0, 1).index_select(0, scored)).float() / self.logit_temp
-        )
-        losses = functional.cross_entropy(logits, labels, reduction="none")
+        rows = encoded.frames.flatten(0, 1).index_select(0, scored)
+        height = count_rows(rows)
+        rows = functional.pad(rows, (0, 0, 0, height + count_spare(height, rows) - len(rows)))
+        logits = aligned_logits(self.final_proj, rows)[: len(scored)].float() / self.logit_temp
+        # Not `cross_entropy`, which torch's deterministic mode may refuse on a GPU.
+        losses = -logits.log_softmax(1).gather(1, labels[:, None])[:, 0]
         loss = (losses * batch["weights"]).sum()
         if encoded.feature_penalty is not None:
             owners = scored // encoded.frames.shape[1]

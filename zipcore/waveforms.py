@@ -28,3 +28,8 @@ def encoder_inputs(
     rows = [torch.tensor(fbank(samples) if in_numpy else samples) for samples in waveforms]
     inputs, lengths = upload(pad_sequence(rows, batch_first=True), device), torch.tensor([len(row) for row in rows])
     return batch_fbank(inputs, lengths) if is_fbank and not in_numpy else (inputs, lengths)
+
+
+def count_output_frames(config: EncoderConfig, input_lengths: Tensor) -> Tensor:
+    """The lengths that the encoder returns, from those of its inputs, wherever they are."""
+    return config.num_output_frames(input_lengths * (FBANK_HOP_SAMPLES if config.frontend == "fbank" else 1))

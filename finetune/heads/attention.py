@@ -8,6 +8,7 @@ from torch.nn import functional
 
 from finetune.heads.dropout import dropout
 from finetune.heads.lattice import length_mask
+from zipcore.classifier import aligned_logits
 from zipcore.zipformer.layer import join_heads, split_heads
 from zipcore.zipformer.regularisers import Regularisation, ScorePenalty, regularise
 
@@ -86,7 +87,7 @@ class AttentionHead(nn.Module):
         real = length_mask(token_lengths + 1, history.shape[1])[:, None, :, None]
         for layer in self.layers:
             x = layer(x, frames, heard, real, now)
-        return self.output(x)
+        return aligned_logits(self.output, x)[:, :, : self.output.out_features]
 
     def cross_entropy(
         self,
@@ -98,12 +99,11 @@ class AttentionHead(nn.Module):
         smoothing: float = 0.0,
     ) -> Tensor:
         """(B,): summed over each row's tokens and its end mark. Tokens are padded with 0, which is that mark."""
-        logits = self(frames, frame_lengths, tokens, token_lengths, now).float()
+        log_probs = self(frames, frame_lengths, tokens, token_lengths, now).log_softmax(2, dtype=torch.float32)
         wanted = functional.pad(tokens, (0, 1), value=BOUNDARY_ID)
-        losses = functional.cross_entropy(
-            logits.flatten(0, 1), wanted.flatten(), reduction="none", label_smoothing=smoothing
-        )
-        return (losses.view_as(wanted) * length_mask(token_lengths + 1, wanted.shape[1])).sum(1)
+        # Not torch's `cross_entropy`, which its deterministic mode may refuse on a GPU.
+        scores = torch.lerp(log_probs.gather(2, wanted[:, :, None])[:, :, 0], log_probs.mean(2), smoothing)
+        return -(scores * length_mask(token_lengths + 1, wanted.shape[1])).sum(1)
 
 
 def _sinusoids(length: int, dim: int, device: torch.device) -> Tensor:

@@ -6,6 +6,8 @@ from torch.nn import functional
 
 from finetune.heads.dropout import dropout
 from finetune.heads.pruned_loss import Targets
+from zipcore.classifier import aligned_logits
+from zipcore.devices import upload
 from zipcore.zipformer.regularisers import Regularisation
 
 
@@ -20,6 +22,10 @@ class CtcHead(nn.Module):
 
     def loss(self, frames: Tensor, targets: Targets, now: Regularisation | None) -> Tensor:
         """(B,). An impossible pair gives infinity: zeroing it would hide the loss of that data."""
-        log_probs = self(dropout(frames, now, "ctc")).transpose(0, 1)
+        logits = aligned_logits(self.output, dropout(frames, now, "ctc"))
+        log_probs = logits.log_softmax(-1, dtype=torch.float32).transpose(0, 1)
         tokens = functional.pad(targets.tokens, (0, 1))  # A batch of empty transcripts still needs a column.
-        return functional.ctc_loss(log_probs, tokens, targets.frame_lengths, targets.token_lengths, reduction="none")
+        if torch.are_deterministic_algorithms_enabled():  # torch's CTC loss is deterministic only on a CPU
+            log_probs, tokens = log_probs.cpu(), tokens.cpu()
+        losses = functional.ctc_loss(log_probs, tokens, targets.frame_lengths, targets.token_lengths, reduction="none")
+        return upload(losses, frames.device)

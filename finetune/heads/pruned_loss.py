@@ -8,6 +8,7 @@ Anything with a V axis is made a chunk at a time and made again in the backward 
 from __future__ import annotations
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple
 
 import torch
@@ -20,6 +21,7 @@ from finetune.heads.lattice import Paths, Recursion, length_mask, sum_paths, tor
 # Elements in a chunk's widest tensor: small enough for a CPU's cache and allocator, large enough to keep a GPU busy.
 CPU_CHUNK_ELEMENTS = 1 << 22
 GPU_CHUNK_ELEMENTS = 1 << 25
+_NODE_STEP = 8  # A GPU's fast matrix products need every side to be a multiple of this.
 
 
 class Projection(NamedTuple):
@@ -34,11 +36,19 @@ class Projection(NamedTuple):
 
 @dataclass(frozen=True)
 class Targets:
-    """The tokens (B, U), padded with 0, and each utterance's lattice size."""
+    """The tokens (B, U), padded with 0, and each utterance's lattice size.
+
+    The lengths are on the host, so that whatever follows from them is known without a wait for the device.
+    """
 
     tokens: Tensor
     token_lengths: Tensor
     frame_lengths: Tensor
+
+    @cached_property
+    def on_device(self) -> Targets:
+        """With the lengths where the tokens are."""
+        return Targets(self.tokens, *_upload(torch.stack([self.token_lengths, self.frame_lengths]), self.tokens))
 
 
 @dataclass(frozen=True)
@@ -61,6 +71,7 @@ class PrunedLoss:
             unigram = _own_unigram(lm, token_lengths) if self.am_scale else None
             return torch.cat(self.smoothed_scores(am, lm, tokens, unigram), dim=1)
 
+        targets = targets.on_device
         batch, num_rows = predicted.shape[:2]
         step = _chunk_size(frames, max(frames.shape[1], num_rows) * self.vocab_size)
         utterances = [slice(first, min(first + step, batch)) for first in range(0, batch, step)]
@@ -86,7 +97,7 @@ class PrunedLoss:
         return symbol, blank
 
     def widths(self, targets: Targets) -> Tensor:
-        """(B,): the tokens kept per frame, raised where the range could not otherwise climb to the last token."""
+        """(B,), on the host: the tokens kept per frame, raised where the range could not otherwise reach the last."""
         needed = torch.div(targets.token_lengths - 1, targets.frame_lengths.clamp(min=1), rounding_mode="trunc") + 2
         return torch.minimum(needed.clamp(min=self.prune_range), targets.token_lengths + 1)
 
@@ -98,32 +109,36 @@ class PrunedLoss:
         widest = int(widths.max())
         kept = length_mask(targets.frame_lengths, num_frames)[:, :, None] & length_mask(widths, widest)[:, None, :]
         utterance, frame, offset = kept.nonzero(as_tuple=True)
-        row = utterance * num_rows + starts[utterance, frame] + offset
-        token = functional.pad(targets.tokens, (0, 1)).flatten()[row]
-
         flat_frame = utterance * num_frames + frame
         step = _chunk_size(frames, min(widest, self.prune_range) * max(self.vocab_size, frames.shape[2]))
-        firsts = torch.arange(0, batch * num_frames + step, step, device=frames.device)
-        bounds, chunks = torch.searchsorted(flat_frame, firsts).tolist(), []
+        bounds = torch.searchsorted(flat_frame, torch.arange(0, batch * num_frames + step, step)).tolist()
+        listed = [frame, flat_frame, flat_frame % step, utterance * num_rows + offset, offset == widths[utterance] - 1]
+        frame, flat_frame, chunk_frame, row_less_start, is_top = _upload(torch.stack(listed), frames)
+
+        row = row_less_start + starts.flatten()[flat_frame]
+        token = functional.pad(targets.tokens, (0, 1)).flatten()[row]
+        chunks = []
         for index in range(len(bounds) - 1):
             nodes, own_frames = slice(bounds[index], bounds[index + 1]), slice(index * step, (index + 1) * step)
             chunks.append(Chunk(nodes, [own_frames, WHOLE, nodes, nodes, nodes, WHOLE, WHOLE]))
         flat = frames.flatten(0, 1), predicted.flatten(0, 1)
-        scores = map_chunks(_node_scores, chunks, *flat, flat_frame % step, row, token, *output)
+        scores = map_chunks(_node_scores, chunks, *flat, chunk_frame, row, token, *output)
 
         # A row's kept nodes are one run of frames. So it is enough to forbid the symbol arcs that leave the range:
         # no complete path can then use a blank outside it.
         place = row * num_frames + frame
         blank = scores.new_zeros(batch * num_rows * num_frames).scatter(0, place, scores[:, 0])
-        climbs = scores[:, 1].masked_fill(offset == widths[utterance] - 1, -torch.inf)
+        climbs = scores[:, 1].masked_fill(is_top.bool(), -torch.inf)
         symbol = torch.full_like(blank, -torch.inf).scatter(0, place, climbs)
         symbol, blank = symbol.view(batch, num_rows, num_frames)[:, :-1], blank.view(batch, num_rows, num_frames)
+        targets = targets.on_device
         return sum_paths(symbol, blank, targets.frame_lengths, targets.token_lengths, self.recursion).log_sum
 
 
 def prune_starts(paths: Paths, targets: Targets, widths: Tensor) -> Tensor:
     """(B, T): the first token position kept at each frame; a complete path always runs through the ranges."""
     _, num_rows, num_frames = paths.blank_occupancy.shape
+    targets, widths = targets.on_device, _upload(widths, targets.tokens)
     last_start = (targets.token_lengths + 1 - widths).clamp(min=0)[:, None]
     below = functional.pad(paths.blank_occupancy.cumsum(1), (0, 0, 1, 0))
     ends = (torch.arange(num_rows, device=widths.device) + widths[:, None]).clamp(max=num_rows)
@@ -146,11 +161,20 @@ def _node_scores(
     frames: Tensor, predicted: Tensor, frame: Tensor, row: Tensor, token: Tensor, *output: Tensor
 ) -> Tensor:
     """(nodes, 2): the log-probabilities of the blank and of the next token."""
+    count = len(frame)
+    frame, row, token = functional.pad(torch.stack([frame, row, token]), (0, -count % _NODE_STEP))
     # In fp32, so that the gradient of a row, which sums over many frames, is too.
     summed = frames.float().index_select(0, frame) + predicted.float().index_select(0, row)
-    logits = Projection(*output)(summed.tanh_())
-    return logits.log_softmax(1, dtype=torch.float32).gather(1, torch.stack([torch.zeros_like(token), token], dim=1))
+    log_probs = Projection(*output)(summed.tanh_()).log_softmax(1, dtype=torch.float32)
+    return log_probs.gather(1, functional.pad(token[:, None], (1, 0)))[:count]
+
+
+def _upload(tensor: Tensor, like: Tensor) -> Tensor:
+    """`zipcore.devices.upload`, which this module may not import."""
+    return (tensor.pin_memory() if like.is_cuda else tensor).to(like.device, non_blocking=True)
 
 
 def _chunk_size(like: Tensor, elements_per_item: int) -> int:
-    return max((GPU_CHUNK_ELEMENTS if like.is_cuda else CPU_CHUNK_ELEMENTS) // max(elements_per_item, 1), 1)
+    return max(
+        (CPU_CHUNK_ELEMENTS if like.device.type == "cpu" else GPU_CHUNK_ELEMENTS) // max(elements_per_item, 1), 1
+    )

@@ -10,6 +10,7 @@ from torch.nn import functional
 from finetune.heads.lattice import Recursion, k2_recursion, length_mask, torch_recursion
 from finetune.heads.pruned_loss import Projection, PrunedLoss, Targets, prune_starts
 from finetune.heads_config import PREDICTOR_GROUP_SIZE, HeadSettings, width
+from zipcore.classifier import aligned_weights
 from zipcore.errors import UserError
 from zipcore.zipformer.layer import scaled_linear
 from zipcore.zipformer.regularisers import Balancer, Regularisation, regularise
@@ -81,7 +82,7 @@ class TransducerHead(nn.Module):
         recursion = choose_recursion(settings.transducer_backend)
         loss = PrunedLoss(self.vocab_size, settings.prune_range, settings.lm_scale, settings.am_scale, recursion)
         history = functional.pad(functional.pad(targets.tokens, (1, 0)), (self.context_size - 1, 0), value=NO_TOKEN)
-        predicted = self.decoder(history, now, targets.token_lengths + self.context_size)
+        predicted = self.decoder(history, now, targets.on_device.token_lengths + self.context_size)
         simple = loss.simple(frames, predicted, targets, _cast(self.simple_am_proj), _cast(self.simple_lm_proj))
         simple_loss, widths = -simple.log_sum, loss.widths(targets)
         with torch.no_grad():
@@ -95,4 +96,4 @@ def _cast(linear: nn.Linear) -> Projection:
     """Its weights in autocast's precision, cast once for all chunks."""
     device = linear.weight.device.type
     dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else linear.weight.dtype
-    return Projection(linear.weight.to(dtype), linear.bias.to(dtype))
+    return Projection(*(tensor.to(dtype) for tensor in aligned_weights(linear)))

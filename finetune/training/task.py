@@ -20,6 +20,7 @@ from finetune.training.vocabulary import Vocabulary
 from manifests.corpus import Corpus
 from manifests.inputs import Inputs
 from manifests.utterances import Utterances, hours_of, rows_within
+from zipcore.devices import upload
 from zipcore.entropy import entropy_nats
 from zipcore.errors import UserError
 from zipcore.limits import LONGEST_TRANSCRIBED_S
@@ -32,6 +33,7 @@ from zipcore.training.order import Integers, epoch_duration_s
 from zipcore.training.planner import Draws
 from zipcore.training.sizes import choose_encoder, encoder_identity, kept_preset
 from zipcore.training.task import Batch, Split, Step
+from zipcore.waveforms import count_output_frames
 
 _BREAK_PROB, _PAUSE_PROB = 0.4, 0.2
 _REMEMBERED_CUTS = 20_000  # of more, a random sample still shows any large overlap
@@ -186,18 +188,20 @@ class FinetuneTask:
     def losses(self, model: nn.Module, tensors: Mapping[str, Tensor], step: Step) -> dict[str, Tensor]:
         assert isinstance(model, AsrModel)
         with torch.set_grad_enabled(torch.is_grad_enabled() and not step.hold_encoder):
-            frames, lengths, _ = model.encoder(
+            frames, _, _ = model.encoder(
                 tensors["inputs"],
                 tensors["input_lengths"],
                 frame_mask=tensors["frame_mask"],
                 channel_mask=tensors.get("channel_mask"),
                 regularisation=step.regularisation,
             )
+        lengths = count_output_frames(self.encoder_config, tensors["input_lengths"])
         tokens, token_lengths = tensors["tokens"], tensors["token_lengths"]
         sums = model.losses(
             frames, lengths, tokens, token_lengths, warmup=step.loss_warmup, regularisation=step.regularisation
         )
-        return sums | {"frames": lengths.sum(), "tokens": token_lengths.sum()}
+        sums["frames"], sums["tokens"] = upload(torch.stack([lengths.sum(), token_lengths.sum()]), frames.device)
+        return sums
 
     def figures(self, sums: Mapping[str, float]) -> dict[str, float]:
         return {name: sums[name] / sums["frames"] for name in self._loss_names if len(self._loss_names) > 1}

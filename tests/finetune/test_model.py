@@ -11,6 +11,7 @@ from finetune.heads_config import HeadSettings, min_frames
 from finetune.record import read_record, task_record
 from finetune.text import Normalisation
 from tests.finetune.tones import JOINT, TOKENIZER, padded, untrained
+from zipcore import classifier
 from zipcore.errors import UserError
 from zipcore.zipformer.regularisers import Regularisation
 
@@ -22,9 +23,9 @@ def losses(model, frames, lengths, tokens, now=None, warmup=0.3):
     return model.losses(frames, torch.tensor(lengths), *padded(tokens), warmup=warmup, regularisation=now)
 
 
-def test_no_loss_or_gradient_depends_on_the_batch():
-    model = untrained(replace(JOINT, am_scale=0.1, prune_range=2))
-    frames = torch.randn(4, 23, 32, requires_grad=True)
+def test_no_loss_or_gradient_depends_on_the_batch(device):
+    model = untrained(replace(JOINT, am_scale=0.1, prune_range=2)).to(device)
+    frames = torch.randn(4, 23, 32).to(device).requires_grad_()
     together = losses(model, frames, LENGTHS, TOKENS)
     alone = [losses(model, frames[[row], :length], [length], [TOKENS[row]]) for row, length in enumerate(LENGTHS)]
     summed = {name: sum(each[name] for each in alone) for name in together}
@@ -32,6 +33,27 @@ def test_no_loss_or_gradient_depends_on_the_batch():
     leaves = [frames, *(tensor for name, tensor in model.named_parameters() if not name.startswith("encoder."))]
     gradients = [torch.autograd.grad(each["loss"], leaves) for each in (together, summed)]
     torch.testing.assert_close(*gradients, atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("deterministic", [False, True])
+def test_a_gpus_aligned_sizes_change_no_loss_or_gradient(device, monkeypatch, deterministic):
+    model, frames = untrained(replace(JOINT, am_scale=0.1)), torch.randn(4, 23, 32)
+    assert TOKENIZER.vocab_size % 8
+
+    def run(device):
+        own_frames = frames.to(device, copy=True).requires_grad_()
+        sums = losses(model.to(device), own_frames, LENGTHS, TOKENS)
+        weights = [tensor for name, tensor in model.named_parameters() if not name.startswith("encoder.")]
+        return [tensor.cpu() for tensor in (*sums.values(), *torch.autograd.grad(sums["loss"], [own_frames, *weights]))]
+
+    expected = run("cpu")
+    monkeypatch.setattr(classifier, "CPU_STEP", classifier.GPU_STEP)
+    monkeypatch.setenv("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+    torch.use_deterministic_algorithms(deterministic)
+    try:
+        torch.testing.assert_close(run(device), expected, atol=1e-4, rtol=1e-4)
+    finally:
+        torch.use_deterministic_algorithms(False)
 
 
 @pytest.mark.parametrize(
@@ -53,10 +75,10 @@ def test_heads_are_weighted_as_in_icefall(flags, warmup, weights):
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 @pytest.mark.parametrize("dim", [32, 256])
-def test_mixed_precision_gives_fp32_losses_near_the_true_ones(dtype, dim):
-    model, now = untrained(encoder_dim=(dim,)), Regularisation(0.0, 1)
-    frames = torch.randn(4, 23, dim, requires_grad=True)
-    with torch.autocast("cpu", dtype):
+def test_mixed_precision_gives_fp32_losses_near_the_true_ones(dtype, dim, device):
+    model, now = untrained(encoder_dim=(dim,)).to(device), Regularisation(0.0, 1)
+    frames = torch.randn(4, 23, dim).to(device).requires_grad_()
+    with torch.autocast(device, dtype):
         low = losses(model, frames.to(dtype), LENGTHS, TOKENS, now)
     low["loss"].backward()
     torch.testing.assert_close(low, losses(model, frames, LENGTHS, TOKENS, now), rtol=0.02, atol=0)
@@ -94,6 +116,13 @@ def test_the_attention_decoder_cannot_see_later_tokens():
     first, second = head(frames, torch.tensor([9]), *padded([[2, 3, 4], [2, 3, 5]]))
     torch.testing.assert_close(first[:3], second[:3])
     assert not torch.allclose(first[3], second[3])
+
+
+def test_the_attention_loss_is_torchs_smoothed_cross_entropy():
+    head, arguments = untrained().attention, (torch.randn(1, 9, 32), torch.tensor([9]), *padded([[2, 3, 4]]))
+    wanted = torch.tensor([2, 3, 4, 0])
+    expected = torch.nn.functional.cross_entropy(head(*arguments)[0], wanted, reduction="sum", label_smoothing=0.1)
+    torch.testing.assert_close(head.cross_entropy(*arguments, smoothing=0.1)[0], expected)
 
 
 def test_the_record_is_plain_data_and_forgets_the_back_end():

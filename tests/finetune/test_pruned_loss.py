@@ -40,25 +40,26 @@ def every_path(log_probs, tokens, allowed=lambda frame, position: True):
 
 @pytest.mark.parametrize("chunk_elements", [1 << 22, 200])
 @pytest.mark.parametrize(("prefix", "setting"), [("recipe", (5, 0.25, 0.0)), ("alt", (3, 0.2, 0.1))])
-def test_k2s_vectors_are_matched(shared, monkeypatch, prefix, setting, chunk_elements):
+def test_k2s_vectors_are_matched(shared, monkeypatch, prefix, setting, chunk_elements, device):
     monkeypatch.setattr(pruned_loss, "CPU_CHUNK_ELEMENTS", chunk_elements)
+    monkeypatch.setattr(pruned_loss, "GPU_CHUNK_ELEMENTS", chunk_elements)
     stored = np.load(shared / "method/vectors/pruned_rnnt.npz")
-    arrays = {name.removeprefix(f"{prefix}/"): torch.from_numpy(stored[name]) for name in stored}
+    arrays = {name.removeprefix(f"{prefix}/"): torch.from_numpy(stored[name]).to(device) for name in stored}
     leaves = {name: arrays[name].requires_grad_() for name in ("am", "lm", "enc", "dec", "out_weight", "out_bias")}
-    targets = Targets(arrays["symbols"].long(), arrays["boundary"][:, 2].long(), arrays["boundary"][:, 3].long())
+    targets = Targets(arrays["symbols"].long(), *arrays["boundary"][:, 2:].T.long().cpu())
     loss = PrunedLoss(9, *setting)
 
     # The reference takes its unigram, and its widest range, over the whole batch.
     unigram = leaves["lm"].softmax(2).mean((0, 1)).expand(4, -1)
     scores = loss.smoothed_scores(leaves["am"], leaves["lm"], targets.tokens, unigram)
-    simple = sum_paths(*scores, targets.frame_lengths, targets.token_lengths)
+    simple = sum_paths(*scores, targets.on_device.frame_lengths, targets.on_device.token_lengths)
     widths = loss.widths(targets).max().expand(4)
     starts = prune_starts(simple, targets, widths)
     output = Projection(leaves["out_weight"], leaves["out_bias"])
     pruned = loss.pruned(leaves["enc"], leaves["dec"], targets, starts, widths, output)
     (-simple.log_sum - pruned).sum().backward()
 
-    assert (starts[:, :, None] + torch.arange(widths[0])).tolist() == arrays["ranges"].tolist()
+    assert (starts.cpu()[:, :, None] + torch.arange(widths[0])).tolist() == arrays["ranges"].tolist()
     close(-simple.log_sum, arrays["simple_loss"])
     close(simple.symbol_occupancy, arrays["symbol_occupancy"][:, :, :-1])
     close(simple.blank_occupancy, arrays["blank_occupancy"])

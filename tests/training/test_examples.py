@@ -14,6 +14,7 @@ from manifests.prepare import COMMAND as PREPARE
 from pretraining.task import PretrainTask
 from pretraining.train import COMMAND as PRETRAIN
 from tests.training.kit import SIZES, label, make_corpus
+from zipcore import classifier
 from zipcore.errors import UserError
 from zipcore.training.planner import Draws
 from zipcore.training.task import Step
@@ -92,6 +93,16 @@ def test_masks_stay_out_of_padding_and_do_not_depend_on_the_batch(tunes, fronten
         assert mask[: frames[index]].any() and not mask[frames[index] :].any()
         assert np.array_equal(alone["frame_mask"][0], mask[: frames[index]])
     assert task.losses(task.build_model(), {k: torch.from_numpy(v) for k, v in arrays.items()}, Step())["loss"] > 0
+
+
+def test_a_gpus_aligned_sizes_change_nothing_in_pretraining(tunes, monkeypatch):
+    task = pretraining(tunes)
+    model, arrays, results = task.build_model(), task.load("train", everything(task)[:3]).arrays, []
+    for step in (classifier.CPU_STEP, classifier.GPU_STEP):
+        monkeypatch.setattr(classifier, "CPU_STEP", step)
+        sums = task.losses(model, {k: torch.from_numpy(v) for k, v in arrays.items()}, Step())
+        results.append([sums, torch.autograd.grad(sums["loss"], [model.encoder.mask_emb, model.final_proj.weight])])
+    torch.testing.assert_close(*results, atol=1e-4, rtol=1e-4)
 
 
 @pytest.mark.parametrize("regrouped_up_to", [1000, 5])
