@@ -23,12 +23,14 @@ def warn(text: str) -> None:
 
 
 @contextmanager
-def copying_messages_to(path: Path) -> Iterator[None]:
+def copying_messages_to(path: Path, with_error: bool = True) -> Iterator[None]:
+    """`with_error` also copies the error that ends the block."""
     _log_paths.append(path)
     try:
         yield
     except (UserError, OSError) as error:
-        _log(f"error: {error}")
+        if with_error:
+            _log(f"error: {error}")
         raise
     finally:
         _log_paths.remove(path)

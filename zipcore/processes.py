@@ -36,3 +36,13 @@ def on_stop_signals(action: Callable[[], object]) -> Iterator[None]:
     finally:
         for number, handler in previous.items():
             signal.signal(number, handler)
+
+
+@contextmanager
+def holding_stop_signals() -> Iterator[None]:
+    """They wait until the block ends. A child that is started meanwhile has to unblock them itself."""
+    previous = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, previous)

@@ -1,11 +1,13 @@
 """Faults and spies, patched into a training process before its command starts. The product has no hook for them."""
 
+import atexit
 import functools
 import json
 import os
 import resource
 import signal
 import sys
+import threading
 import time
 import zlib
 from dataclasses import replace
@@ -17,6 +19,8 @@ import torch.distributed as dist
 import finetune.training.recipes
 import pretraining.recipes
 from zipcore import checkpoint
+from zipcore.training import command, ranks
+from zipcore.training.keeper import Keeper
 from zipcore.training.learner import Learner
 from zipcore.training.loop import Trainer
 from zipcore.training.share import ShareRunner
@@ -176,6 +180,42 @@ def die_once(update, rank, marker_path):
             os.kill(os.getpid(), signal.SIGKILL)
 
     _before_updates(die)
+
+
+def stuck_device(update, lost_rank, clean_up_hangs):
+    """As on NCCL when a host is lost: the collective never ends, whatever its timeout, and nor does a tidy exit."""
+    ranks._WIND_UP_S = 1 if clean_up_hangs else 600
+
+    def hang(*_):
+        threading.Event().wait()
+
+    def arm(_trainer, number):
+        if number == update:
+            if _rank() == lost_rank:
+                hang()
+            dist.all_reduce = hang
+            atexit.register(hang)
+            if clean_up_hangs:
+                Keeper.flush = hang
+
+    _before_updates(arm)
+
+
+def failing_collective(update, rank, kind, text):
+    def fail(*_):
+        raise {"memory": torch.OutOfMemoryError, "runtime": RuntimeError, "backend": dist.DistBackendError}[kind](text)
+
+    def arm(_trainer, number):
+        if number == update and _rank() == rank:
+            dist.all_reduce = fail
+
+    _before_updates(arm)
+
+
+def fresh_ranks():
+    """The ranks start as they do on CUDA. So no fault reaches them, and a forked one would end at once."""
+    command._may_fork = lambda _: False
+    _before_updates(lambda *_: os._exit(9))
 
 
 if __name__ == "__main__":  # for torchrun: the faults as JSON, then pretraining's flags

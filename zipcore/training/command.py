@@ -1,7 +1,10 @@
 """A training stage as a command: set it up, account for it, and launch its ranks."""
 
+import io
 import threading
-from contextlib import ExitStack, closing
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager, redirect_stderr
+from functools import partial
 from typing import Any
 
 import torch
@@ -15,7 +18,7 @@ from zipcore.processes import is_first_process
 from zipcore.training.account import account, describe_account
 from zipcore.training.folder import RunFolder
 from zipcore.training.hardware import Hardware, choose_device_type
-from zipcore.training.launch import count_ranks, launch
+from zipcore.training.launch import count_ranks, launch, starts_children
 from zipcore.training.loader import Loader
 from zipcore.training.loop import Trainer
 from zipcore.training.ranks import Ranks
@@ -39,10 +42,7 @@ def train(stage: str, stage_settings: Any, build_task: TaskBuilder) -> dict[str,
     folder = RunFolder(settings.run_dir(stage), stage)
     host_threads = torch.get_num_threads()
     with ExitStack() as stack:
-        # A thread pool does not survive a fork, and loaders should leave the cores to the model.
-        stack.callback(torch.set_num_threads, host_threads)
-        torch.set_num_threads(1)
-        stack.enter_context(threadpool_limits({"libscipy_openblas": 1, "libopenblas": 1}))
+        stack.enter_context(_one_thread())
         # A folder is made only for a run that has passed its checks.
         owns_early = is_first_process() and folder.path.exists()
         if owns_early:
@@ -56,11 +56,37 @@ def train(stage: str, stage_settings: Any, build_task: TaskBuilder) -> dict[str,
                 stack.enter_context(folder.owned())
             stack.enter_context(copying_messages_to(folder.path / LOG_NAME))
             _announce(run, account(run, device_type, host_threads))
+        if starts_children(world_size) and not _may_fork(device_type):
+            del run  # it may hold a whole checkpoint
+            afresh = partial(_set_up_and_train_rank, stage_settings, build_task, folder, device_type, host_threads)
+            return launch(afresh, world_size, settings.rank_timeout)
+        work = partial(_train_rank, run, device_type, host_threads)
+        return launch(work, world_size, settings.rank_timeout, fork=True)
 
-        def work(ranks: Ranks, stop: threading.Event) -> dict[str, Any]:
-            return _train_rank(run, ranks, stop, device_type, host_threads)
 
-        return launch(work, world_size, settings.rank_timeout)
+def train_joined(run: Run, ranks: Ranks, hardware: Hardware, loader: Loader, stop: threading.Event) -> dict[str, Any]:
+    """Train on ranks that have joined, and stay so. The run's folder must exist."""
+    hardware.agree_on_precision(ranks)  # the first collective: NCCL also takes its memory now, while there is some
+    with ExitStack() as stack:
+        log = stack.enter_context(closing(RunLog(run.folder, run.settings.tensorboard))) if ranks.is_first else None
+        if log:
+            say(f"training in {hardware.precision}, with {torch.get_num_threads()} thread(s) per rank")
+        return Trainer(run, ranks, hardware, loader, log, stop).train()
+
+
+def _may_fork(device_type: str) -> bool:
+    """Forked ranks share the imports and the checked corpus, but CUDA may not work in them."""
+    return device_type == "cpu"
+
+
+@contextmanager
+def _one_thread() -> Iterator[None]:
+    """A thread pool does not survive a fork, and loaders should leave the cores to the model."""
+    with ExitStack() as stack:
+        stack.callback(torch.set_num_threads, torch.get_num_threads())
+        torch.set_num_threads(1)
+        stack.enter_context(threadpool_limits({"libscipy_openblas": 1, "libopenblas": 1}))
+        yield
 
 
 def _announce(run: Run, figures: dict[str, Any]) -> None:
@@ -69,18 +95,28 @@ def _announce(run: Run, figures: dict[str, Any]) -> None:
     write_json(run.folder.path / CONFIG_NAME, config)
 
 
-def _train_rank(run: Run, ranks: Ranks, stop: threading.Event, device_type: str, host_threads: int) -> dict[str, Any]:
+def _set_up_and_train_rank(
+    stage_settings: Any,
+    build_task: TaskBuilder,
+    folder: RunFolder,
+    device_type: str,
+    host_threads: int,
+    ranks: Ranks,
+    stop: threading.Event,
+) -> dict[str, Any]:
+    """The launcher holds the folder, has said all that setting up says, and reports the error."""
+    with _one_thread():
+        with redirect_stderr(io.StringIO()):
+            run = set_up(stage_settings, build_task, folder, ranks.world_size)
+        with copying_messages_to(folder.path / LOG_NAME, with_error=False):
+            return _train_rank(run, device_type, host_threads, ranks, stop)
+
+
+def _train_rank(run: Run, device_type: str, host_threads: int, ranks: Ranks, stop: threading.Event) -> dict[str, Any]:
     keep_freed_memory()
-    with ExitStack() as stack:
-        loader = stack.enter_context(
-            closing(Loader(run.task, 2 if run.settings.num_workers is None else run.settings.num_workers))
-        )
+    with closing(Loader(run.task, 2 if run.settings.num_workers is None else run.settings.num_workers)) as loader:
         hardware = Hardware(run.settings, device_type, ranks, host_threads)
         ranks.join(hardware.device)
-        hardware.agree_on_precision(ranks)  # the first collective: NCCL also takes its memory now, while there is some
-        log = stack.enter_context(closing(RunLog(run.folder, run.settings.tensorboard))) if ranks.is_first else None
-        if log:
-            say(f"training in {hardware.precision}, with {torch.get_num_threads()} thread(s) per rank")
-        result = Trainer(run, ranks, hardware, loader, log, stop).train()
+        result = train_joined(run, ranks, hardware, loader, stop)
         ranks.leave()
     return result if ranks.is_first else {}
