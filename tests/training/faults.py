@@ -158,11 +158,25 @@ def die_while_saving(update):
 
 
 def full_disk(from_update):
-    def fill(_trainer, number):
+    def fill(trainer, number):
         if number == from_update:
+            trainer._keeper.flush()
             resource.setrlimit(resource.RLIMIT_FSIZE, (60_000, 60_000))
 
     _before_updates(fill)
+
+
+def slow_disk(update, until_update):
+    """That update's checkpoint cannot be written before the later update starts, and then takes a while."""
+    reached = threading.Event()
+    _before_updates(lambda _, number: number == until_update and reached.set())
+
+    @_around(checkpoint.torch, "save")
+    def _(original, content, file):
+        if content["update"] == update:
+            assert reached.wait(60), "training waited for the write"
+            time.sleep(0.5)
+        original(content, file)
 
 
 def drift(at_update, rank):

@@ -191,6 +191,35 @@ def test_a_full_disk_and_flipped_bytes_leave_a_checkpoint_to_resume_from(tunes, 
     assert torch.equal(resumed.weights(), train("pretrain", tunes, tmp_path / "whole", flags).weights())
 
 
+@pytest.mark.parametrize("optimizer", ["scaled-adam", "adamw"])
+def test_training_goes_on_while_a_checkpoint_is_written_which_holds_its_own_update(tunes, tmp_path, optimizer):
+    flags = f"--batch-duration 6 --num-updates 8 --save-every-n 4 --average-period 1 --optimizer {optimizer}"
+    slow = train("pretrain", tunes, tmp_path / "slow", flags, slow_disk=(4, 8))
+    stopped = train("pretrain", tunes, tmp_path / "stopped", flags, signal_at=(4, signal.SIGTERM), slow_disk=(4, 4))
+    found, expected = (torch.load(checkpoint(job, 4)) for job in (slow, stopped))
+    torch.testing.assert_close(found["model"], expected["model"], rtol=0, atol=0)
+    assert found["training"]["state"]["landmarks"] == [0, 4]
+    assert torch.equal(found["training"]["learner"]["average"], expected["training"]["learner"]["average"])
+    checkpoint(slow, 8).unlink()
+    weights = slow.weights()
+    assert torch.equal(train("pretrain", tunes, slow.folder, flags).weights(), weights)
+
+
+def test_a_rollback_waits_for_the_checkpoint_that_is_being_written(tunes, tmp_path):
+    flags, fault = f"{PAIR} --num-updates 28 --save-every-n 10", {"not_finite": (range(21, 99), 1)}
+    quick = train("pretrain", tunes, tmp_path / "quick", flags, **fault)
+    slow = train("pretrain", tunes, tmp_path / "slow", flags, slow_disk=(20, 25), **fault)
+    assert slow.result["rollbacks"] == 1 and torch.equal(slow.weights(), quick.weights())
+    assert sorted(os.listdir(slow.folder / "checkpoints")) == sorted(os.listdir(quick.folder / "checkpoints"))
+
+
+def test_a_failed_write_ends_the_run_before_its_next_checkpoint(tunes, tmp_path):
+    flags = f"{PAIR} --num-updates 200 --save-every-n 50 --log-interval 5"
+    job = train("pretrain", tunes, tmp_path / "run", flags, 2, full_disk=(2,))
+    assert "update-000000050.pt: File too large" in job.stderr and job.stderr.count("error:") == 1
+    assert job.metrics[-1]["update"] < 95
+
+
 @pytest.mark.parametrize(
     ("number", "words"), [(signal.SIGKILL, "rank 2 was killed"), (signal.SIGSTOP, "rank 2 died, or")]
 )

@@ -71,7 +71,9 @@ def train_joined(run: Run, ranks: Ranks, hardware: Hardware, loader: Loader, sto
         log = stack.enter_context(closing(RunLog(run.folder, run.settings.tensorboard))) if ranks.is_first else None
         if log:
             say(f"training in {hardware.precision}, with {torch.get_num_threads()} thread(s) per rank")
-        return Trainer(run, ranks, hardware, loader, log, stop).train()
+        result = Trainer(run, ranks, hardware, loader, log, stop).train()
+    ranks.gather(None)  # until the first rank has written the last file
+    return result
 
 
 def _may_fork(device_type: str) -> bool:

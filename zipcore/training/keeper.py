@@ -1,8 +1,12 @@
 """Saving a run, and taking it back to where it was well."""
 
 import dataclasses
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
+
+from torch import Tensor
 
 from zipcore.checkpoint import save_checkpoint
 from zipcore.errors import UserError
@@ -19,10 +23,12 @@ _FORGOTTEN_AFTER_SHARE = 0.2  # of the run
 
 
 class Keeper:
-    """Every rank calls each method, and the first one writes."""
+    """Every rank calls each method. The first one writes, in the background, one file at a time."""
 
     def __init__(self, run: Run, learner: Learner, ranks: Ranks) -> None:
         self._run, self._learner, self._ranks = run, learner, ranks
+        self._writer = ThreadPoolExecutor(1, "checkpoints")
+        self._writing: Future[None] | None = None
 
     def save(self, is_landmark: bool) -> None:
         """Rollbacks go only to landmarks, which fall on fixed updates, so a stop or a slow host cannot alter them."""
@@ -34,30 +40,49 @@ class Keeper:
         if self._ranks.is_first:
             training = {"identity": run.identity, "state": state.to_dict(), "learner": self._learner.state_dict()}
             training["preset"] = dataclasses.asdict(run.task.preset)
-            self.save_weights(run.folder.checkpoint_path(update), training=training)
-            run.folder.prune(state.landmarks, run.settings.keep_last_k, state.health.last_good_update)
+            kept = (tuple(state.landmarks), run.settings.keep_last_k, state.health.last_good_update)
+            self._write(run.folder.checkpoint_path(update), {"training": training}, lambda: run.folder.prune(*kept))
 
     def save_weights(self, path: Path, **extra: Any) -> None:
-        run = self._run
         if self._ranks.is_first:
-            content = {
-                "stage": run.task.stage,
-                "model": self._learner.weights(),
-                "encoder": dataclasses.asdict(run.task.encoder_config),
-                "task": run.task.record,
-                "settings": run.flags,
-                "update": run.state.position.update,
-            }
-            save_checkpoint(path, content | extra)
+            self._write(path, extra, lambda: None)
+
+    def check(self) -> None:
+        """Raise the error of a write that has failed, without waiting for one that is under way."""
+        if self._writing and self._writing.done():
+            self.flush()
 
     def flush(self) -> None:
-        """Return once every checkpoint that was asked for is on the disk."""
+        """Return once every checkpoint that was asked for is on the disk, or raise its error."""
+        writing, self._writing = self._writing, None
+        if writing:
+            writing.result()
+
+    def _write(self, path: Path, extra: dict[str, Any], afterwards: Callable[[], None]) -> None:
+        self.flush()  # first, so that the host never holds two snapshots
+        run = self._run
+        content = {
+            "stage": run.task.stage,
+            "model": self._learner.weights(),
+            "encoder": dataclasses.asdict(run.task.encoder_config),
+            "task": run.task.record,
+            "settings": run.flags,
+            "update": run.state.position.update,
+            **_snapshot(extra),
+        }
+
+        def write() -> None:
+            save_checkpoint(path, content)
+            afterwards()
+
+        self._writing = self._writer.submit(write)
 
     def roll_back(self, divergence: Divergence) -> str:
         """Restore the last good landmark with a lower rate, and say what was done. The caller saves the result."""
         run, failed = self._run, self._run.state
+        self.flush()
         self._check_may_recover(divergence)
-        self._ranks.gather(None)  # the first rank may still be pruning
+        self._ranks.gather(None)  # until the first rank has written and pruned
         good = set(run.folder.saved_updates()) & {u for u in failed.landmarks if u <= divergence.last_good_update}
         notes: list[str] = []
         checkpoint = run.folder.newest_whole(sorted(good), notes)
@@ -107,3 +132,14 @@ class Keeper:
             "remove them; in fp16, try --precision bf16 or fp32; else lower --base-lr. "
             "Repeating the command goes on from the last good checkpoint, and deletes the later ones",
         )
+
+
+def _snapshot(value: Any) -> Any:
+    """A copy on the host, which later updates leave alone."""
+    if isinstance(value, Tensor):
+        return value.detach().to("cpu", copy=True)
+    if isinstance(value, dict):
+        return {key: _snapshot(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return type(value)(map(_snapshot, value))
+    return value

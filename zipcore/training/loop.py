@@ -223,6 +223,7 @@ class Trainer:
             self._event("validation_worse", warning)
         if validates or update % (settings.log_interval or schedule.interval(100, at_most=50)) == 0:
             self._log_metrics(valid)
+        self._keeper.check()
         is_landmark = update % (settings.save_every_n or schedule.save_interval) == 0
         if is_landmark or must_save:
             self._keeper.save(is_landmark)
