@@ -16,6 +16,7 @@ from zipcore.zipformer.config import (
 from zipcore.zipformer.regularisers import attach
 from zipcore.zipformer.shapes import project
 from zipcore.zipformer.stack import valid_frames
+from zipcore.zipformer.strided_conv import convolve_as_products
 
 _EPSILON = 1e-5
 
@@ -107,7 +108,7 @@ class WaveformFrontend(nn.Module):
             if index == 0 and self.config.extractor_mode == "default":
                 x = self._convolve_and_standardise(conv, x, lengths, fast)
             else:
-                x = _convolve_channels_last(conv, x) if fast else conv(x.mT).mT
+                x = _convolve_tuned(conv, x) if fast else conv(x.mT).mT
                 if self.config.extractor_mode == "layer_norm":
                     x = self.norms[index](x)
             x = functional.gelu(x)
@@ -146,6 +147,12 @@ class TimeNorm(nn.Module):
         scaled = (exact * (variances + _EPSILON).rsqrt()).to(filters.dtype) * self.weight
         with_bias = torch.cat([scaled, self.bias.expand(len(scaled), 1, -1)], dim=1)
         return functional.pad(centred.to(filters.dtype), (0, 1), value=1.0) @ with_bias
+
+
+def _convolve_tuned(conv: nn.Conv1d, x: Tensor) -> Tensor:
+    if x.is_cpu and x.itemsize >= 4 and not torch.is_autocast_enabled("cpu"):
+        return convolve_as_products(conv, x)
+    return _convolve_channels_last(conv, x)
 
 
 def _convolve_channels_last(conv: nn.Conv1d, x: Tensor) -> Tensor:
