@@ -42,7 +42,7 @@ def train(stage: str, stage_settings: Any, build_task: TaskBuilder) -> dict[str,
     folder = RunFolder(settings.run_dir(stage), stage)
     host_threads = torch.get_num_threads()
     with ExitStack() as stack:
-        stack.enter_context(_one_thread())
+        stack.enter_context(one_thread())
         # A folder is made only for a run that has passed its checks.
         owns_early = is_first_process() and folder.path.exists()
         if owns_early:
@@ -82,7 +82,7 @@ def _may_fork(device_type: str) -> bool:
 
 
 @contextmanager
-def _one_thread() -> Iterator[None]:
+def one_thread() -> Iterator[None]:
     """A thread pool does not survive a fork, and loaders should leave the cores to the model."""
     with ExitStack() as stack:
         stack.callback(torch.set_num_threads, torch.get_num_threads())
@@ -107,7 +107,7 @@ def _set_up_and_train_rank(
     stop: threading.Event,
 ) -> dict[str, Any]:
     """The launcher holds the folder, has said all that setting up says, and reports the error."""
-    with _one_thread():
+    with one_thread():
         with redirect_stderr(io.StringIO()):
             run = set_up(stage_settings, build_task, folder, ranks.world_size)
         with copying_messages_to(folder.path / LOG_NAME, with_error=False):
