@@ -1,12 +1,11 @@
 """`python -m manifests.check`: every fault of a manifest dir, its duration statistics, and a clean copy."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from manifests.prepare import describe_split
-from zipcore.cli import Command
+from zipcore.cli import JudgingCommand
 from zipcore.places import MANIFEST_DIR
 from zipcore.settings import option
 
@@ -46,22 +45,11 @@ def describe(result: dict[str, Any]) -> str:
     return "\n".join(lines)
 
 
-class _CheckCommand(Command):
-    """Reports in full, and only then fails, so that `check && pretrain` stops at a faulty corpus."""
-
-    def main(self, argv: Sequence[str] | None = None, prog: str | None = None) -> None:
-        result: dict[str, Any] = {}
-
-        def run_and_keep(settings: CheckSettings) -> dict[str, Any]:
-            result.update(self.run(settings))
-            return result
-
-        Command(self.settings_class, run_and_keep, self.describe).main(argv, prog)
-        if result["num_faults"] and not result["clean_dir"]:
-            raise SystemExit(1)
+def has_failed(result: dict[str, Any]) -> bool:
+    return bool(result["num_faults"]) and not result["clean_dir"]
 
 
-COMMAND = _CheckCommand(CheckSettings, run, describe)
+COMMAND = JudgingCommand(CheckSettings, run, describe, has_failed=has_failed)
 
 if __name__ == "__main__":
     COMMAND.main()

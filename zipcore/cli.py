@@ -15,7 +15,7 @@ from zipcore.files import strict_json
 from zipcore.messages import say, warn
 from zipcore.settings import parse
 
-__all__ = ["Command", "progress", "reporting_errors", "say", "warn"]
+__all__ = ["Command", "JudgingCommand", "progress", "reporting_errors", "say", "warn"]
 
 T = TypeVar("T")
 _REMEDIES = {
@@ -52,6 +52,24 @@ class Command:
             # An empty result is that of a rank or shard that leaves the reporting to another.
             if result:
                 print(json.dumps(strict_json(result), ensure_ascii=False) if as_json else self.describe(result))
+
+
+@dataclass(frozen=True)
+class JudgingCommand(Command):
+    """Reports in full, and only then ends with status 1, so that `check && pretrain` stops at a fault."""
+
+    has_failed: Callable[[dict[str, Any]], bool] = field(kw_only=True)
+
+    def main(self, argv: Sequence[str] | None = None, prog: str | None = None) -> None:
+        result: dict[str, Any] = {}
+
+        def run_and_keep(settings: Any) -> dict[str, Any]:
+            result.update(self.run(settings))
+            return result
+
+        Command(self.settings_class, run_and_keep, self.describe, self.ignored_flags).main(argv, prog)
+        if result and self.has_failed(result):
+            raise SystemExit(1)
 
 
 @contextmanager
