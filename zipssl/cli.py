@@ -23,6 +23,7 @@ COMMANDS = {
     "export": ("finetune.export", "write ONNX files for sherpa-onnx"),
     "plan": ("zipssl.plan", "show what a training command would do"),
     "diagnose": ("zipssl.diagnose.command", "find what is wrong with a checkpoint"),
+    "selftest": ("zipssl.selftest.command", "check that this machine or cluster trains rightly, and how fast"),
     "report": ("zipssl.report.command", "draw runs on one HTML page"),
 }
 

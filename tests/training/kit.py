@@ -1,4 +1,4 @@
-"""A toy corpus, and training commands as real processes that can be signalled, spied on and made to fail."""
+"""Training commands as real processes that can be signalled, spied on and made to fail."""
 
 import importlib
 import json
@@ -11,13 +11,10 @@ from contextlib import suppress
 from itertools import count
 from pathlib import Path
 
-import numpy as np
-import soundfile
 import torch
 
-from manifests.corpus import Corpus
-from manifests.labels.store import write_labels
-from manifests.prepare import COMMAND as PREPARE
+from zipssl.selftest.tunes import label as label
+from zipssl.selftest.tunes import make_corpus as make_corpus
 
 STAGES = {"pretrain": "pretraining.train", "finetune": "finetune.train"}
 SIZES = (
@@ -25,49 +22,13 @@ SIZES = (
     "--feedforward-dim 32 --num-heads 2 --cnn-module-kernel 5 --query-head-dim 4 --value-head-dim 4 --pos-dim 8"
 )
 QUIET = "--precision fp32 --device cpu --tensorboard 0 --num-workers 0 --log-interval 1 --valid-interval 1000"
-WORDS = ["do", "re", "mi", "fa"]
-NOTE_FRAMES = 30
 
 # Importing torch takes longer than these runs do, so they are forked from a process that has done it.
-_CONTEXT = multiprocessing.get_context("forkserver")
-_CONTEXT.set_forkserver_preload(
+FORKSERVER = multiprocessing.get_context("forkserver")
+FORKSERVER.set_forkserver_preload(
     ["zipcore.training.command", "pretraining.task", "finetune.training.task", "torch._dynamo", "tests.training.faults"]
 )
 _numbers = count()
-
-
-def make_corpus(folder, num_train=24, num_dev=5, notes=(2, 7), seed=0):
-    """Tunes of four notes. Each note is a word of the transcript, and the label of its frames."""
-    rng, tunes = np.random.default_rng(seed), {}
-    for split, size in {"train": num_train, "dev": num_dev}.items():
-        for index in range(size):
-            tune = rng.integers(len(WORDS), size=rng.integers(*notes))
-            hz = np.repeat(400.0 * (1 + tune), NOTE_FRAMES * 320)
-            gate = np.arange(len(hz)) % (NOTE_FRAMES * 320) > 1000
-            samples = 0.3 * gate * np.sin(2 * np.pi * hz * np.arange(len(hz)) / 16000) + rng.normal(0, 0.01, len(hz))
-            path = folder / split / f"{split}-speaker{index % 2}" / f"{split}{index:02d}.wav"
-            path.parent.mkdir(parents=True, exist_ok=True)
-            soundfile.write(path, samples[: len(hz) - 320 * rng.integers(10)], 16000, "FLOAT")
-            path.with_suffix(".txt").write_text(" ".join(WORDS[note] for note in tune))
-            tunes[path.stem] = np.repeat(tune, NOTE_FRAMES)
-    manifests = folder / "manifests"
-    PREPARE.main([folder / "train", "--dev", folder / "dev", "--manifest-dir", manifests])
-    label(manifests, lambda corpus, row: tunes[corpus.audio_path(row).stem][: corpus.num_samples[row] // 320], 4)
-    return manifests
-
-
-def label(manifests, labels_of, num_classes, rate_hz=50, name="labels"):
-    for split in ("train", "dev"):
-        corpus = Corpus.of_split(manifests, split)
-        write_labels(
-            manifests / name,
-            split,
-            corpus,
-            lambda row, corpus=corpus: labels_of(corpus, row),
-            rate_hz=rate_hz,
-            num_classes=num_classes,
-            codebook_hash=name,
-        )
 
 
 def flags_for(stage, manifests, folder, flags):
@@ -83,7 +44,7 @@ class Job:
         self._output = self.folder.with_name(f"{self.folder.name}-{next(_numbers)}")
         self._output.mkdir(parents=True)
         argv = [*flags_for(stage, manifests, folder, flags), "--json"]
-        self._process = _CONTEXT.Process(target=_main, args=(STAGES[stage], argv, self._output, faults))
+        self._process = FORKSERVER.Process(target=_main, args=(STAGES[stage], argv, self._output, faults))
         self._process.start()
         self.pid = self._process.pid
 
@@ -168,6 +129,10 @@ def _main(module, argv, output, faults):
     signal.signal(signal.SIGINT, signal.default_int_handler)
     for stream, name in ((sys.stdout, "stdout"), (sys.stderr, "stderr")):
         os.dup2(os.open(name, os.O_WRONLY | os.O_CREAT | os.O_APPEND), stream.fileno())
+    if "cuda" in argv:
+        torch.backends.cudnn.allow_tf32 = False
+        # Only forked ranks inherit that and the faults, and this process has not touched CUDA.
+        importlib.import_module("zipcore.training.command")._may_fork = lambda _: True
     for name, arguments in faults.items():
         getattr(importlib.import_module("tests.training.faults"), name)(*arguments)
     importlib.import_module(module).COMMAND.main(argv, module)

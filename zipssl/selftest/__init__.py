@@ -1,0 +1,1 @@
+"""`zipssl selftest`: whether this machine or cluster trains rightly, and how fast."""
