@@ -1,15 +1,27 @@
+import os
+
 import numpy as np
 import pytest
 import torch
 
 from zipcore.pretrained import load_speech_encoder
 
+os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")  # for `repeatable`; it is read when cuBLAS starts
+
+
+@pytest.fixture
+def repeatable(device):
+    """On a GPU some backward passes add in no fixed order, unless they are asked to."""
+    torch.use_deterministic_algorithms(device == "cuda")
+    yield
+    torch.use_deterministic_algorithms(False)
+
 
 @pytest.fixture(scope="session")
 def vectors(shared):
-    def load(name):
+    def load(name, device="cpu"):
         with np.load(shared / "method/vectors" / f"{name}.npz") as arrays:
-            return {key: torch.from_numpy(arrays[key]) for key in arrays}
+            return {key: torch.from_numpy(arrays[key]).to(device) for key in arrays}
 
     return load
 

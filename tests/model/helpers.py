@@ -30,10 +30,10 @@ def small_encoder(**changes):
 
 
 def random_batch(encoder, num_samples):
-    """Inputs for utterances of these lengths, with noise as padding."""
-    generator = torch.Generator().manual_seed(1)
+    """Inputs for utterances of these lengths, with noise as padding. The lengths stay on the host, as in training."""
+    generator, device = torch.Generator().manual_seed(1), encoder.mask_emb.device
     lengths = torch.tensor(num_samples)
     if encoder.config.frontend == "waveform":
-        return torch.randn(len(lengths), max(num_samples), generator=generator), lengths
+        return torch.randn(len(lengths), max(num_samples), generator=generator).to(device), lengths
     lengths = (lengths + 80) // 160
-    return 4 * torch.randn(len(lengths), int(lengths.max()), 80, generator=generator) - 7, lengths
+    return (4 * torch.randn(len(lengths), int(lengths.max()), 80, generator=generator) - 7).to(device), lengths

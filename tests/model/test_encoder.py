@@ -21,8 +21,8 @@ VARIANTS = [
 @pytest.mark.parametrize("fast", [False, True])
 @pytest.mark.parametrize("variant", VARIANTS, ids=["tiny", "25 Hz", "waveform", "layer norm"])
 @torch.no_grad()
-def test_an_utterance_is_the_same_alone_and_in_a_batch(variant, fast):
-    encoder = small_encoder(**variant)
+def test_an_utterance_is_the_same_alone_and_in_a_batch(variant, fast, device):
+    encoder = small_encoder(**variant).to(device)
     encoder.fast_path = fast
     num_samples = [12345, 7001, 2500, 720, 400, 150, 0]
     inputs, lengths = random_batch(encoder, num_samples)
@@ -36,16 +36,16 @@ def test_an_utterance_is_the_same_alone_and_in_a_batch(variant, fast):
             torch.testing.assert_close(alone.feature_penalty[0], batch.feature_penalty[row])
 
 
-def test_masked_filterbank_frames_never_reach_the_encoder():
-    encoder = small_encoder()
+def test_masked_filterbank_frames_never_reach_the_encoder(device):
+    encoder = small_encoder().to(device)
     inputs, lengths = random_batch(encoder, [6400])
-    mask = (torch.arange(20) % 7 < 3)[None]
+    mask = (torch.arange(20, device=device) % 7 < 3)[None]
     changed = inputs + 5 * mask.repeat_interleave(2, dim=1)[:, :, None]
     assert torch.equal(*(encoder(x, lengths, frame_mask=mask).frames for x in (inputs, changed)))
 
 
-def test_draws_depend_on_the_seed_alone():
-    encoder = small_encoder(dropout_input=0.1)
+def test_draws_depend_on_the_seed_alone(device, repeatable):
+    encoder = small_encoder(dropout_input=0.1).to(device)
     inputs, lengths = random_batch(encoder, [9000, 7000, 5000])
 
     def gradient(seed):

@@ -17,10 +17,10 @@ def run(encoder, fast, regularisation=None, dtype=None, num_samples=NUM_SAMPLES)
     encoder.fast_path = fast
     inputs, lengths = random_batch(encoder, num_samples)
     inputs = inputs.to(encoder.mask_emb.dtype).requires_grad_()
-    with torch.autocast("cpu", dtype, enabled=dtype is not None):
+    with torch.autocast(inputs.device.type, dtype, enabled=dtype is not None):
         encoded = encoder(inputs, lengths, regularisation=regularisation)
     frames = encoded.frames * valid_frames(encoded.lengths, encoded.frames.shape[1])
-    loss = (frames * torch.randn(frames.shape, generator=torch.Generator().manual_seed(2))).sum()
+    loss = (frames * torch.randn(frames.shape, generator=torch.Generator().manual_seed(2)).to(frames.device)).sum()
     if encoded.feature_penalty is not None:
         loss = loss + encoded.feature_penalty.sum()
     leaves = dict(encoder.named_parameters(), inputs=inputs)
@@ -43,8 +43,14 @@ def assert_twins_agree(encoder, **options):
     ],
     ids=["25 Hz", "odd sizes", "waveform", "layer norm"],
 )
-def test_without_regularisers(variant, num_samples):
-    assert_twins_agree(small_encoder(**variant).double(), num_samples=num_samples)
+def test_without_regularisers(variant, num_samples, device):
+    """The reference is always on the CPU. A GPU has its own front end and kernels, under the plain layers."""
+    encoder = small_encoder(**variant).double()
+    expected = run(encoder, False, num_samples=num_samples)
+    found = run(small_encoder(**variant).double().to(device), True, num_samples=num_samples)
+    # The position encoding is in fp32, whose last bits differ between devices.
+    tolerances = {"cpu": {"atol": 1e-8, "rtol": 1e-7}, "cuda": {"atol": 1e-3, "rtol": 1e-4}}[device]
+    torch.testing.assert_close(found, expected, check_device=False, **tolerances)
 
 
 @pytest.mark.parametrize(("clock", "seed"), [(0, 0), (0, 1), (0, 2), (3000, 3), (30000, 4)])
@@ -67,9 +73,9 @@ def test_with_every_rule_firing_on_extreme_activations(monkeypatch):
 
 @pytest.mark.parametrize("frontend", ["fbank", "waveform"])
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
-def test_low_precision_costs_the_fast_path_about_as_much_as_the_plain(dtype, frontend, monkeypatch):
+def test_low_precision_costs_the_fast_path_about_as_much_as_the_plain(dtype, frontend, monkeypatch, device):
     monkeypatch.setattr(attention, "_SMALL_ATTENTION", 100_000)  # Only the first stack's is above it.
-    encoder = small_encoder(frontend=frontend)
+    encoder = small_encoder(frontend=frontend).to(device)
     exact = run(encoder, False)
 
     def errors(fast):
@@ -82,8 +88,8 @@ def test_low_precision_costs_the_fast_path_about_as_much_as_the_plain(dtype, fro
 
 
 @pytest.mark.parametrize("fast", [False, True])
-def test_activation_checkpointing_changes_no_gradient(fast):
-    encoder, now = small_encoder(), Regularisation(0, 5)
+def test_activation_checkpointing_changes_no_gradient(fast, device, repeatable):
+    encoder, now = small_encoder().to(device), Regularisation(0, 5)
     kept = run(encoder, fast, now)
     encoder.activation_checkpointing = True
     torch.testing.assert_close(run(encoder, fast, now), kept, atol=0, rtol=0)

@@ -14,8 +14,8 @@ def flatten(named_parameters, name="scaled-adam"):
     return flat, build_optimizer(name, flat.groups["all"])
 
 
-def test_scaled_adam_and_eden_follow_the_reference(vectors):
-    arrays = vectors("scaled_adam")
+def test_scaled_adam_and_eden_follow_the_reference(vectors, device):
+    arrays = vectors("scaled_adam", device)
     parameters = {key[5:]: nn.Parameter(value) for key, value in arrays.items() if key.startswith("init/")}
     flat, optimizer = flatten(parameters.items())
     rates, clips, path = [], [], {name: [] for name in parameters}
@@ -34,13 +34,13 @@ def test_scaled_adam_and_eden_follow_the_reference(vectors):
         torch.testing.assert_close(torch.stack(values), arrays[f"param/{name}"], atol=1e-4, rtol=1e-4)
 
 
-def network():
+def network(device="cpu"):
     torch.manual_seed(0)
-    return nn.ModuleDict({"layers": nn.Sequential(nn.Linear(20, 300), nn.Tanh(), nn.Linear(300, 1))})
+    return nn.ModuleDict({"layers": nn.Sequential(nn.Linear(20, 300), nn.Tanh(), nn.Linear(300, 1))}).to(device)
 
 
 def train(model, flat, optimizer, steps):
-    inputs = torch.randn(32, 20, generator=torch.Generator().manual_seed(1))
+    inputs = torch.randn(32, 20, generator=torch.Generator().manual_seed(1)).to(flat.values.device)
     for _ in range(steps):
         flat.grads.zero_()
         loss = (model["layers"](inputs) - inputs[:, :1]).square().mean()
@@ -50,13 +50,13 @@ def train(model, flat, optimizer, steps):
 
 
 @pytest.mark.parametrize("name", ["scaled-adam", "adamw", "muon"])
-def test_each_optimiser_learns_and_resumes_exactly(name):
-    whole = network()
+def test_each_optimiser_learns_and_resumes_exactly(name, device):
+    whole = network(device)
     flat, optimizer = flatten(whole.named_parameters(), name)
     first_loss = train(whole, flat, optimizer, 1)
     train(whole, flat, optimizer, 12)
 
-    resumed = network()
+    resumed = network(device)
     resumed_flat, resumed_optimizer = flatten(resumed.named_parameters(), name)
     resumed.load_state_dict(whole.state_dict())
     resumed_optimizer.load_state_dict(copy.deepcopy(optimizer.state_dict()))

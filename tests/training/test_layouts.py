@@ -13,6 +13,23 @@ import torch
 from manifests.corpus import Corpus
 from tests.support import environment
 from tests.training.kit import Job, flags_for, make_corpus, read_lines, relative_error, train, weights_of
+from zipssl.selftest.runs import SMALL_MODEL
+
+
+@pytest.fixture
+def hardware(device):
+    """Flags for the device. Compiling for each run would take minutes."""
+    return {"cpu": "", "cuda": "--device cuda --deterministic 1 --compile 0"}[device]
+
+
+@pytest.fixture
+def most_ranks(device):
+    return torch.cuda.device_count() if device == "cuda" else 8
+
+
+def need_ranks(count, most_ranks):
+    if count > most_ranks:
+        pytest.skip(f"this needs {count} GPUs")
 
 
 def contents_by_update(job):
@@ -24,11 +41,15 @@ def column(job, name):
 
 
 @pytest.mark.parametrize("reduction", ["sum", "mean"])
-def test_ranks_and_accumulation_trade_places_with_the_regularisers_on(tunes, tmp_path, stage, reduction):
-    flags = f"--max-duration 5 --num-updates 20 --loss-reduction {reduction} --ref-duration 10"
+def test_ranks_and_accumulation_trade_places_with_the_regularisers_on(
+    tunes, tmp_path, stage, reduction, hardware, most_ranks
+):
+    need_ranks(2, most_ranks)
+    flags = f"{hardware} --max-duration 5 --num-updates 20 --loss-reduction {reduction} --ref-duration 10"
     first, *others = [
         train(stage, tunes, tmp_path / f"{ranks}", f"{flags} --world-size {ranks} --accum-grad {4 // ranks}", spy=())
         for ranks in (1, 2, 4)
+        if ranks <= most_ranks
     ]
     for other in others:
         assert relative_error(other.gradient(), first.gradient()) < 1e-5
@@ -37,22 +58,23 @@ def test_ranks_and_accumulation_trade_places_with_the_regularisers_on(tunes, tmp
 
 
 @pytest.mark.parametrize("reduction", ["sum", "mean"])
-def test_the_memory_cap_changes_no_data_rate_or_gradient(tunes, tmp_path, stage, reduction):
+def test_the_memory_cap_changes_no_data_rate_or_gradient(tunes, tmp_path, stage, reduction, hardware, most_ranks):
     heads = "--use-ctc 1 --use-transducer 1 --use-attention-decoder 1" if stage == "finetune" else "--crop-duration 2.5"
-    flags = f"--batch-duration 24 --num-updates 4 --regularisers 0 --loss-reduction {reduction} {heads}"
+    flags = f"{hardware} --batch-duration 24 --num-updates 4 --regularisers 0 --loss-reduction {reduction} {heads}"
     whole = train(stage, tunes, tmp_path / "a", f"{flags} --max-duration 100", spy=())
-    split = train(
-        stage, tunes, tmp_path / "b", f"{flags} --max-duration 9 --quadratic-duration 9 --world-size 2", spy=()
-    )
+    flags += f" --max-duration 9 --quadratic-duration 9 --world-size {min(2, most_ranks)}"
+    split = train(stage, tunes, tmp_path / "b", flags, spy=())
     assert len(split.seen("train")) >= 4 * len(whole.seen("train"))
     assert contents_by_update(split) == contents_by_update(whole)
     assert column(split, "lr") == column(whole, "lr")
     assert relative_error(split.gradient(), whole.gradient()) < 1e-5
 
 
-def test_the_mean_is_the_sum_over_the_frames_of_all_ranks(tmp_path, stage):
+def test_the_mean_is_the_sum_over_the_frames_of_all_ranks(tmp_path, stage, hardware, most_ranks):
+    need_ranks(2, most_ranks)
     manifests = make_corpus(tmp_path, num_train=2, notes=(4, 60), seed=3)
-    flags = "--batch-duration 1000 --num-epochs 1 --world-size 2" + " --crop-duration 60" * (stage == "pretrain")
+    flags = f"{hardware} --batch-duration 1000 --num-epochs 1 --world-size 2"
+    flags += " --crop-duration 60" * (stage == "pretrain")
     summed, mean = (
         train(stage, manifests, tmp_path / name, f"{flags} --loss-reduction {name}", spy=()) for name in ("sum", "mean")
     )
@@ -74,9 +96,9 @@ def test_each_cut_is_used_once_an_epoch_and_scored_once_a_validation(tmp_path, s
 
 
 @pytest.mark.parametrize("reduction", ["sum", "mean"])
-def test_a_killed_run_ends_with_the_same_bits(tunes, tmp_path, stage, reduction):
+def test_a_killed_run_ends_with_the_same_bits(tunes, tmp_path, stage, reduction, hardware, most_ranks):
     flags = f"--batch-duration 10 --num-updates 16 --save-every-n 3 --num-workers 2 --loss-reduction {reduction}"
-    flags += " --world-size 2" * (reduction == "sum")
+    flags += f" {hardware} --world-size {min(2, most_ranks) if reduction == 'sum' else 1}"
     whole = train(stage, tunes, tmp_path / "whole", flags)
     folder = tmp_path / "killed"
     train(stage, tunes, folder, flags, -signal.SIGKILL, die_while_saving=(0,))
@@ -90,8 +112,21 @@ def test_a_killed_run_ends_with_the_same_bits(tunes, tmp_path, stage, reduction)
     assert "is finished" in train(stage, tunes, folder, f"{flags} --start-epoch 1").stderr
 
 
-def test_a_resume_on_other_ranks_keeps_the_batch_order_and_schedules(tunes, tmp_path, stage):
-    flags = "--accum-grad 1 --max-duration 6 --num-updates 10"
+@pytest.mark.parametrize("device", [pytest.param("cuda", marks=pytest.mark.cuda)], indirect=True)
+def test_a_killed_run_on_the_compiled_path_ends_with_the_same_bits(tunes, tmp_path, hardware):
+    flags = (
+        f"{hardware} --compile 1 --precision auto {SMALL_MODEL} --batch-duration 20 --num-updates 8 --save-every-n 3"
+    )
+    whole = train("pretrain", tunes, tmp_path / "whole", flags)
+    train("pretrain", tunes, tmp_path / "killed", flags, -signal.SIGKILL, signal_at=(5, signal.SIGKILL))
+    resumed = train("pretrain", tunes, tmp_path / "killed", flags)
+    assert resumed.result["path"] == whole.result["path"] == "compiled"
+    assert torch.equal(resumed.weights(), whole.weights())
+
+
+def test_a_resume_on_other_ranks_keeps_the_batch_order_and_schedules(tunes, tmp_path, stage, hardware, most_ranks):
+    need_ranks(3, most_ranks)
+    flags = f"{hardware} --accum-grad 1 --max-duration 6 --num-updates 10"
     whole = train(stage, tunes, tmp_path / "whole", f"{flags} --world-size 2", spy=())
     before = train(stage, tunes, tmp_path / "run", f"{flags} --world-size 2", spy=(), signal_at=(4, signal.SIGTERM))
     after = train(stage, tunes, tmp_path / "run", f"{flags} --world-size 3", spy=())
@@ -100,8 +135,8 @@ def test_a_resume_on_other_ranks_keeps_the_batch_order_and_schedules(tunes, tmp_
     assert column(after, "lr") == column(whole, "lr")
 
 
-def test_a_resume_with_another_batch_keeps_the_clock(tunes, tmp_path, stage):
-    flags = "--num-epochs 3 --base-lr 0.02"
+def test_a_resume_with_another_batch_keeps_the_clock(tunes, tmp_path, stage, hardware):
+    flags = f"{hardware} --num-epochs 3 --base-lr 0.02"
     train(stage, tunes, tmp_path / "run", f"{flags} --batch-duration 8", signal_at=(4, signal.SIGTERM))
     resumed = train(stage, tunes, tmp_path / "run", f"{flags} --batch-duration 16")
     whole = train(stage, tunes, tmp_path / "whole", f"{flags} --batch-duration 8")
