@@ -11,11 +11,13 @@ from numpy.typing import NDArray
 from kmeans.cepstra import Frames
 from kmeans.recipe import Source
 from manifests.corpus import Corpus
+from manifests.read_ahead import read_ahead
 from zipcore.batching import batches
 from zipcore.errors import AudioError
 from zipcore.rates import FBANK_WINDOW_SAMPLES, FRAME_HOP_SAMPLES, SAMPLE_RATE
 
 Waveform = NDArray[np.float32]
+Compute = Callable[[Sequence[Waveform]], list[Frames]]
 
 # Longer cuts go in pieces, which bounds the memory of attention and fits Whisper's 30 s window.
 MAX_PIECE_SAMPLES = 29 * SAMPLE_RATE
@@ -26,9 +28,11 @@ class Extractor:
     source: Source
     rate_hz: int
     width: int
-    compute: Callable[[Sequence[Waveform]], list[Frames]]
+    compute: Compute
     batch_samples: int = 0  # padded audio for one call of `compute`, which always gets at least one piece
     on_gpu: bool = False
+    # From centres to a `compute` that gives each frame's nearest one in place of the frame, or NaN if it is not finite.
+    search_on_device: Callable[[Frames], Compute] | None = None
 
 
 class _Piece(NamedTuple):
@@ -36,16 +40,12 @@ class _Piece(NamedTuple):
     max_frames: int
 
 
-def load_cut(corpus: Corpus, row: int) -> Waveform:
-    """The audio, or AudioError if it cannot give one frame."""
-    if corpus.num_samples[row] < FBANK_WINDOW_SAMPLES:
-        raise AudioError(f"it lasts under {1000 * FBANK_WINDOW_SAMPLES // SAMPLE_RATE} ms", "Remove it")
-    return corpus.load_audio(row)
-
-
 def why_unusable(corpus: Corpus, row: int) -> str | None:
+    """Why the cut cannot give one frame."""
+    if corpus.num_samples[row] < FBANK_WINDOW_SAMPLES:
+        return f"cut {corpus.cut_id(row)}: it lasts under {1000 * FBANK_WINDOW_SAMPLES // SAMPLE_RATE} ms"
     try:
-        load_cut(corpus, row)
+        corpus.load_audio(row)
     except AudioError as error:
         return f"cut {corpus.cut_id(row)}: {error.cause.rstrip('.')}"
     return None
@@ -57,7 +57,7 @@ def map_frames(
     """Each usable row, in order, with `reduce` of its frames. Only one batch of features is alive at a time."""
 
     def reduced_pieces() -> Iterator[tuple[int, NDArray[Any]]]:
-        for batch in batches(_pieces(corpus, rows, extractor.rate_hz), extractor.batch_samples / SAMPLE_RATE):
+        for batch in batches(_pieces(corpus, rows, extractor), extractor.batch_samples / SAMPLE_RATE):
             for (piece, _), frames in zip(batch, extractor.compute([samples for _, samples in batch]), strict=True):
                 if not np.isfinite(frames).all():
                     raise AudioError(
@@ -70,10 +70,11 @@ def map_frames(
         yield row, np.concatenate([part for _, part in group])
 
 
-def _pieces(corpus: Corpus, rows: Iterable[int], rate_hz: int) -> Iterator[tuple[_Piece, Waveform]]:
-    for row in rows:
+def _pieces(corpus: Corpus, rows: Iterable[int], extractor: Extractor) -> Iterator[tuple[_Piece, Waveform]]:
+    rate_hz, long_enough = extractor.rate_hz, (row for row in rows if corpus.num_samples[row] >= FBANK_WINDOW_SAMPLES)
+    for row, load in read_ahead(corpus, long_enough, 2 * extractor.batch_samples if extractor.on_gpu else 0):
         try:
-            samples = load_cut(corpus, row)
+            samples = load()
         except AudioError:
             continue
         count = -(-len(samples) // MAX_PIECE_SAMPLES)

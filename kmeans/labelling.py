@@ -2,8 +2,13 @@
 
 import fcntl
 import random
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 
+import numpy as np
+from numpy.typing import NDArray
+
+from kmeans.cepstra import Frames
 from kmeans.codebook import Codebook
 from kmeans.extractor import Extractor, map_frames, why_unusable
 from kmeans.workers import gather
@@ -21,15 +26,22 @@ def label_split(layout: Layout, corpus: Corpus, codebook: Codebook, extractor: E
     if not pending:
         return 0
     say(f"Labelling {layout.folder.name}: {len(pending)} of {layout.num_shards} shard(s) to do")
+    assign: Callable[[Frames], NDArray[np.intp]] = codebook.assign
+    if extractor.search_on_device and codebook.projection is None:
+        extractor, assign = replace(extractor, compute=extractor.search_on_device(codebook.centres)), _as_labels
 
     def work(_: int) -> Iterator[int]:
         for shard in _claims(layout, pending):
             if not _is_finished(layout, corpus, shard):
-                layout.write_shard(shard, corpus, map_frames(extractor, corpus, layout.rows(shard), codebook.assign))
+                layout.write_shard(shard, corpus, map_frames(extractor, corpus, layout.rows(shard), assign))
                 yield shard
 
     done = gather(work, min(num_workers, len(pending)))
     return sum(1 for _ in progress(done, f"Labelling {layout.folder.name}", len(pending)))
+
+
+def _as_labels(nearest: Frames) -> NDArray[np.intp]:
+    return nearest.astype(np.intp)
 
 
 def _is_finished(layout: Layout, corpus: Corpus, shard: int) -> bool:

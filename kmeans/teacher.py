@@ -2,26 +2,31 @@
 
 import hashlib
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from kmeans.cepstra import Frames
-from kmeans.extractor import Extractor, Waveform
+from kmeans.extractor import Compute, Extractor, Waveform
 from kmeans.recipe import Source
 from kmeans.settings import KmeansSettings
 from zipcore.checkpoint import find_checkpoint
 from zipcore.errors import UserError
+from zipcore.inference import gpu_batch_s, true_fp32
 from zipcore.pretrained import load_speech_encoder
 from zipcore.rates import FRAME_RATE_HZ, SAMPLE_RATE
 from zipcore.training.hardware import cpu_has_bf16
 from zipcore.waveforms import encoder_inputs
 
-_BATCH_DURATION_S = {"cpu": 30, "cuda": 300}
+Encode = Callable[[Sequence[Waveform]], list[Tensor]]  # each waveform's frames, on the device
+
+_CPU_BATCH_S = 30
+_BLOCK_SCORES = 1 << 26  # frames x centres that a device compares at once
 _MIN_PARAMETERS_FOR_CPU_BF16 = 10**7  # a smaller model loses in making kernels what it gains in running them
 
 
@@ -44,10 +49,54 @@ class Placement:
             bf16_pays = is_large and cpu_has_bf16()
         return cls(device, bf16_pays if settings.precision == "auto" else settings.precision == "bf16")
 
+    @property
+    def on_gpu(self) -> bool:
+        return self.device.type == "cuda"
+
+    @property
+    def batch_samples(self) -> int:
+        return int((gpu_batch_s(self.device) if self.device.type == "cuda" else _CPU_BATCH_S) * SAMPLE_RATE)
+
     @contextmanager
     def inference(self) -> Iterator[None]:
-        with torch.no_grad(), torch.autocast(self.device.type, torch.bfloat16, enabled=self.bf16):
+        autocast = torch.autocast(self.device.type, torch.bfloat16, enabled=self.bf16)
+        with torch.no_grad(), true_fp32(self.device), autocast:
             yield
+
+
+def teacher_extractor(
+    source: Source, width: int, encode: Encode, placement: Placement, batch_samples: int, remove_mean: bool
+) -> Extractor:
+    def compute(batch: Sequence[Waveform]) -> list[Frames]:
+        rows = encode(batch)
+        found = _download(torch.cat(rows).float(), rows)
+        return [each - each.mean(axis=0) for each in found] if remove_mean else found
+
+    def search_on_device(host_centres: Frames) -> Compute:
+        centres = torch.tensor(host_centres, dtype=torch.float32, device=placement.device)
+
+        def search(batch: Sequence[Waveform]) -> list[Frames]:
+            rows = encode(batch)
+            points = torch.cat([row - row.mean(dim=0, dtype=torch.float32) if remove_mean else row for row in rows])
+            return _download(_nearest_centres(points.float(), centres), rows)
+
+        return search
+
+    on_gpu = placement.on_gpu
+    return Extractor(source, FRAME_RATE_HZ, width, compute, batch_samples, on_gpu, search_on_device if on_gpu else None)
+
+
+def _nearest_centres(points: Tensor, centres: Tensor) -> Tensor:
+    half_norms = centres.square().sum(dim=1) / 2
+    with true_fp32(points.device):
+        blocks = points.split(max(1, _BLOCK_SCORES // len(centres)))
+        nearest = torch.cat([torch.addmm(half_norms, block, centres.T, beta=-1).argmax(dim=1) for block in blocks])
+    return nearest.float().masked_fill(~points.isfinite().all(dim=1), torch.nan)
+
+
+def _download(joined: Tensor, rows: Sequence[Tensor]) -> list[Frames]:
+    """One transfer, cut up again as the rows were."""
+    return np.split(joined.cpu().numpy(), np.cumsum([len(row) for row in rows[:-1]], dtype=np.intp))
 
 
 def check_layer(layer: int, first: int, last: int, teacher: object) -> None:
@@ -72,16 +121,15 @@ def zipformer_extractor(path: Path, layer: int | None, settings: KmeansSettings)
     placement = Placement.choose(settings, encoder)
     encoder.to(placement.device)
 
-    def compute(batch: Sequence[Waveform]) -> list[Frames]:
-        inputs, input_lengths = encoder_inputs(batch, config)
+    def encode(batch: Sequence[Waveform]) -> list[Tensor]:
+        inputs, input_lengths = encoder_inputs(batch, config, placement.device)
         with placement.inference():
-            frames, lengths, _ = encoder(inputs.to(placement.device), input_lengths, layer=layer)
-        valid = (each[:length] for each, length in zip(frames.float().cpu().numpy(), lengths.tolist(), strict=True))
-        return [each - each.mean(axis=0) for each in valid]  # The mean is mostly the speaker and the channel.
+            frames, lengths, _ = encoder(inputs, input_lengths, layer=layer)
+        return [row[:length] for row, length in zip(frames, lengths.tolist(), strict=True)]
 
     widths = [
         dim for dim, count in zip(config.encoder_dim, config.num_encoder_layers, strict=True) for _ in range(count)
     ]
-    batch_samples = _BATCH_DURATION_S[placement.device.type] * SAMPLE_RATE
-    on_gpu = placement.device.type == "cuda"
-    return Extractor(source, FRAME_RATE_HZ, widths[max(layer - 1, 0)], compute, batch_samples, on_gpu)
+    width = widths[max(layer - 1, 0)]
+    # The mean is mostly the speaker and the channel.
+    return teacher_extractor(source, width, encode, placement, placement.batch_samples, remove_mean=True)

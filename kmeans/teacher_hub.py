@@ -1,16 +1,20 @@
 """A layer of a Hugging Face speech model as features: wav2vec 2.0, HuBERT, WavLM, w2v-BERT, Whisper and their like."""
 
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 
-from kmeans.cepstra import Frames
 from kmeans.extractor import Extractor, Waveform
+from kmeans.hub_batches import Batcher, Inputs
 from kmeans.recipe import Source
 from kmeans.settings import KmeansSettings
-from kmeans.teacher import Placement, check_layer, hash_weights
+from kmeans.teacher import Placement, check_layer, hash_weights, teacher_extractor
+from manifests.read_ahead import count_threads
+from zipcore.devices import upload
 from zipcore.errors import UserError
 from zipcore.rates import FRAME_HOP_SAMPLES, FRAME_RATE_HZ, SAMPLE_RATE
 
@@ -28,25 +32,45 @@ def hub_extractor(name: str, layer: int | None, settings: KmeansSettings) -> Ext
     model.to(placement.device)
 
     # A hook sees the layer's own output, before any final norm that the shortened model would apply to it.
-    outputs: list[torch.Tensor] = []
+    outputs: list[Tensor] = []
     layers[-1].register_forward_hook(lambda _, __, out: outputs.append(out[0] if isinstance(out, tuple) else out))
 
-    def encode(samples: Waveform) -> Frames:
+    def prepare(samples: Waveform) -> Inputs:
+        """A cut at a time, as some preprocessors would normalise over the padding. Whisper's pads by itself."""
         padded = np.pad(samples, (0, max(0, _MIN_SAMPLES - len(samples))))
-        inputs = preprocess(padded, sampling_rate=SAMPLE_RATE, return_tensors="pt").to(placement.device)
+        return dict(preprocess(padded, sampling_rate=SAMPLE_RATE, return_tensors="pt"))
+
+    def run(inputs: Inputs) -> Tensor:
         with placement.inference():
-            model(**inputs)
-        return outputs.pop()[0].float().cpu().numpy()
+            model(**{name: upload(tensor, placement.device) for name, tensor in inputs.items()})
+        return outputs.pop()
 
-    def compute(batch: Sequence[Waveform]) -> list[Frames]:
-        # One at a time: padding would change the statistics of wav2vec 2.0's group norm. Whisper pads by itself.
-        return [encode(samples)[: len(samples) // FRAME_HOP_SAMPLES] for samples in batch]
-
-    frames = encode(np.zeros(SAMPLE_RATE, dtype=np.float32))
-    rate_hz = len(frames) / getattr(preprocess, "chunk_length", 1)
+    frames = run(prepare(np.zeros(SAMPLE_RATE, dtype=np.float32)))[0]
+    window_s = getattr(preprocess, "chunk_length", 1)
+    rate_hz = len(frames) / window_s
     if abs(rate_hz - FRAME_RATE_HZ) > 2:
         raise UserError(f"{name} gives about {rate_hz:.0f} frames a second, and labels need {FRAME_RATE_HZ}", _REMEDY)
-    return Extractor(source, FRAME_RATE_HZ, frames.shape[1], compute, on_gpu=placement.device.type == "cuda")
+
+    if not placement.on_gpu:  # a CPU gains nothing from a batch
+
+        def encode_each(batch: Sequence[Waveform]) -> list[Tensor]:
+            return [run(prepare(samples))[0, : len(samples) // FRAME_HOP_SAMPLES] for samples in batch]
+
+        return teacher_extractor(source, frames.shape[1], encode_each, placement, 0, remove_mean=False)
+
+    batcher, max_cuts = Batcher(model), max(1, placement.batch_samples // (window_s * SAMPLE_RATE))
+
+    def encode_together(batch: Sequence[Waveform]) -> list[Tensor]:
+        with ThreadPoolExecutor(count_threads()) as pool:
+            cuts = list(pool.map(prepare, batch))
+        rows = {}
+        for chosen, inputs, lengths in batcher.batches(cuts, max_cuts):
+            for index, row, length in zip(chosen, run(inputs), lengths, strict=True):
+                rows[index] = row[:length][: len(batch[index]) // FRAME_HOP_SAMPLES]
+        return [rows[index] for index in range(len(batch))]
+
+    batch_samples = placement.batch_samples
+    return teacher_extractor(source, frames.shape[1], encode_together, placement, batch_samples, remove_mean=False)
 
 
 def _load(name: str) -> tuple[Any, Any, torch.nn.ModuleList]:

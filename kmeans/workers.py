@@ -19,7 +19,9 @@ T = TypeVar("T")
 
 
 def count_workers(asked: int | None, on_gpu: bool) -> int:
-    if on_gpu:  # CUDA does not survive a fork. torchrun gives each GPU a process.
+    torch = sys.modules.get("torch")
+    # CUDA does not survive a fork. torchrun gives each GPU a process.
+    if on_gpu or (torch and torch.cuda.is_initialized()):
         return 1
     if asked is not None:
         return max(1, asked)
