@@ -33,7 +33,9 @@ class DecodeSettings:
     manifest_dir: Path = option(MANIFEST_DIR, "its dev cuts are decoded")
     cuts: Path | None = option(None, "decode this cuts file instead")
     out: Path | None = option(None, "folder for the results (default: the checkpoint's)")
-    max_duration: float = option(60.0, "padded seconds in a batch; it changes memory, never the text", above=0)
+    max_duration: float | None = option(
+        None, "padded seconds in a batch; it changes memory, never the text (default: 60, or to suit the GPU)", above=0
+    )
     search: SearchSettings = field(default_factory=SearchSettings)
 
 
@@ -57,7 +59,8 @@ def run(settings: DecodeSettings) -> dict[str, Any]:
     _check_writable(stem.parent)
 
     started = time.perf_counter()
-    transcripts = recognizer.recognize_all([clip] for clip in references.clips())
+    ahead_samples = 0 if recognizer.device.type == "cpu" else int(2 * recognizer.max_duration_s * SAMPLE_RATE)
+    transcripts = recognizer.recognize_all([clip] for clip in references.clips(ahead_samples))
     hypotheses = [transcript.text for transcript in progress(transcripts, "Decoding", len(rows))]
     elapsed_s, audio_s = time.perf_counter() - started, int(corpus.num_samples[rows].sum()) / SAMPLE_RATE
 

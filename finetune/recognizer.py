@@ -20,6 +20,7 @@ from finetune.transcript import Transcript, Word, join_texts, timed_words
 from zipcore.audio import resample, stream_audio
 from zipcore.batching import batches
 from zipcore.errors import AudioError
+from zipcore.inference import gpu_batch_s, true_fp32
 from zipcore.rates import FRAME_RATE_HZ, SAMPLE_RATE
 from zipcore.waveforms import MIN_SPEECH_SAMPLES, encoder_inputs
 
@@ -35,12 +36,14 @@ class Recognizer:
         saved: SavedModel,
         search: SearchSettings,
         device: str | torch.device | None = None,
-        max_duration_s: float = DEFAULT_BATCH_S,
+        max_duration_s: float | None = None,
     ) -> None:
         self.device = torch.device(device or ("cuda" if torch.cuda.is_available() else "cpu"))
         self.model, self.tokenizer = saved.model.to(self.device), saved.tokenizer
         self.head = search.choose_head(saved.model.heads.names)
-        self._search, self._max_duration_s = search, max_duration_s
+        self._search = search
+        default_s = gpu_batch_s(self.device) if self.device.type == "cuda" else DEFAULT_BATCH_S
+        self.max_duration_s = default_s if max_duration_s is None else max_duration_s
         self._frame_s = self.model.encoder.config.output_downsampling_factor / FRAME_RATE_HZ
         self._typical_duration_s = saved.typical_duration_s
         self._fusion = None
@@ -63,7 +66,7 @@ class Recognizer:
         every_piece = (piece for blocks in recordings for piece in pieces(blocks, *habits))
         texts: list[str] = []
         words: list[Word] = []
-        for batch in batches(every_piece, self._max_duration_s):
+        for batch in batches(every_piece, self.max_duration_s):
             for ((start, is_last), samples), best in zip(batch, self.search([each for _, each in batch]), strict=True):
                 texts.append(self.tokenizer.decode(best.tokens))
                 start_s, end_s = start / SAMPLE_RATE, (start + len(samples)) / SAMPLE_RATE
@@ -78,9 +81,10 @@ class Recognizer:
         rows = [row for row, samples in enumerate(waveforms) if len(samples) >= MIN_SPEECH_SAMPLES]
         found: dict[int, Hypothesis] = {}
         if rows:
-            inputs, lengths = encoder_inputs([waveforms[row] for row in rows], self.model.encoder.config)
-            encoded = self.model.encoder(inputs.to(self.device), lengths.to(self.device))
-            found = dict(zip(rows, self._search_frames(encoded.frames, encoded.lengths), strict=True))
+            encoder = self.model.encoder
+            with true_fp32(self.device):  # TF32 would let a text depend on its batch, and differ from an export's
+                encoded = encoder(*encoder_inputs([waveforms[row] for row in rows], encoder.config, self.device))
+                found = dict(zip(rows, self._search_frames(encoded.frames, encoded.lengths), strict=True))
         return [found.get(row, Hypothesis()) for row in range(len(waveforms))]
 
     def _search_frames(self, frames: Tensor, lengths: Tensor) -> list[Hypothesis]:
@@ -89,25 +93,26 @@ class Recognizer:
         rows = [row[:length] for row, length in zip(frames, lengths.tolist(), strict=True)]
         if self.head == "attention":
             per_frame = _MOST_TOKENS_PER_S * self._frame_s
-            return [attention.greedy_search(model.attention, row, round(per_frame * len(row))) for row in rows]
+            return attention.greedy_batch(model.attention, frames, lengths, [round(per_frame * len(r)) for r in rows])
         if self.head == "transducer":
             transducer = TransducerSearch(model.transducer, self.tokenizer.unknown_id, search.blank_penalty)
             if is_greedy:
                 return transducer.greedy(frames, lengths)
             beams = transducer.modified_beam(frames, lengths, search.beam_size)
         elif is_greedy:
-            return [ctc.greedy_search(self._ctc_scores(row)) for row in rows]
+            return [ctc.greedy_search(scores) for scores in self._ctc_scores(rows)]
         else:
-            beams = [ctc.prefix_beam_search(self._ctc_scores(row), search.beam_size, self._fusion) for row in rows]
+            beams = [ctc.prefix_beam_search(each, search.beam_size, self._fusion) for each in self._ctc_scores(rows)]
         if search.decoding_method == "attention_rescoring":
             pairs = zip(rows, beams, strict=True)
             return [attention.rescore(model.attention, row, beam, search.attention_scale) for row, beam in pairs]
         return [beam[0] for beam in beams]
 
-    def _ctc_scores(self, frames: Tensor) -> np.ndarray:
-        scores = self.model.ctc(frames).cpu().numpy()
+    def _ctc_scores(self, rows: list[Tensor]) -> list[np.ndarray]:
+        """They leave the device in one transfer."""
+        scores = self.model.ctc(torch.cat(rows)).cpu().numpy()
         scores[:, BLANK_ID] -= self._search.blank_penalty
-        return scores
+        return np.split(scores, np.cumsum([len(row) for row in rows[:-1]], dtype=np.intp))
 
 
 def _mono(audio: np.ndarray | Tensor, sample_rate: int) -> np.ndarray:

@@ -6,6 +6,7 @@ import numpy as np
 
 from finetune.text import Normalisation
 from manifests.corpus import Corpus
+from manifests.read_ahead import read_ahead
 from zipcore.errors import AudioError, UserError
 from zipcore.messages import warn
 
@@ -22,11 +23,11 @@ class References:
                 "Give --cuts with transcribed cuts, or use `python -m finetune.transcribe` for the text alone.",
             )
 
-    def clips(self) -> Iterator[np.ndarray]:
+    def clips(self, ahead_samples: int = 0) -> Iterator[np.ndarray]:
         """Each row's audio. A cut that cannot be read is empty, so that it counts against the score."""
-        for row in self.rows:
+        for row, load in read_ahead(self.corpus, self.rows, ahead_samples):
             try:
-                yield self.corpus.load_audio(row)
+                yield load()
             except AudioError as error:
                 if not self.unreadable:
                     warn(f"cuts that cannot be read count as all deleted. The first: {error}")

@@ -2,6 +2,7 @@
 
 import json
 import os
+from collections.abc import Iterator
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, Literal
@@ -33,18 +34,25 @@ def run(settings: TranscribeSettings) -> dict[str, Any]:
 
     from finetune.recognizer import Recognizer
     from finetune.saved import load_model
+    from zipcore.audio import stream_audio
 
     recognizer = Recognizer(load_model(settings.source.checkpoint, settings.source.avg), settings.search)
     if recognizer.head == "attention" and settings.format != "text":
         raise UserError(
             "The attention head gives no word times.", "Give --format text, or use a CTC or transducer head."
         )
-    files, failures = [], []
-    for audio, target in progress(targets.items(), "Transcribing", len(targets)):
+    files = []
+    failures: dict[Path, AudioError] = {}
+
+    def blocks(audio: Path) -> Iterator[Any]:
         try:
-            transcript = recognizer.recognize(audio)
+            yield from stream_audio(audio)
         except AudioError as error:
-            failures.append(error)
+            failures[audio] = error
+
+    transcripts = progress(recognizer.recognize_all(map(blocks, targets)), "Transcribing", len(targets))
+    for (audio, target), transcript in zip(targets.items(), transcripts, strict=True):
+        if audio in failures:
             continue
         if not transcript.text:
             warn(f"no words were recognised in {audio}")
@@ -54,10 +62,10 @@ def run(settings: TranscribeSettings) -> dict[str, Any]:
                 file.write(_render(record, settings.format) + "\n")
         files.append({**record, "output": str(target) if target else None})
     if not files:
-        raise failures[0]
-    for failure in failures:
+        raise next(iter(failures.values()))
+    for failure in failures.values():
         warn(f"skipped: {failure}")
-    return {"format": settings.format, "files": files, "skipped": [str(failure) for failure in failures]}
+    return {"format": settings.format, "files": files, "skipped": [str(failure) for failure in failures.values()]}
 
 
 def _targets(settings: TranscribeSettings) -> dict[Path, Path | None]:

@@ -19,15 +19,23 @@ def rescore(head: AttentionHead, frames: Tensor, hypotheses: list[Hypothesis], s
 
 
 def greedy_search(head: AttentionHead, frames: Tensor, max_tokens: int) -> Hypothesis:
-    """Generate until the end mark. A decoder can loop for ever, so it also stops at `max_tokens`."""
-    tokens: list[int] = []
-    for _ in range(max_tokens):
-        history = torch.tensor([tokens], dtype=torch.long, device=frames.device)
-        best = int(head(frames[None], _length(frames), history, _length(history[0]))[0, -1].argmax())
-        if best == BOUNDARY_ID:
-            break
-        tokens.append(best)
-    return Hypothesis(tuple(tokens))
+    """`greedy_batch` for one utterance's (T, D) frames."""
+    return greedy_batch(head, frames[None], _length(frames), [max_tokens])[0]
+
+
+def greedy_batch(head: AttentionHead, frames: Tensor, lengths: Tensor, max_tokens: list[int]) -> list[Hypothesis]:
+    """Generate until the end mark. A decoder can loop for ever, so each row also stops at its `max_tokens`."""
+    tokens: list[list[int]] = [[] for _ in max_tokens]
+    active = [row for row, most in enumerate(max_tokens) if most > 0]
+    while active:
+        rows = torch.tensor(active, device=frames.device)
+        history = torch.tensor([tokens[row] for row in active], dtype=torch.long, device=frames.device)
+        logits = head(frames[rows], lengths[rows], history, torch.full_like(rows, history.shape[1]))
+        for row, best in zip(active, logits[:, -1].argmax(1).tolist(), strict=True):
+            if best != BOUNDARY_ID:
+                tokens[row].append(best)
+        active = [row for row in active if history.shape[1] < len(tokens[row]) < max_tokens[row]]
+    return [Hypothesis(tuple(row)) for row in tokens]
 
 
 def _length(row: Tensor) -> Tensor:

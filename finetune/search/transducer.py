@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from finetune.heads.lattice import length_mask
 from finetune.heads.transducer import NO_TOKEN, TransducerHead
 from finetune.search.hypothesis import Hypothesis, log_add
 from finetune.tokens import BLANK_ID
@@ -18,18 +19,24 @@ class TransducerSearch:
     blank_penalty: float = 0.0
 
     def greedy(self, frames: Tensor, lengths: Tensor) -> list[Hypothesis]:
+        emitted = self.greedy_emissions(frames, lengths).cpu()
+        return [Hypothesis(tuple(row[row > 0].tolist()), tuple(row.nonzero()[:, 0].tolist())) for row in emitted]
+
+    def greedy_emissions(self, frames: Tensor, lengths: Tensor) -> Tensor:
+        """(B, T): each frame's token, or a blank."""
         projected = self.head.encoder_proj(frames)
         contexts = self._contexts([()] * len(frames), frames.device)
         predicted = self.head.predict(contexts)
         emitted = torch.zeros(frames.shape[:2], dtype=torch.long, device=frames.device)
-        for frame in range(int(lengths.max())):
+        is_real = length_mask(lengths, frames.shape[1])
+        for frame in range(frames.shape[1]):
             best = self._logits(projected[:, frame], predicted).argmax(1)
-            emits = (best != BLANK_ID) & (best != self.unknown_id) & (frame < lengths)
-            if emits.any():
+            emits = (best != BLANK_ID) & (best != self.unknown_id) & is_real[:, frame]
+            if not frames.is_cpu or emits.any():  # elsewhere, looking would be a wait for the device
                 emitted[:, frame] = best * emits
                 contexts = torch.where(emits[:, None], torch.cat([contexts[:, 1:], best[:, None]], dim=1), contexts)
                 predicted = self.head.predict(contexts)
-        return [Hypothesis(tuple(row[row > 0].tolist()), tuple(row.nonzero()[:, 0].tolist())) for row in emitted.cpu()]
+        return emitted
 
     def modified_beam(self, frames: Tensor, lengths: Tensor, beam_size: int) -> list[list[Hypothesis]]:
         """Each utterance's beam, ranked as icefall ranks it: by log-probability over tokens plus context size."""
