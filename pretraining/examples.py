@@ -1,13 +1,13 @@
 """Pretraining examples: crops of the input with their labels, and a mask for each."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
-from manifests.inputs import Frames, Inputs, collate, count_frames
+from manifests.inputs import Frames, Inputs, count_frames
 from manifests.labels.store import LabelStore
+from manifests.splice import Splice
 from manifests.utterances import Utterances
 from zipcore.errors import AudioError
 from zipcore.keys import keyed_rng
@@ -45,24 +45,31 @@ class Examples:
         return np.minimum(frames.astype(np.int64), self.crop_frames) * FRAME_HOP_SAMPLES
 
     def load(self, draws: Draws) -> Batch:
-        corpus = self.inputs.corpus
-        utterances, cut_ids, skipped = [], [], {}
-        for epoch, item in draws.pairs():
-            rows, pieces = self.utterances.rows_of(epoch, item), []
-            for row in rows:
-                try:
-                    pieces.append(self._frames_and_labels(row))
-                    cut_ids.append(corpus.cut_id(row))
-                except AudioError as error:
-                    skipped[corpus.cut_id(row)] = error.cause
-            if pieces:
-                frames, labels = map(np.concatenate, zip(*pieces, strict=True))
-                rng = keyed_rng(self.seed, "crop", epoch, int(corpus.id_hashes[rows[0]]))
-                start = rng.integers(max(0, len(frames) - self.crop_frames) + 1)
-                crop = slice(start, start + self.crop_frames)
-                utterance = self.inputs.corrupt(frames[crop], self.corruption, rng, _MIN_SPANS)
-                utterances.append(utterance | {"labels": labels[crop], "valid": np.ones(len(labels[crop]), np.bool_)})
-        return Batch(self._scored(collate(utterances)) if utterances else {}, cut_ids, skipped)
+        return join([self._utterance(epoch, item) for epoch, item in draws.pairs()])
+
+    def _utterance(self, epoch: int, item: int) -> Batch:
+        corpus, rows = self.inputs.corpus, self.utterances.rows_of(epoch, item)
+        batch, pieces = Batch({}, []), []
+        for row in rows:
+            try:
+                pieces.append(self._frames_and_labels(row))
+                batch.cut_ids.append(corpus.cut_id(row))
+            except AudioError as error:
+                batch.skipped[corpus.cut_id(row)] = error.cause
+        if not pieces:
+            return batch
+        labels = np.concatenate([labels for _, labels in pieces])
+        rng = keyed_rng(self.seed, "crop", epoch, int(corpus.id_hashes[rows[0]]))
+        start = int(rng.integers(max(0, len(labels) - self.crop_frames) + 1))
+        labels, splice = labels[start : start + self.crop_frames], Splice(self.inputs)
+        for frames, _ in pieces:
+            splice.add(frames, start, start + self.crop_frames)
+            start -= len(frames)
+        arrays = splice.corrupt(self.corruption, rng, _MIN_SPANS)
+        mask = arrays["frame_mask"][0]
+        scored = np.arange(len(mask)) if self.unmasked_weight else np.flatnonzero(mask)
+        weights = np.where(mask[scored], self.masked_weight, self.unmasked_weight).astype(np.float32)
+        return replace(batch, arrays=arrays | {"scored": scored, "labels": labels[scored], "weights": weights})
 
     def _frames_and_labels(self, row: int) -> tuple[Frames, Integers]:
         frames = self.inputs.load(row)
@@ -71,8 +78,14 @@ class Examples:
         places = np.minimum(np.arange(len(frames)) * self.labels.rate_hz // FRAME_RATE_HZ, len(labels) - 1)
         return frames, labels[places]
 
-    def _scored(self, arrays: dict[str, NDArray[Any]]) -> dict[str, NDArray[Any]]:
-        valid, mask = arrays.pop("valid"), arrays["frame_mask"]
-        scored = np.flatnonzero(valid if self.unmasked_weight else mask)
-        weights = np.where(mask.reshape(-1)[scored], self.masked_weight, self.unmasked_weight).astype(np.float32)
-        return arrays | {"scored": scored, "labels": arrays["labels"].reshape(-1)[scored], "weights": weights}
+
+def join(batches: Sequence[Batch]) -> Batch:
+    """`scored` counts through all B x T frames, so it changes with both."""
+    joined, first_row, scored = Batch.joined(batches), 0, []
+    for arrays in filter(None, (batch.arrays for batch in batches)):
+        rows, frames = np.divmod(arrays["scored"], arrays["frame_mask"].shape[1])
+        scored.append((first_row + rows) * joined.arrays["frame_mask"].shape[1] + frames)
+        first_row += len(arrays["frame_mask"])
+    if scored:
+        joined.arrays["scored"] = np.concatenate(scored)
+    return joined

@@ -1,6 +1,6 @@
 """Masked prediction, as a task for the training loop."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -11,15 +11,17 @@ from manifests.corpus import Corpus
 from manifests.inputs import Inputs
 from manifests.labels.store import LabelStore
 from manifests.utterances import SHORT_S, Utterances, hours_of, rows_within
-from pretraining.examples import Examples
+from pretraining.examples import Examples, join
 from pretraining.model import PretrainModel
 from pretraining.recipes import PRESETS, Preset
 from pretraining.settings import PretrainSettings
+from zipcore.augmentation import make_inputs
 from zipcore.entropy import entropy_nats
 from zipcore.places import labels_in
 from zipcore.pretrained import read_encoder
 from zipcore.rates import FRAME_RATE_HZ, SAMPLE_RATE
 from zipcore.training.first_weights import give_first_weights
+from zipcore.training.hardware import takes_gpu_path
 from zipcore.training.order import Integers, epoch_duration_s
 from zipcore.training.planner import Draws
 from zipcore.training.sizes import choose_encoder, encoder_identity, kept_preset
@@ -73,7 +75,7 @@ class PretrainTask:
         crop_s = settings.crop_duration or (settings.max_sample_size or 0) / SAMPLE_RATE or self.preset.crop_s
         return Examples(
             Utterances(corpus, rows, training.seed if split == "train" else 0, join=True),
-            Inputs(corpus, rows, self.encoder_config, training.cache_bytes),
+            Inputs(corpus, rows, self.encoder_config, training.cache_bytes, on_gpu_path=takes_gpu_path(training)),
             labels,
             int(crop_s * FRAME_RATE_HZ),
             settings.masks.over(self.preset.corruption),
@@ -104,10 +106,14 @@ class PretrainTask:
     def load(self, split: Split, draws: Draws) -> Batch:
         return self._splits[split].load(draws)
 
+    def join(self, batches: Sequence[Batch]) -> Batch:
+        return join(batches)
+
     def losses(self, model: nn.Module, tensors: Mapping[str, Tensor], step: Step) -> dict[str, Tensor]:
         masked = tensors["frame_mask"].flatten().index_select(0, tensors["scored"])
         commonest = ((tensors["labels"] == self._commonest_label) & masked).sum()
-        return {**model(tensors, step.regularisation), "commonest": commonest}
+        batch = {**tensors, "inputs": make_inputs(tensors, self.encoder_config)}
+        return {**model(batch, step.regularisation), "commonest": commonest}
 
     def figures(self, sums: Mapping[str, float]) -> dict[str, float]:
         frames = sums["frames"]

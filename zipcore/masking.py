@@ -1,6 +1,7 @@
 """What training hides or distorts in one utterance: spans of frames and channels, and the filterbank's shape."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,6 +14,8 @@ _GAIN_AND_TILT_NATS = np.array([1.5, 0.7, 0.5, 0.3])
 _WIDEST_BAND_BINS = 15
 _BINS = np.arange(NUM_MEL_BINS, dtype=np.float32)
 _ANGLES = np.pi * _BINS / (NUM_MEL_BINS - 1)
+_WARP_CURVE = np.sqrt(np.sin(_ANGLES).clip(0))
+_GAIN_CURVES = np.cos(np.arange(len(_GAIN_AND_TILT_NATS))[:, None] * _ANGLES)
 
 
 @dataclass(frozen=True)
@@ -35,20 +38,21 @@ class Corruption:
     def channel_mask(self, num_channels: int, rng: np.random.Generator) -> NDArray[np.bool_]:
         return span_mask(num_channels, self.mask_channel_prob, self.mask_channel_length, rng)
 
-    def distort(self, fbank: NDArray[np.float32], rng: np.random.Generator) -> NDArray[np.float32]:
-        """(frames, 80) -> the same, as another speaker and microphone might give it, less some bands."""
+    def distortion(self, rng: np.random.Generator) -> dict[str, NDArray[Any]]:
+        """How another speaker and microphone might change a filterbank, and the bands to hide. Each is (80,).
+
+        A bin takes the value at its place in `bin_sources`, plus its `bin_gains`. `zipcore.augmentation` applies them.
+        """
+        draws: dict[str, NDArray[Any]] = {}
         if self.spectral_jitter:
             warp, *shape = rng.uniform(-1, 1, 1 + len(_GAIN_AND_TILT_NATS)) * self.spectral_jitter
-            sources = np.clip(_BINS + warp * _WARP_BINS * np.sqrt(np.sin(_ANGLES).clip(0)), 0, NUM_MEL_BINS - 1)
-            interpolation = np.maximum(0, 1 - np.abs(_BINS[:, None] - sources)).astype(np.float32)
-            response = (shape * _GAIN_AND_TILT_NATS) @ np.cos(np.arange(len(shape))[:, None] * _ANGLES)
-            fbank = fbank @ interpolation + response.astype(np.float32)
+            draws["bin_sources"] = np.clip(_BINS + warp * _WARP_BINS * _WARP_CURVE, 0, NUM_MEL_BINS - 1)
+            draws["bin_gains"] = ((shape * _GAIN_AND_TILT_NATS) @ _GAIN_CURVES).astype(np.float32)
         if self.frequency_masks:
-            fbank = fbank.copy()
+            draws["band_mask"] = mask = np.zeros(NUM_MEL_BINS, np.bool_)
             for width in rng.integers(_WIDEST_BAND_BINS + 1, size=self.frequency_masks):
-                band = fbank[:, (low := rng.integers(NUM_MEL_BINS - width + 1)) : low + width]
-                band[:] = band.mean(axis=0)
-        return fbank
+                mask[(low := rng.integers(NUM_MEL_BINS - width + 1)) : low + width] = True
+        return draws
 
 
 def span_mask(

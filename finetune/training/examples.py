@@ -1,14 +1,14 @@
 """Fine-tuning examples: an utterance at one of three speeds, with noise and masks, and its tokens."""
 
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from finetune.training.noise import Noise
 from finetune.training.pairs import PairRule, Pairs
-from manifests.inputs import Inputs, collate, count_frames
+from manifests.inputs import Inputs, count_frames
+from manifests.splice import Splice
 from manifests.utterances import SHORT_S, Utterances
 from zipcore.errors import AudioError
 from zipcore.keys import keyed_rng, keyed_seed
@@ -60,31 +60,28 @@ class Examples:
         return np.where(is_short & (draws < 256 * self.pause_prob), 1 + draws % _LONGEST_PAUSE_FRAMES, 0)
 
     def load(self, draws: Draws) -> Batch:
-        batch = Batch({}, [])
-        utterances = [each for pair in draws.pairs() if (each := self._utterance(*pair, batch))]
-        if utterances:
-            batch.arrays.update(collate(utterances))
-            batch.arrays["token_lengths"] = np.array([len(utterance["tokens"]) for utterance in utterances])
-        return batch
+        return Batch.joined([self._utterance(epoch, item) for epoch, item in draws.pairs()])
 
-    def _utterance(self, epoch: int, item: int, batch: Batch) -> dict[str, NDArray[Any]] | None:
+    def _utterance(self, epoch: int, item: int) -> Batch:
         corpus, rows = self.inputs.corpus, self.utterances.rows_of(epoch, item)
         rng = keyed_rng(self.seed, "augment", epoch, int(corpus.id_hashes[rows[0]]))
         speeds, pauses = self.speeds_of(epoch, np.array(rows)).tolist(), self.pauses_of(epoch, np.array(rows)).tolist()
-        pieces = []
+        batch, splice, texts = Batch({}, []), Splice(self.inputs), []
         for row, speed, (before, after) in zip(rows, speeds, pauses, strict=True):
             try:
-                frames = self.inputs.between_pauses(self.inputs.load(row, speed), before, after, rng)
-                pieces.append((frames, self.pairs.tokens_of(row)))
+                splice.add_between_pauses(self.inputs.load(row, speed), before, after, rng)
+                texts.append(self.pairs.tokens_of(row))
                 batch.cut_ids.append(corpus.cut_id(row))
             except AudioError as error:
                 batch.skipped[corpus.cut_id(row)] = error.cause
-        if not pieces:
-            return None
-        frames, tokens = map(np.concatenate, zip(*pieces, strict=True))
+        if not texts:
+            return batch
+        tokens = np.concatenate(texts, dtype=np.int64)
         # Clips that each just fit may, once joined, need a frame more for a blank or for rounding.
-        if len(pieces) > 1 and (missing := self.rule.input_frames_for(tokens.tolist()) - len(frames)) > 0:
-            frames = np.pad(frames, ((0, missing), (0, 0)), mode="edge")
+        if len(texts) > 1 and (missing := self.rule.input_frames_for(tokens.tolist()) - len(splice)) > 0:
+            splice.rows = np.pad(splice.rows, (0, missing), mode="edge")
         if self.noise:
-            frames = self.noise.mix(frames, rng, batch.skipped)
-        return self.inputs.corrupt(frames, self.corruption, rng) | {"tokens": tokens.astype(np.int64)}
+            batch.arrays.update(self.noise.draw(splice, rng, batch.skipped))
+        batch.arrays.update(splice.corrupt(self.corruption, rng))
+        batch.arrays.update(tokens=tokens[None], token_lengths=np.array([len(tokens)]))
+        return batch

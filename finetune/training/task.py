@@ -1,6 +1,6 @@
 """Speech recognition, as a task for the training loop."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, replace
 from typing import Any
 
@@ -20,6 +20,7 @@ from finetune.training.vocabulary import Vocabulary
 from manifests.corpus import Corpus
 from manifests.inputs import Inputs
 from manifests.utterances import Utterances, hours_of, rows_within
+from zipcore.augmentation import make_inputs
 from zipcore.devices import upload
 from zipcore.entropy import entropy_nats
 from zipcore.errors import UserError
@@ -29,6 +30,7 @@ from zipcore.pretrained import read_encoder
 from zipcore.rates import FRAME_RATE_HZ, SAMPLE_RATE
 from zipcore.settings import flag
 from zipcore.training.first_weights import give_first_weights
+from zipcore.training.hardware import takes_gpu_path
 from zipcore.training.order import Integers, epoch_duration_s
 from zipcore.training.planner import Draws
 from zipcore.training.sizes import choose_encoder, encoder_identity, kept_preset
@@ -47,6 +49,7 @@ class FinetuneTask:
     def __init__(self, settings: FinetuneSettings, resumed: Mapping[str, Any] | None) -> None:
         self._settings, training, heads = settings, settings.training, settings.heads
         self.notes: list[str] = []
+        self._on_gpu_path = takes_gpu_path(training)
         if heads.use_transducer:
             choose_recursion(heads.transducer_backend)  # refuses now, rather than on every rank
         self._init = read_encoder(training.init) if training.init and not resumed else None
@@ -139,7 +142,9 @@ class FinetuneTask:
         utterances = Utterances(
             corpus, pairs.rows, seed, join=split == "train", break_prob=_BREAK_PROB, mix_speakers=True
         )
-        inputs = Inputs(corpus, pairs.rows, config, settings.training.cache_bytes, speeds)
+        inputs = Inputs(
+            corpus, pairs.rows, config, settings.training.cache_bytes, speeds, on_gpu_path=self._on_gpu_path
+        )
         return Examples(pairs, rule, utterances, inputs, speeds, corruption, None, seed)
 
     def _noise(self) -> Noise | None:
@@ -150,7 +155,7 @@ class FinetuneTask:
             self.notes.append(f"warning: --enable-musan is ignored, as there is no {musan_path}; see --noise-cuts")
         if not path:
             return None
-        noise = Noise(path, self.encoder_config, settings.training.cache_bytes)
+        noise = Noise(path, self.encoder_config, settings.training.cache_bytes, self._on_gpu_path)
         self.notes.append(noise.note)
         return noise
 
@@ -185,11 +190,14 @@ class FinetuneTask:
     def load(self, split: Split, draws: Draws) -> Batch:
         return self._splits[split].load(draws)
 
+    def join(self, batches: Sequence[Batch]) -> Batch:
+        return Batch.joined(batches)
+
     def losses(self, model: nn.Module, tensors: Mapping[str, Tensor], step: Step) -> dict[str, Tensor]:
         assert isinstance(model, AsrModel)
         with torch.set_grad_enabled(torch.is_grad_enabled() and not step.hold_encoder):
             frames, _, _ = model.encoder(
-                tensors["inputs"],
+                make_inputs(tensors, self.encoder_config),
                 tensors["input_lengths"],
                 frame_mask=tensors["frame_mask"],
                 channel_mask=tensors.get("channel_mask"),

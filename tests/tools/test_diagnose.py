@@ -11,6 +11,7 @@ from pretraining.model import PretrainModel
 from pretraining.train import COMMAND as PRETRAIN
 from tests.tools.calls import output_of, refusal_of, result_of
 from tests.training.kit import flags_for, label
+from zipcore.augmentation import make_inputs
 from zipssl.diagnose.sample import draw_sample
 from zipssl.diagnose.sizes import judge_sizes
 from zipssl.diagnose.subject import load_subject
@@ -61,7 +62,8 @@ def test_figures_equal_those_of_a_plain_backward_pass(project):
     model.encoder.fast_path = False
     outputs = []
     model.encoder.frontend.projection.register_forward_hook(lambda *call: outputs.append(call[2].detach().flatten()))
-    sums = [model(utterance, None) for utterance in draw_sample(subject, 5, None, None).utterances]
+    utterances = draw_sample(subject, 5, None, None).utterances
+    sums = [model(each | {"inputs": make_inputs(each, subject.config)}, None) for each in utterances]
     loss = sum(each["loss"] for each in sums) / sum(each["frames"] for each in sums)
     loss.backward()
 

@@ -19,6 +19,7 @@ import torch.distributed as dist
 import finetune.training.recipes
 import pretraining.recipes
 from zipcore import checkpoint
+from zipcore.augmentation import make_inputs
 from zipcore.training import command, ranks
 from zipcore.training.keeper import Keeper
 from zipcore.training.learner import Learner
@@ -58,8 +59,12 @@ def spy():
     @_around(ShareRunner, "forward_backward")
     def _(original, runner, part, batch, step, loss_scale, seed):
         sums, arrays = original(runner, part, batch, step, loss_scale, seed), batch.arrays
-        rows = zip(arrays["inputs"], arrays["frame_mask"], arrays["input_lengths"], strict=True)
-        contents = [zlib.crc32(inputs[:size].tobytes() + mask[: size // 2].tobytes()) for inputs, mask, size in rows]
+        # The jitter counts by its draws, since the rounding of a product may depend on the batch's shape.
+        tensors = {name: torch.from_numpy(array) for name, array in arrays.items() if not name.startswith("bin_")}
+        inputs = make_inputs(tensors, runner.task.encoder_config).numpy()
+        jitter = [arrays[name] for name in arrays if name.startswith("bin_")]
+        rows = zip(inputs, arrays["frame_mask"], arrays["input_lengths"], *jitter, strict=True)
+        contents = [zlib.crc32(b"".join([row[:size], mask[: size // 2], *draws])) for row, mask, size, *draws in rows]
         frames = float(sums[runner.task.sum_names.index("frames")])
         record("dev" if loss_scale is None else "train", cuts=batch.cut_ids, contents=contents, frames=frames)
         return sums

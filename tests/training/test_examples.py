@@ -15,6 +15,7 @@ from pretraining.task import PretrainTask
 from pretraining.train import COMMAND as PRETRAIN
 from tests.training.kit import SIZES, label, make_corpus
 from zipcore import classifier
+from zipcore.augmentation import make_inputs
 from zipcore.errors import UserError
 from zipcore.training.planner import Draws
 from zipcore.training.task import Step
@@ -35,6 +36,12 @@ def finetuning(manifests, flags=""):
 def everything(task, epoch=0):
     items = np.arange(task.items("train").count(epoch))
     return Draws(np.full(len(items), epoch), items, task.items("train").lengths(epoch, items))
+
+
+def inputs_of(task, arrays=None, device="cpu"):
+    arrays = arrays or task.load("train", everything(task)).arrays
+    tensors = {name: torch.from_numpy(array).to(device) for name, array in arrays.items()}
+    return make_inputs(tensors, task.encoder_config).cpu().numpy()
 
 
 def prepare(folder, clips, rate=16000):
@@ -74,7 +81,8 @@ def test_crops_and_joins_stay_aligned_with_labels_that_are_the_frame_index(tmp_p
     starts = set()
     for epoch in range(6):
         arrays = task.load("train", everything(task, epoch)).arrays
-        inputs = np.exp(arrays["inputs"]) if frontend == "fbank" else arrays["inputs"][:, :-80] ** 2
+        inputs = inputs_of(task, arrays)
+        inputs = np.exp(inputs) if frontend == "fbank" else inputs[:, :-80] ** 2
         energy = inputs.reshape(arrays["frame_mask"].size, -1).sum(axis=1)[arrays["scored"]]
         assert np.array_equal(energy > 0.2 * energy.max(), arrays["labels"] % 7 == 3)
         starts.add(int(arrays["labels"][-100]))
@@ -145,11 +153,11 @@ def test_duration_limits_say_what_they_drop(tmp_path):
 def test_the_cache_changes_nothing_and_notices_damage(tmp_path):
     manifests = make_corpus(tmp_path, 6)
     plain, cached = finetuning(manifests, "--on-the-fly-feats 1"), finetuning(manifests)
-    expected = plain.load("train", everything(plain)).arrays["inputs"]
+    expected = inputs_of(plain)
     for damage in (False, False, True):
         for path in manifests.rglob("*.cache") if damage else ():
             path.write_bytes(path.read_bytes()[::-1])
-        assert np.array_equal(cached.load("train", everything(cached)).arrays["inputs"], expected)
+        assert np.array_equal(inputs_of(cached), expected)
     assert list(manifests.rglob("*.cache"))
 
 
@@ -183,7 +191,7 @@ def test_noise_is_mixed_into_about_half_of_the_utterances_at_10_to_20_db(tmp_pat
     manifests = make_corpus(tmp_path / "tunes", 30, notes=(4, 7))
     shutil.copy(prepare(tmp_path, {"hiss": (noise(1), "a")}) / "cuts_train.jsonl.gz", manifests / "musan_cuts.jsonl.gz")
     clean, noisy = (finetuning(manifests, f"--frontend waveform --enable-musan {flag}") for flag in (0, 1))
-    speech, mixed = (task.load("train", everything(task)).arrays["inputs"] for task in (clean, noisy))
+    speech, mixed = inputs_of(clean), inputs_of(noisy)
     added = ((mixed - speech) ** 2).sum(axis=1)
     snr_db = 10 * np.log10((speech**2).sum(axis=1)[added > 0] / added[added > 0])
     assert [any(note.startswith("noise: 1 cuts") for note in task.notes) for task in (clean, noisy)] == [False, True]

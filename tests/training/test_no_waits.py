@@ -8,6 +8,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves
 
+from tests.training.test_augmentation import GPU_PATH, make_clips
 from tests.training.test_examples import everything, finetuning, pretraining
 from zipcore.devices import upload
 from zipcore.training.task import Step
@@ -15,7 +16,7 @@ from zipcore.zipformer.regularisers import Regularisation
 
 aten = torch.ops.aten
 META = torch.device("meta")
-HEADS = "--use-transducer 1 --use-ctc 1 --use-attention-decoder 1 --attention-decoder-num-heads 1"
+HEADS = "--enable-musan 1 --use-transducer 1 --use-ctc 1 --use-attention-decoder 1 --attention-decoder-num-heads 1"
 
 
 class HostGenerator(torch.Generator):
@@ -49,6 +50,11 @@ class NoWaits(TorchDispatchMode):
         return function(*args, **kwargs)
 
 
+@pytest.fixture(scope="module")
+def clips(tmp_path_factory):
+    return make_clips(tmp_path_factory.mktemp("clips"))
+
+
 @pytest.fixture
 def meta(monkeypatch):
     def ctc_loss(log_probs, tokens, frame_lengths, token_lengths, reduction):
@@ -63,7 +69,7 @@ def meta(monkeypatch):
 
 
 def run_on_meta(task, model):
-    arrays = task.load("train", everything(task)[:5]).arrays
+    arrays = task.load("train", everything(task)).arrays
     tensors = {name: torch.from_numpy(array) for name, array in arrays.items()}
     tensors |= {name: upload(tensor, META) for name, tensor in tensors.items() if not name.endswith("_lengths")}
     model.to(META)
@@ -74,18 +80,18 @@ def run_on_meta(task, model):
     return watch
 
 
-@pytest.mark.parametrize("frontend", ["fbank", "waveform"])
+@pytest.mark.parametrize("path", ["", GPU_PATH, "--frontend waveform"])
 @pytest.mark.parametrize(("build", "flags"), [(pretraining, ""), (finetuning, HEADS)])
-def test_a_task_never_waits_for_the_device(tunes, meta, build, flags, frontend):
-    task = build(tunes, f"{flags} --frontend {frontend}")
+def test_a_task_never_waits_for_the_device(clips, meta, build, flags, path):
+    task = build(clips, f"{flags} {path} --frequency-masks 2")
     model = task.build_model()
     run_on_meta(task, model)
     assert all(weight.grad.is_meta for name, weight in model.named_parameters() if not name.startswith("encoder."))
 
 
 @pytest.mark.parametrize(("build", "flags"), [(pretraining, ""), (finetuning, HEADS)])
-def test_every_side_of_the_heads_products_is_a_multiple_of_8(tunes, meta, monkeypatch, build, flags):
-    task = build(tunes, f"{flags} --frontend waveform")
+def test_every_side_of_the_heads_products_is_a_multiple_of_8(clips, meta, monkeypatch, build, flags):
+    task = build(clips, f"{flags} --frontend waveform")
     model = task.build_model()
     encode = model.encoder.forward
 

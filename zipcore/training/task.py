@@ -1,12 +1,13 @@
 """What pretraining and fine-tuning each give the one training loop."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, Protocol
 
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
+from zipcore.collation import collate
 from zipcore.training.order import Integers, Items
 from zipcore.training.planner import Draws
 from zipcore.training.schedule import Recipe
@@ -21,6 +22,14 @@ class Batch:
     arrays: dict[str, NDArray[Any]]  # empty if every cut was skipped
     cut_ids: list[str]
     skipped: dict[str, str] = field(default_factory=dict)  # cut id -> reason
+
+    @classmethod
+    def joined(cls, batches: Sequence["Batch"]) -> "Batch":
+        return cls(
+            collate([batch.arrays for batch in batches]),
+            [cut_id for batch in batches for cut_id in batch.cut_ids],
+            {cut_id: reason for batch in batches for cut_id, reason in batch.skipped.items()},
+        )
 
 
 @dataclass(frozen=True)
@@ -58,8 +67,11 @@ class Task(Protocol):
     def load(self, split: Split, draws: Draws) -> Batch:
         """Runs in loader processes, on numpy alone. Each row depends only on its own draw."""
 
+    def join(self, batches: Sequence[Batch]) -> Batch:
+        """One batch of all their rows, so that several loaders can share a large micro-batch."""
+
     def losses(self, model: nn.Module, tensors: Mapping[str, Tensor], step: Step) -> dict[str, Tensor]:
-        """Sums over the micro-batch, in fp32. "loss" is backpropagated."""
+        """Sums over the micro-batch, in fp32 and on the device. "loss" is backpropagated."""
 
     def figures(self, sums: Mapping[str, float]) -> dict[str, float]:
         """What to log besides the loss per frame."""
