@@ -1,46 +1,97 @@
-"""Loading micro-batches ahead of the model, in worker processes. What is loaded never depends on how many there are."""
+"""Loading micro-batches ahead of the model, in worker processes. What is loaded never depends on how many there are.
 
-import multiprocessing
+A large micro-batch is loaded in pieces, so that a few micro-batches in memory keep many workers busy. Threads of the
+rank collect the pieces, join them and pin them, which leaves the training thread only the upload to start.
+"""
+
+import math
 import os
 import signal
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import Future, ProcessPoolExecutor
+from concurrent.futures import Future, ProcessPoolExecutor, ThreadPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
+from itertools import pairwise
+from multiprocessing.context import ForkContext, ForkProcess
+from queue import SimpleQueue
 from typing import TypeVar
+
+import torch
 
 from zipcore.messages import warn
 from zipcore.processes import STOP_SIGNALS, die_with
+from zipcore.rates import SAMPLE_RATE
+from zipcore.training.handover import Outline, Slot, pin
 from zipcore.training.microbatches import MicroBatch
 from zipcore.training.planner import Draws
 from zipcore.training.task import Batch, Split, Task
 
 T = TypeVar("T")
 Loaded = list[tuple[MicroBatch, Callable[[], Batch]]]
+
+PIECE_S = 640.0  # 41 MB of samples
+_CPU_WORKERS = 2
+_MOST_WORKERS = 16  # from FLAC, about twice what a GPU can take
+_SPARE_PIECES = 2  # a worker that finishes finds the next piece waiting
+_JOINING_THREADS = 2
+
 _worker_task: Task
+_worker_slots: list[Slot]
+
+
+def count_workers(asked: int | None, device_type: str, local_ranks: int) -> int:
+    """By default a GPU's rank keeps one of its cores for itself. On a CPU the model needs them."""
+    if asked is not None:
+        return asked
+    if device_type == "cpu":
+        return _CPU_WORKERS
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return min(max(cores // local_ranks - 1, 1), _MOST_WORKERS)
+
+
+class _Worker(ForkProcess):
+    def terminate(self) -> None:
+        """The pool ends a dead worker's siblings, and waits for them. They ignore SIGTERM."""
+        self.kill()
+
+
+class _Forking(ForkContext):
+    """Workers share the memory maps, and never touch torch."""
+
+    Process = _Worker
 
 
 class Loader:
     def __init__(self, task: Task, num_workers: int) -> None:
         self._task = task
-        self._depth = 2 * num_workers
+        self._depth = num_workers + _SPARE_PIECES if num_workers else 0
+        self._slots = [Slot() for _ in range(self._depth)]
+        self._free_slots: SimpleQueue[int] = SimpleQueue()
+        for index in range(self._depth):
+            self._free_slots.put(index)
+        # Their threads start with their first jobs, and so after the fork.
+        self._collectors, self._joiners = ThreadPoolExecutor(max(self._depth, 1)), ThreadPoolExecutor(_JOINING_THREADS)
         self._pool: ProcessPoolExecutor | None = None
         if num_workers:
-            context = multiprocessing.get_context("fork")  # workers share the memory maps, and never touch torch
-            self._pool = ProcessPoolExecutor(num_workers, context, _start_worker, (task, os.getpid()))
+            self._pool = ProcessPoolExecutor(num_workers, _Forking(), _start_worker, (task, self._slots, os.getpid()))
             self._pool.submit(int).result()  # fork now, before the model and the process group exist
 
     def close(self) -> None:
-        if self._pool:
-            self._pool.shutdown(cancel_futures=True)
+        for executor in (self._pool, self._collectors, self._joiners):
+            if executor:
+                executor.shutdown(cancel_futures=True)
+        for slot in self._slots:
+            slot.close()
 
     def request(self, split: Split, draws: Draws) -> Callable[[], Batch]:
         """Start loading; the result of the call waits for the batch."""
+        pieces, pinned = _pieces(draws), torch.cuda.is_initialized()
         future: Future[Batch] | None = None
-        try:
-            future = self._pool.submit(_load, split, draws) if self._pool else None
-        except BrokenProcessPool:
-            self._lose_pool()
+        if self._pool and len(pieces) == 1:
+            future = self._collectors.submit(self._collect, self._pool, split, draws, pinned)
+        elif self._pool:
+            parts = [self._collectors.submit(self._collect, self._pool, split, piece, False) for piece in pieces]
+            future = self._joiners.submit(self._join, parts, pinned)
 
         def result() -> Batch:
             try:
@@ -48,36 +99,57 @@ class Loader:
                     return future.result()
             except BrokenProcessPool:
                 self._lose_pool()
-            return self._task.load(split, draws)
+            batches = [self._task.load(split, piece) for piece in pieces]
+            return self._task.join(batches) if len(batches) > 1 else batches[0]
 
         return result
 
     def ahead(self, split: Split, shares: Iterable[tuple[T, list[MicroBatch]]]) -> Iterator[tuple[T, Loaded]]:
-        """Yield each share while the next ones load."""
+        """Yield each share while the next ones load: the fewest that give every worker a piece."""
         queue: deque[tuple[T, Loaded]] = deque()
+        sizes: deque[int] = deque()
         for label, share in shares:
             queue.append((label, [(part, self.request(split, part.draws)) for part in share]))
-            while queue and sum(max(1, len(loaded)) for _, loaded in queue) - max(1, len(queue[0][1])) >= self._depth:
+            sizes.append(max(1, sum(_count_pieces(part.draws) for part in share)))
+            while queue and sum(sizes) - sizes[0] >= self._depth:
+                sizes.popleft()
                 yield queue.popleft()
         yield from queue
+
+    def _collect(self, pool: ProcessPoolExecutor, split: Split, draws: Draws, pinned: bool) -> Batch:
+        index = self._free_slots.get()
+        try:
+            return self._slots[index].read(pool.submit(_load, split, draws, index).result(), pinned)
+        finally:
+            self._free_slots.put(index)
+
+    def _join(self, parts: list[Future[Batch]], pinned: bool) -> Batch:
+        batch = self._task.join([part.result() for part in parts])
+        return pin(batch) if pinned else batch
 
     def _lose_pool(self) -> None:
         if self._pool:
             warn("a loader process died, perhaps for lack of memory; this rank now loads its own data, more slowly")
             self._pool = None
-            # The pool ends the dead one's siblings with SIGTERM, which they ignore.
-            for worker in multiprocessing.active_children():
-                worker.kill()
 
 
-def _start_worker(task: Task, parent_pid: int) -> None:
-    global _worker_task
-    _worker_task = task
+def _count_pieces(draws: Draws) -> int:
+    return max(1, min(math.ceil(draws.lengths.sum() / SAMPLE_RATE / PIECE_S), len(draws)))
+
+
+def _pieces(draws: Draws) -> list[Draws]:
+    count = _count_pieces(draws)
+    return [draws[start:stop] for start, stop in pairwise(len(draws) * index // count for index in range(count + 1))]
+
+
+def _start_worker(task: Task, slots: list[Slot], parent_pid: int) -> None:
+    global _worker_task, _worker_slots
+    _worker_task, _worker_slots = task, slots
     die_with(parent_pid)
     # A terminal or a scheduler signals the whole group, and the rank still needs data for its last update.
     for number in STOP_SIGNALS:
         signal.signal(number, signal.SIG_IGN)
 
 
-def _load(split: Split, draws: Draws) -> Batch:
-    return _worker_task.load(split, draws)
+def _load(split: Split, draws: Draws, slot: int) -> Outline:
+    return _worker_slots[slot].write(_worker_task.load(split, draws))

@@ -1,0 +1,111 @@
+"""The audio that one loader core gives a GPU's rank: uncached, from 16-bit FLAC, with the hand-over.
+
+python -m scripts.benchmarks.loader_core [FOLDER_OF_AUDIO]
+"""
+
+import resource
+import statistics
+import sys
+import tempfile
+from collections.abc import Iterator
+from contextlib import closing
+from itertools import islice
+from pathlib import Path
+
+import numpy as np
+import soundfile
+from threadpoolctl import threadpool_limits
+
+from manifests.corpus import Corpus
+from manifests.cut import AUDIO_SUFFIXES
+from manifests.labels.store import write_labels
+from pretraining.task import PretrainTask
+from pretraining.train import COMMAND
+from scripts.benchmarks.apart import in_own_process
+from zipcore.allocator import keep_freed_memory
+from zipcore.audio import read_audio
+from zipcore.errors import AudioError, UserError
+from zipcore.places import labels_in
+from zipcore.rates import FRAME_HOP_SAMPLES, SAMPLE_RATE
+from zipcore.training.loader import Loader
+from zipcore.training.microbatches import MicroBatch
+from zipcore.training.planner import Draws
+from zipssl.demo import CORPUS
+from zipssl.stages import run_stage
+
+_CLIPS_S = (15.2, 12.9, 14.1, 16.0, 8.3, 14.8, 13.5, 3.6, 15.6, 11.4)  # as LibriSpeech's, which average 12.3
+_NUM_CLIPS, _NUM_CLASSES = 48, 500  # a micro-batch of about 600 s
+_TURNS, _BATCHES = 3, 12
+
+
+def measure(source: Path | None = None) -> dict[str, list[float]]:
+    """`source` is a folder of audio; by default the demo's synthetic speech."""
+    with tempfile.TemporaryDirectory() as folder:
+        manifest_dir = _flac_corpus(source or CORPUS, Path(folder))
+        return {"loader_core": [in_own_process(_audio_s_per_core_s, manifest_dir) for _ in range(_TURNS)]}
+
+
+def _audio_s_per_core_s(manifest_dir: Path) -> float:
+    """The processor time is that of the worker, from its start, and of the rank's threads."""
+    keep_freed_memory()
+    threadpool_limits(1)
+    flags = ["--manifest-dir", str(manifest_dir), "--model", "base", "--device", "cuda", "--on-the-fly-feats", "1"]
+    task = PretrainTask(COMMAND.parse(flags, "ssl.pretrain")[0], None)
+    items = task.items("train")
+    draws = Draws.of(items, np.arange(items.count(0)))
+    started_s = _processor_s()
+    with closing(Loader(task, 1)) as loader:
+        for _, loaded in loader.ahead("train", [(None, [MicroBatch((0,), draws)])] * _BATCHES):
+            assert not loaded[0][1]().skipped
+    return _BATCHES * int(draws.lengths.sum()) / SAMPLE_RATE / (_processor_s() - started_s)
+
+
+def _processor_s() -> float:
+    usages = map(resource.getrusage, (resource.RUSAGE_SELF, resource.RUSAGE_CHILDREN))
+    return sum(usage.ru_utime + usage.ru_stime for usage in usages)
+
+
+def _flac_corpus(source: Path, folder: Path) -> Path:
+    clips = list(islice(_clips(source), _NUM_CLIPS + 1))
+    if len(clips) < 2:
+        raise UserError(f"{source} holds too little audio to time a loader", "Give a folder with 10 minutes of it")
+    for index, samples in enumerate(clips):
+        path = folder / ("train" if index else "dev") / f"clip{index}.flac"
+        path.parent.mkdir(exist_ok=True)
+        soundfile.write(path, samples.clip(-1, 1), SAMPLE_RATE, "PCM_16")
+    manifest_dir = folder / "manifests"
+    run_stage("prepare", [folder / "train", "--dev", folder / "dev", "--manifest-dir", manifest_dir])
+    for split in ("train", "dev"):
+        _label(manifest_dir, split)
+    return manifest_dir
+
+
+def _clips(source: Path) -> Iterator[np.ndarray]:
+    """The folder's audio, end to end, in clips of LibriSpeech's lengths."""
+    rest, count = np.zeros(0, np.float32), 0
+    for path in sorted(path for path in source.rglob("*") if path.suffix.lower() in AUDIO_SUFFIXES):
+        try:
+            rest = np.concatenate([rest, read_audio(path)])
+        except AudioError:
+            continue
+        while len(rest) >= (size := int(_CLIPS_S[count % len(_CLIPS_S)] * SAMPLE_RATE)):
+            yield rest[:size]
+            rest, count = rest[size:], count + 1
+
+
+def _label(manifest_dir: Path, split: str) -> None:
+    corpus, rng = Corpus.of_split(manifest_dir, split), np.random.default_rng(0)
+    write_labels(
+        labels_in(manifest_dir),
+        split,
+        corpus,
+        lambda row: rng.integers(_NUM_CLASSES, size=corpus.num_samples[row] // FRAME_HOP_SAMPLES),
+        rate_hz=SAMPLE_RATE // FRAME_HOP_SAMPLES,
+        num_classes=_NUM_CLASSES,
+        codebook_hash="random",
+    )
+
+
+if __name__ == "__main__":
+    for key, values in measure(*map(Path, sys.argv[1:])).items():
+        print(f"{key}: {statistics.median(values):.0f} ({min(values):.0f} to {max(values):.0f})")
