@@ -19,7 +19,7 @@ from zipcore.training.account import account, describe_account
 from zipcore.training.folder import RunFolder
 from zipcore.training.hardware import Hardware, choose_device_type
 from zipcore.training.launch import count_ranks, launch, starts_children
-from zipcore.training.loader import Loader
+from zipcore.training.loader import Loader, count_workers
 from zipcore.training.loop import Trainer
 from zipcore.training.ranks import Ranks
 from zipcore.training.run_log import FORMAT_VERSION, RunLog
@@ -116,7 +116,7 @@ def _set_up_and_train_rank(
 
 def _train_rank(run: Run, device_type: str, host_threads: int, ranks: Ranks, stop: threading.Event) -> dict[str, Any]:
     keep_freed_memory()
-    with closing(Loader(run.task, 2 if run.settings.num_workers is None else run.settings.num_workers)) as loader:
+    with closing(Loader(run.task, count_workers(run.settings.num_workers, device_type, ranks.local_size))) as loader:
         hardware = Hardware(run.settings, device_type, ranks, host_threads)
         ranks.join(hardware.device)
         result = train_joined(run, ranks, hardware, loader, stop)

@@ -17,6 +17,7 @@ from zipcore.training.command import one_thread
 from zipcore.training.folder import RunFolder
 from zipcore.training.hardware import Hardware
 from zipcore.training.loader import Loaded, Loader
+from zipcore.training.loader import count_workers as count_loader_workers
 from zipcore.training.loop import Trainer
 from zipcore.training.planner import Update
 from zipcore.training.run_log import EVENTS_NAME, RunLog, read_lines
@@ -89,7 +90,7 @@ def open_loader(context: Context, run: Run) -> Iterator[Loader]:
 
 
 def count_workers(context: Context, run: Run) -> int:
-    return 2 if run.settings.num_workers is None else run.settings.num_workers
+    return count_loader_workers(run.settings.num_workers, context.device_type, context.ranks.local_size)
 
 
 @contextmanager
