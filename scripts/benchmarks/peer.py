@@ -1,6 +1,7 @@
 """The authors' encoder and optimiser from PyPI, and a plain version of k2SSL's pretraining model around them."""
 
 import importlib
+import os
 import subprocess
 import sys
 import types
@@ -19,23 +20,36 @@ from zipcore.zipformer.config import WAVEFORM_KERNELS_AND_STRIDES, EncoderConfig
 
 REQUIREMENT = "zipformer==0.1.3"
 # Off the import path, so that it is no dependency of ours.
-FOLDER = Path(__file__).resolve().parents[2] / ".venv" / "peers" / REQUIREMENT.replace("==", "-")
+PEERS = Path(os.environ.get("ZIPSSL_PEERS") or Path(__file__).resolve().parents[2] / ".venv" / "peers")
+FOLDER = PEERS / REQUIREMENT.replace("==", "-")
 _SIZES = (
     *("downsampling_factor", "num_encoder_layers", "encoder_dim", "encoder_unmasked_dim", "feedforward_dim"),
     *("num_heads", "cnn_module_kernel", "query_head_dim", "value_head_dim", "pos_head_dim", "pos_dim"),
 )
 
 
-def install() -> None:
-    if (FOLDER / "zipformer" / "modules").is_dir():
+def install(peers: Path = PEERS) -> None:
+    folder = peers / FOLDER.name
+    if (folder / "zipformer" / "modules").is_dir():
         return
-    say(f"Installing {REQUIREMENT} into {FOLDER}")
-    command = [sys.executable, "-m", "pip", "install", "--quiet", "--no-deps", "--target", str(FOLDER), REQUIREMENT]
+    say(f"Installing {REQUIREMENT} into {folder}")
+    command = [
+        sys.executable,
+        "-m",
+        "pip",
+        "install",
+        "--quiet",
+        "--no-deps",
+        "--no-compile",
+        "--target",
+        str(folder),
+        REQUIREMENT,
+    ]
     done = subprocess.run(command, capture_output=True, text=True)
     if done.returncode:
         raise UserError(
             f"pip could not install {REQUIREMENT}:\n{done.stderr}",
-            f"Without a network, copy {FOLDER} from a machine that has one",
+            f"Without a network, copy {folder} from a machine that has one",
         )
 
 

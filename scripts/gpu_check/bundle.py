@@ -1,0 +1,121 @@
+"""One folder with what a GPU machine without a network lacks: wheels, the peer, reference vectors and speech."""
+
+import importlib.metadata
+import shutil
+import subprocess
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from scripts.gpu_check.settings import BUNDLE, ROOT
+from zipcore.cli import Command, say
+from zipcore.errors import UserError
+from zipcore.messages import format_bytes
+from zipcore.settings import option
+
+WHEELS, PEERS, SHARED = Path("wheels"), Path("peers"), Path("shared")
+SPEECH, VECTORS = SHARED / "speech" / "librispeech", SHARED / "method" / "vectors"
+_SELDOM_THERE = (
+    "soundfile",
+    "cffi",
+    "pycparser",
+    "soxr",
+    "faiss-cpu",
+    "kaldialign",
+    "msgspec",
+    "openpyxl",
+    "et-xmlfile",
+)
+_DEV_SHARE = 0.1
+
+
+@dataclass(frozen=True)
+class GatherSettings:
+    """Gather what a GPU machine without a network needs into one folder. Copy it there with the checkout."""
+
+    bundle: Path = option(BUNDLE, "the folder")
+    python_version: str = option("3.12", "of that machine")
+    architecture: str = option("x86_64", "of that machine")
+    glibc_minor: int = option(28, "that machine has glibc 2.N or later", at_least=17)
+    wheels: tuple[str, ...] = option(_SELDOM_THERE, "what it lacks, dependencies included; torch must be there")
+    speech: Path | None = option(None, "real speech, laid out as LibriSpeech, or train/ and dev/")
+    max_mb: float = option(50.0, "the speech fills the folder up to this size", above=0)
+
+
+def gather(settings: GatherSettings) -> dict[str, Any]:
+    from scripts.benchmarks import peer
+
+    folder = settings.bundle
+    for part in (WHEELS, SPEECH, VECTORS):
+        shutil.rmtree(folder / part, ignore_errors=True)
+    tags = ["2014", *(f"_2_{minor}" for minor in range(17, settings.glibc_minor + 1))]
+    target = [f"--platform=manylinux{tag}_{settings.architecture}" for tag in tags]
+    target += ["--python-version", settings.python_version, "--only-binary=:all:"]
+    _pip("download", *target, "--dest", folder / WHEELS, *settings.wheels)
+    peer.install(folder / PEERS)
+    if (ROOT.parent / VECTORS).is_dir():
+        shutil.copytree(ROOT.parent / VECTORS, folder / VECTORS, copy_function=shutil.copyfile)
+    if settings.speech:
+        if (room_bytes := settings.max_mb * 1e6 - _size_bytes(folder)) <= 0:
+            raise UserError(f"{format_bytes(_size_bytes(folder))} are taken before any speech", "Raise --max-mb")
+        copy_some_speech(settings.speech, folder / SPEECH, room_bytes)
+    sizes = {part.name: _size_bytes(folder / part) for part in (WHEELS, PEERS, VECTORS, SPEECH)}
+    return {"bundle": str(folder), "bytes": _size_bytes(folder), "parts": sizes}
+
+
+def describe(result: dict[str, Any]) -> str:
+    parts = ", ".join(f"{name} {format_bytes(size)}" for name, size in result["parts"].items())
+    return f"Wrote {format_bytes(result['bytes'])} to {result['bundle']}: {parts}."
+
+
+def copy_some_speech(source: Path, target: Path, room_bytes: float) -> Path:
+    """Whole chapters, the smallest first, which gives the most speakers."""
+    splits = {"train": 1 - _DEV_SHARE, "dev": _DEV_SHARE} if (source / "dev").is_dir() else {"": 1.0}
+    for split, share in splits.items():
+        chapters = sorted({(_size_bytes(path.parent), path.parent) for path in (source / split).rglob("*.trans.txt")})
+        if not chapters:
+            raise UserError(f"{source / split} has no *.trans.txt", "Give --speech a folder laid out as LibriSpeech")
+        taken_bytes = 0
+        for size_bytes, chapter in chapters:
+            if taken_bytes and taken_bytes + size_bytes > share * room_bytes:
+                break
+            taken_bytes += size_bytes
+            (place := target / chapter.relative_to(source)).mkdir(parents=True, exist_ok=True)
+            for path in filter(Path.is_file, chapter.iterdir()):
+                shutil.copyfile(path, place / path.name)
+    return target
+
+
+def variables(folder: Path) -> dict[str, str]:
+    """These lead the benchmark and the tests to their parts of the bundle."""
+    return {"ZIPSSL_PEERS": str(folder / PEERS), "ZIPSSL_SHARED": str(folder / SHARED)}
+
+
+def install_missing(folder: Path, work_dir: Path) -> Path:
+    """The folder to import them from. What this Python already has, it keeps."""
+    site = work_dir / f"site-{sys.implementation.cache_tag}"
+    places = [*sys.path, str(site)]
+    missing = [
+        wheel
+        for wheel in sorted((folder / WHEELS).glob("*.whl"))
+        if not any(True for _ in importlib.metadata.distributions(name=wheel.name.split("-")[0], path=places))
+    ]
+    if missing:
+        say(f"Installing {len(missing)} wheel(s) into {site}")
+        _pip("install", "--no-index", "--no-compile", "--upgrade", "--target", site, *missing)
+    return site
+
+
+def _pip(verb: str, *words: object) -> None:
+    command = [sys.executable, "-m", "pip", verb, "--quiet", "--no-deps", "--disable-pip-version-check"]
+    done = subprocess.run([*command, *map(str, words)], capture_output=True, text=True)
+    if done.returncode:
+        raise UserError(f"pip {verb} failed:\n{done.stderr}", "Check the flags of `scripts/gpu-check gather`")
+
+
+def _size_bytes(folder: Path) -> int:
+    return sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())
+
+
+COMMAND = Command(GatherSettings, gather, describe)
