@@ -12,11 +12,12 @@ from zipssl.selftest.runs import HEADS, SMALL_MODEL, new_run, open_trainer, trai
 
 # Fine-tuning's are those under which the transducer learns soonest.
 _FLAGS = {
-    "pretrain": f"{SMALL_MODEL} --batch-duration 20 --max-duration 30",
-    "finetune": f"{SMALL_MODEL} --batch-duration 12 --max-duration 30 {' '.join(HEADS.values())} --ctc-loss-scale 0.3 "
+    "pretrain": SMALL_MODEL,
+    "finetune": f"{SMALL_MODEL} {' '.join(HEADS.values())} --ctc-loss-scale 0.3 "
     "--joiner-dim 256 --lm-scale 0 --base-lr 0.07 --lr-batches 1000 --lr-epochs 1000 "
     "--spectral-jitter 0 --mask-prob 0 --speed-perturb 0",
 }
+_BATCH_S, _LEAST_SHARE_S = {"pretrain": 20, "finetune": 12}, 10
 _UPDATES = {"pretrain": 40, "finetune": 120}
 _CORPUS = {"pretrain": "short", "finetune": "brisk"}
 _COMPARED_UPDATES = 5
@@ -24,10 +25,15 @@ _LOSS_LEFT, _HEADS_LOSS_LEFT = 0.5, 0.8  # of the first updates', at most; the a
 _SAVED_AT, _RESUMED_TO = 4, 8
 
 
+def _short_run(context: Context, stage: str, name: str, flags: str) -> Run:
+    """The compiled path needs several utterances on each rank."""
+    batch_s = max(_BATCH_S[stage], _LEAST_SHARE_S * context.ranks.world_size * context.is_compiled)
+    flags = f"{_FLAGS[stage]} --batch-duration {batch_s} --max-duration 30 {flags}"
+    return new_run(context, stage, name, flags, _CORPUS[stage])
+
+
 def learning_run(context: Context, stage: str) -> Run:
-    return new_run(
-        context, stage, stage, f"{_FLAGS[stage]} --num-updates {_UPDATES[stage]} --log-interval 1", _CORPUS[stage]
-    )
+    return _short_run(context, stage, stage, f"--num-updates {_UPDATES[stage]} --log-interval 1")
 
 
 def loss_falls(context: Context, stage: str) -> Figures:
@@ -53,10 +59,10 @@ def resumes_exactly(context: Context, stage: str) -> Figures:
     """A run whose later files are lost, as after a kill, must end with the same bits."""
     if not context.shared_folder:
         raise Skipped("every rank reads the checkpoint, and they share no folder; give --scratch-dir")
-    flags = f"{_FLAGS[stage]} --num-updates {_RESUMED_TO} --save-every-n {_SAVED_AT} --deterministic 1"
+    flags = f"--num-updates {_RESUMED_TO} --save-every-n {_SAVED_AT} --deterministic 1"
     weights = []
     for start in (0, _SAVED_AT):
-        run = new_run(context, stage, f"resume-{stage}", flags, _CORPUS[stage])
+        run = _short_run(context, stage, f"resume-{stage}", flags)
         if run.state.position.update != start:
             raise Failed(f"the run went on from update {run.state.position.update}, not {start}: {' '.join(run.notes)}")
         with open_trainer(context, run) as trainer:

@@ -20,6 +20,7 @@ from zipssl.selftest.outcome import Failed, Outcome, Skipped
 from zipssl.selftest.settings import COMPILING_TIMEOUT_S, TIMEOUT_S
 
 _DUMP_STACK = signal.SIGUSR2
+_EXIT_S = 30.0  # a process that is stuck in a driver may never end
 _LINES_SHOWN, _LONGEST_CAUSE = 30, 400
 _INNERMOST_FRAME = re.compile(r'most recent call first\):\n  File "(.*)", line (\d+) in (.*)')
 
@@ -66,7 +67,7 @@ class Worker:
 
     def close(self) -> None:
         self._process.kill()
-        self._process.join()
+        self._process.join(_EXIT_S)
 
     def _last_place(self) -> str:
         frames = _INNERMOST_FRAME.findall(self._log_path.read_text("utf-8", "replace"))
