@@ -3,6 +3,7 @@ import copy
 import pytest
 import torch
 from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from zipcore.optim.build import build_optimizer
 from zipcore.optim.eden import eden_factor
@@ -69,7 +70,14 @@ def test_muon_multiplies_in_fp32_on_a_cpu():
     model = network()
     flat, optimizer = flatten(model.named_parameters(), "muon")
     train(model, flat, optimizer, 1)
-    with torch.profiler.profile(record_shapes=True) as profile:
+    dtypes = set()
+
+    class Products(TorchDispatchMode):
+        def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+            if function.overloadpacket in (torch.ops.aten.mm, torch.ops.aten.addmm):
+                dtypes.add(args[0].dtype)
+            return function(*args, **kwargs or {})
+
+    with Products():
         optimizer.step(0.01)
-    products = [event for event in profile.events() if event.name in ("aten::mm", "aten::addmm")]
-    assert {event.input_dtypes[0] for event in products} == {"float"}
+    assert dtypes == {torch.float32}
