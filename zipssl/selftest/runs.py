@@ -16,8 +16,7 @@ from pretraining.train import COMMAND as PRETRAIN
 from zipcore.training.command import one_thread
 from zipcore.training.folder import RunFolder
 from zipcore.training.hardware import Hardware
-from zipcore.training.loader import Loaded, Loader
-from zipcore.training.loader import count_workers as count_loader_workers
+from zipcore.training.loader import Loaded, Loader, count_workers
 from zipcore.training.loop import Trainer
 from zipcore.training.planner import Update
 from zipcore.training.run_log import EVENTS_NAME, RunLog, read_lines
@@ -85,12 +84,12 @@ def new_run(context: Context, stage: str, name: str, flags: str, corpus_name: st
 
 @contextmanager
 def open_loader(context: Context, run: Run) -> Iterator[Loader]:
-    with one_thread(), closing(Loader(run.task, count_workers(context, run))) as loader:
+    with one_thread(), closing(Loader(run.task, workers_of(context, run))) as loader:
         yield loader
 
 
-def count_workers(context: Context, run: Run) -> int:
-    return count_loader_workers(run.settings.num_workers, context.device_type, context.ranks.local_size)
+def workers_of(context: Context, run: Run) -> int:
+    return count_workers(run.settings.num_workers, context.device_type, context.ranks.local_size)
 
 
 @contextmanager

@@ -12,7 +12,7 @@ from zipcore.training.planner import Planner, Position, Update
 from zipcore.training.setup import Run
 from zipssl.selftest.context import Context
 from zipssl.selftest.outcome import Failed, Figures
-from zipssl.selftest.runs import count_workers, new_run, open_loader, open_trainer, ready, train
+from zipssl.selftest.runs import new_run, open_loader, open_trainer, ready, train, workers_of
 
 _SHARE_S = {"cuda": 600, "cpu": 40}  # of an update, for each rank; `base` has 600 on eight GPUs
 _WARM_UP_UPDATES = 3
@@ -74,4 +74,4 @@ def _loader_speed(context: Context, run: Run) -> Figures:
                 samples += int(part.draws.lengths.sum())
             if (elapsed_s := time.perf_counter() - started) > _LOADING_S:
                 break
-    return {"workers_per_rank": count_workers(context, run), "loader_audio_s_per_s": samples / SAMPLE_RATE / elapsed_s}
+    return {"workers_per_rank": workers_of(context, run), "loader_audio_s_per_s": samples / SAMPLE_RATE / elapsed_s}
