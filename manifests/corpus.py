@@ -85,10 +85,12 @@ class Corpus:
     def audio_path(self, row: int) -> Path:
         return Path(self._locator.find(self._cut(row).audio))
 
-    def load_audio(self, row: int) -> np.ndarray:
-        """Exactly `num_samples[row]` float32 samples at 16 kHz."""
+    def load_audio(self, row: int, *, keep_int16: bool = False) -> np.ndarray:
+        """Exactly `num_samples[row]` float32 samples at 16 kHz. `keep_int16` is `read_audio`'s."""
         cut = self._cut(row)
-        return read_audio(self._locator.find(cut.audio), cut.start_s, cut.duration_s, cut.channel)
+        return read_audio(
+            self._locator.find(cut.audio), cut.start_s, cut.duration_s, cut.channel, keep_int16=keep_int16
+        )
 
     def _cut(self, row: int) -> Cut:
         return read_record(self._records, int(self._offsets[row]), int(self._sizes[row]))

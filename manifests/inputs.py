@@ -17,7 +17,7 @@ from zipcore.messages import format_bytes
 from zipcore.rates import FRAME_HOP_SAMPLES, FRAME_RATE_HZ, NUM_MEL_BINS, SAMPLE_RATE
 from zipcore.zipformer.config import FBANK_FRAMES_PER_FRAME, EncoderConfig
 
-Frames = NDArray[np.floating]  # (frames, 160): pairs of filterbank frames; or (frames, 320): samples
+Frames = NDArray[Any]  # (frames, 160): pairs of filterbank frames; or (frames, 320): samples, fp32 or int16
 _STATISTICS_CUTS, _STATISTICS_FRAMES = 64, 250
 _LARGEST_ENERGY = 1e34  # of a cut's samples; a filterbank's fp32 arithmetic cannot overflow below it
 
@@ -60,7 +60,7 @@ class Inputs:
         """Raises AudioError."""
         if self.is_fbank and not self.ships_samples:
             return self._fbank(row, speed)
-        return self._samples(row, speed).reshape(-1, FRAME_HOP_SAMPLES)
+        return self._samples(row, speed, keep_int16=True).reshape(-1, FRAME_HOP_SAMPLES)
 
     def sample_fbank(self) -> NDArray[np.float32]:
         """(N, 80) frames from all over the corpus, for the front end's statistics. Unreadable cuts are passed over."""
@@ -85,9 +85,12 @@ class Inputs:
                 cache.put(entry, stamp, features)
         return features.reshape(-1, FBANK_FRAMES_PER_FRAME * NUM_MEL_BINS)
 
-    def _samples(self, row: int, speed: float) -> NDArray[np.float32]:
+    def _samples(self, row: int, speed: float, keep_int16: bool = False) -> NDArray[Any]:
         wanted = int(count_frames(self.corpus.num_samples[row], speed)) * FRAME_HOP_SAMPLES
-        samples = resample(self.corpus.load_audio(row), SAMPLE_RATE * speed, SAMPLE_RATE)[:wanted]
+        samples = self.corpus.load_audio(row, keep_int16=keep_int16 and speed == 1)
+        if samples.dtype == np.int16:
+            return samples[:wanted]
+        samples = resample(samples, SAMPLE_RATE * speed, SAMPLE_RATE)[:wanted]
         with np.errstate(over="ignore", invalid="ignore"):
             if self.is_fbank and not samples @ samples < _LARGEST_ENERGY:
                 raise AudioError(f"{self.corpus.audio_path(row)} holds samples far outside -1 to 1", "Replace the file")

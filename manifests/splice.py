@@ -3,7 +3,7 @@
 import numpy as np
 
 from manifests.inputs import Frames, Inputs
-from zipcore.collation import Arrays, collate
+from zipcore.collation import Arrays, collate, of_one_type
 from zipcore.features import EDGE_SAMPLES
 from zipcore.masking import Corruption
 from zipcore.rates import FRAME_HOP_SAMPLES, NUM_MEL_BINS
@@ -24,7 +24,7 @@ class Splice:
 
     @property
     def table(self) -> Frames:
-        return self._chunks[0] if len(self._chunks) == 1 else np.concatenate(self._chunks)
+        return self._chunks[0] if len(self._chunks) == 1 else np.concatenate(of_one_type(self._chunks))
 
     @property
     def is_silent(self) -> bool:

@@ -6,7 +6,7 @@ import tempfile
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 import soundfile
@@ -67,10 +67,19 @@ def probe_audio(path: Path | str) -> AudioInfo:
 
 
 def read_audio(
-    path: Path | str, start_s: float = 0.0, duration_s: float | None = None, channel: int | None = None
+    path: Path | str,
+    start_s: float = 0.0,
+    duration_s: float | None = None,
+    channel: int | None = None,
+    *,
+    keep_int16: bool = False,
 ) -> np.ndarray:
-    """Float32 samples at 16 kHz: one channel, or the mean of all. A duration gives exactly that many samples."""
-    samples = np.concatenate([np.zeros(0, np.float32), *stream_audio(path, start_s, duration_s, channel)])
+    """Float32 samples at 16 kHz: one channel, or the mean of all. A duration gives exactly that many samples.
+
+    With `keep_int16`, 16-bit audio that needs no mixing or resampling stays int16, and so takes half the room.
+    """
+    blocks = list(stream_audio(path, start_s, duration_s, channel, keep_int16=keep_int16))
+    samples = blocks[0] if len(blocks) == 1 else np.concatenate(blocks or [np.zeros(0, np.float32)])
     if duration_s is None:
         return samples
     missing = to_samples(duration_s) - len(samples)
@@ -78,7 +87,12 @@ def read_audio(
 
 
 def stream_audio(
-    path: Path | str, start_s: float = 0.0, duration_s: float | None = None, channel: int | None = None
+    path: Path | str,
+    start_s: float = 0.0,
+    duration_s: float | None = None,
+    channel: int | None = None,
+    *,
+    keep_int16: bool = False,
 ) -> Iterator[np.ndarray]:
     """The audio of `read_audio` in consecutive blocks, so that a recording of any length fits in memory."""
     with _open(path) as sound:
@@ -95,10 +109,12 @@ def stream_audio(
         wanted = None if duration_s is None else to_samples(duration_s, rate)
         resampler = soxr.ResampleStream(rate, SAMPLE_RATE, 1) if rate != SAMPLE_RATE else None
         found = 0
-        for block in _native_blocks(sound, wanted):
+        is_mixed = channel is None and sound.channels > 1
+        is_int16 = keep_int16 and sound.subtype == "PCM_16" and not (is_mixed or resampler)
+        for block in _native_blocks(sound, wanted, "int16" if is_int16 else "float32"):
             found += len(block)
-            mono = block.mean(axis=1) if channel is None and sound.channels > 1 else block[:, channel or 0]
-            if not np.isfinite(mono).all():
+            mono = block.mean(axis=1) if is_mixed else block[:, channel or 0]
+            if not (is_int16 or np.isfinite(mono).all()):
                 raise NotFiniteError(f"{path} holds samples that are NaN or infinite.", _REPLACE)
             mono = np.ascontiguousarray(mono)
             yield resampler.resample_chunk(mono) if resampler else mono
@@ -151,9 +167,11 @@ def _open(path: Path | str) -> Iterator[_Sound]:
             raise AudioError(f"{path} is damaged ({str(error).rstrip('.')}).", _REPLACE) from error
 
 
-def _native_blocks(sound: _Sound, limit: int | None) -> Iterator[np.ndarray]:
+def _native_blocks(
+    sound: _Sound, limit: int | None, dtype: Literal["float32", "int16"] = "float32"
+) -> Iterator[np.ndarray]:
     """Blocks of shape (samples, channels) from the present position, `limit` samples at most."""
     left = sound.frames if limit is None else limit
-    while left > 0 and len(block := sound.read(min(left, _BLOCK_SAMPLES), dtype="float32", always_2d=True)):
+    while left > 0 and len(block := sound.read(min(left, _BLOCK_SAMPLES), dtype=dtype, always_2d=True)):
         left -= len(block)
         yield block

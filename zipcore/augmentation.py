@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from zipcore.collation import NO_ROW
+from zipcore.collation import INT16_STEP, NO_ROW
 from zipcore.features import POWER_FLOOR
 from zipcore.filterbank import exact_products, strip_fbank, strip_samples
 from zipcore.rates import FRAME_HOP_SAMPLES, NUM_MEL_BINS
@@ -45,6 +45,8 @@ def make_inputs(tensors: Mapping[str, Tensor], config: EncoderConfig) -> Tensor:
 
 
 def _frames_of(table: Tensor, is_fbank: bool) -> Tensor:
+    if table.dtype == torch.int16:
+        table = table * INT16_STEP
     if is_fbank and table.shape[1] == FRAME_HOP_SAMPLES:
         fbank = strip_fbank(table.flatten()[: strip_samples(FBANK_FRAMES_PER_FRAME * (len(table) - 1))])
         table = fbank.half().view(-1, FBANK_FRAMES_PER_FRAME * NUM_MEL_BINS)  # rounded as the cache's are

@@ -1,7 +1,8 @@
 """The arrays that a loader hands to the training device, and how those of several utterances become one batch.
 
-Audio travels unpadded, in a table with a row for each 20 ms: a pair of fp16 filterbank frames, or 320 samples.
-An index says which rows make each utterance, so that crops, joins and pauses move no data.
+Audio travels unpadded, in a table with a row for each 20 ms: a pair of fp16 filterbank frames, or 320 samples,
+which stay int16 if all of them were. An index says which rows make each utterance, so that crops, joins and pauses
+move no data.
 
     speech, noise       (rows, 160 or 320) the tables
     speech_rows         (B, T) the index
@@ -26,6 +27,7 @@ from numpy.typing import NDArray
 
 Arrays = dict[str, NDArray[Any]]
 
+INT16_STEP = 2.0**-15
 NO_ROW = -1  # pads an index
 # A table ends in blank rows, up to one more than a multiple of this. Its filterbank's products then have whole sides.
 TABLE_STEP = 12
@@ -45,9 +47,16 @@ def collate(parts: Sequence[Mapping[str, NDArray[Any]]]) -> Arrays:
                 if name in part
             ]
         elif name in _TABLE_OF.values():
+            pieces = of_one_type(pieces)
             pieces.append(np.zeros((-sum(map(len, pieces)) % TABLE_STEP + 1, pieces[0].shape[1]), pieces[0].dtype))
         arrays[name] = _concatenate_padded(pieces, NO_ROW if table else 0)
     return arrays
+
+
+def of_one_type(tables: list[NDArray[Any]]) -> list[NDArray[Any]]:
+    if all(table.dtype == np.int16 for table in tables):
+        return tables
+    return [table * np.float32(INT16_STEP) if table.dtype == np.int16 else table for table in tables]
 
 
 def _concatenate_padded(pieces: Sequence[NDArray[Any]], fill: int) -> NDArray[Any]:

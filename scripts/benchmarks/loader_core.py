@@ -3,10 +3,10 @@
 python -m scripts.benchmarks.loader_core [FOLDER_OF_AUDIO]
 """
 
-import resource
 import statistics
 import sys
 import tempfile
+import time
 from collections.abc import Iterator
 from contextlib import closing
 from itertools import islice
@@ -30,12 +30,13 @@ from zipcore.rates import FRAME_HOP_SAMPLES, SAMPLE_RATE
 from zipcore.training.loader import Loader
 from zipcore.training.microbatches import MicroBatch
 from zipcore.training.planner import Draws
+from zipcore.training.task import Batch, Split
 from zipssl.demo import CORPUS
 from zipssl.stages import run_stage
 
 _CLIPS_S = (15.2, 12.9, 14.1, 16.0, 8.3, 14.8, 13.5, 3.6, 15.6, 11.4)  # as LibriSpeech's, which average 12.3
 _NUM_CLIPS, _NUM_CLASSES = 48, 500  # a micro-batch of about 600 s
-_TURNS, _BATCHES = 3, 12
+_TURNS, _WARM_UP, _BATCHES = 5, 4, 8
 
 
 def measure(source: Path | None = None) -> dict[str, list[float]]:
@@ -45,24 +46,25 @@ def measure(source: Path | None = None) -> dict[str, list[float]]:
         return {"loader_core": [in_own_process(_audio_s_per_core_s, manifest_dir) for _ in range(_TURNS)]}
 
 
+class _TimedTask(PretrainTask):
+    def load(self, split: Split, draws: Draws) -> Batch:
+        batch = super().load(split, draws)
+        batch.arrays["worker_s"] = np.array(time.process_time())
+        return batch
+
+
 def _audio_s_per_core_s(manifest_dir: Path) -> float:
-    """The processor time is that of the worker, from its start, and of the rank's threads."""
+    """The processor time is all that the worker and the rank take, once their memory has been faulted in."""
     keep_freed_memory()
     threadpool_limits(1)
     flags = ["--manifest-dir", str(manifest_dir), "--model", "base", "--device", "cuda", "--on-the-fly-feats", "1"]
-    task = PretrainTask(COMMAND.parse(flags, "ssl.pretrain")[0], None)
+    task = _TimedTask(COMMAND.parse(flags, "ssl.pretrain")[0], None)
     items = task.items("train")
-    draws = Draws.of(items, np.arange(items.count(0)))
-    started_s = _processor_s()
+    draws, times_s = Draws.of(items, np.arange(items.count(0))), []
     with closing(Loader(task, 1)) as loader:
-        for _, loaded in loader.ahead("train", [(None, [MicroBatch((0,), draws)])] * _BATCHES):
-            assert not loaded[0][1]().skipped
-    return _BATCHES * int(draws.lengths.sum()) / SAMPLE_RATE / (_processor_s() - started_s)
-
-
-def _processor_s() -> float:
-    usages = map(resource.getrusage, (resource.RUSAGE_SELF, resource.RUSAGE_CHILDREN))
-    return sum(usage.ru_utime + usage.ru_stime for usage in usages)
+        for _, loaded in loader.ahead("train", [(None, [MicroBatch((0,), draws)])] * (_WARM_UP + _BATCHES)):
+            times_s.append(float(loaded[0][1]().arrays["worker_s"]) + time.process_time())
+    return _BATCHES * int(draws.lengths.sum()) / SAMPLE_RATE / (times_s[-1] - times_s[-1 - _BATCHES])
 
 
 def _flac_corpus(source: Path, folder: Path) -> Path:

@@ -83,6 +83,19 @@ def test_an_utterance_is_the_same_alone_in_a_batch_and_in_a_joined_one(clips, ca
         assert not row[length:].any()
 
 
+@pytest.mark.parametrize("path", [GPU_PATH, "--frontend waveform"])
+@pytest.mark.parametrize("num_int16", [3, 6])
+def test_16_bit_audio_travels_as_it_is_unless_it_meets_other_audio(tmp_path, path, num_int16):
+    clips = {f"clip{n}": (np.round(noise(0.5 + n / 3, n) * 32768) / 32768, "a") for n in range(6)}
+    task = finetuning(prepare(tmp_path, clips), f"{path} --speed-perturb 0")
+    expected = inputs_of(task)
+    for name in list(clips)[:: 6 // num_int16]:
+        soundfile.write(tmp_path / "audio" / f"{name}.wav", (clips[name][0] * 32768).astype(np.int16), 16000)
+    arrays = task.load("train", everything(task)).arrays
+    assert arrays["speech"].dtype == (np.int16 if num_int16 == 6 else np.float32)
+    assert np.array_equal(inputs_of(task, arrays), expected)
+
+
 def test_the_gpu_path_still_uses_the_cache(clips):
     task = pretraining(clips, "--compile 1")
     assert task.load("train", everything(task)).arrays["speech"].dtype == np.float16
