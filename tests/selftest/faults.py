@@ -143,10 +143,10 @@ def forgetful_retry():
 
 def unreadable_flac():
     @_around(Corpus, "load_audio")
-    def _(original, corpus, row, *rest):
+    def _(original, corpus, row, *rest, **options):
         if corpus.audio_path(row).name == "train03.flac":
             raise AudioError("the decoder lost sync", "Replace the file")
-        return original(corpus, row, *rest)
+        return original(corpus, row, *rest, **options)
 
 
 if __name__ == "__main__":  # for torchrun: the faults as JSON, then the flags
