@@ -85,18 +85,18 @@ def test_mixed_precision_gives_fp32_losses_near_the_true_ones(dtype, dim, device
     assert frames.grad.isfinite().all()
 
 
-def test_dropout_follows_the_micro_batchs_seed_alone():
-    model, frames = untrained(), torch.randn(4, 23, 32)
+def test_dropout_follows_the_micro_batchs_seed_alone(device):
+    model, frames = untrained().to(device), torch.randn(4, 23, 32).to(device)
     first, again, other = (losses(model, frames, LENGTHS, TOKENS, Regularisation(0.0, seed)) for seed in (1, 1, 2))
     assert first == again
     assert first["ctc_loss"] != other["ctc_loss"] and first["attention_loss"] != other["attention_loss"]
 
 
 @pytest.mark.parametrize("heads", [HeadSettings(), HeadSettings(use_transducer=True, use_attention_decoder=True)])
-def test_min_frames_is_exactly_where_the_loss_turns_finite(heads):
-    model = untrained(heads)
+def test_min_frames_is_exactly_where_the_loss_turns_finite(heads, device):
+    model = untrained(heads).to(device)
     for tokens, count in itertools.product([[], [2], [2, 2], [2, 3, 2], [3, 3, 3, 2]], range(1, 8)):
-        is_finite = losses(model, torch.randn(1, count, 32), [count], [tokens])["loss"].isfinite()
+        is_finite = losses(model, torch.randn(1, count, 32).to(device), [count], [tokens])["loss"].isfinite()
         assert is_finite == (count >= min_frames(tokens, heads))
 
 

@@ -22,9 +22,9 @@ def close(found, wanted):
     torch.testing.assert_close(found.float(), wanted.float(), atol=1e-4, rtol=1e-4)
 
 
-def random_targets(shapes, vocab_size):
+def random_targets(shapes, vocab_size, device):
     tokens, token_lengths = padded([torch.randint(1, vocab_size, (count,)).tolist() for _, count in shapes])
-    return Targets(tokens, token_lengths, torch.tensor([frames for frames, _ in shapes]))
+    return Targets(tokens.to(device), token_lengths, torch.tensor([frames for frames, _ in shapes]))
 
 
 def every_path(log_probs, tokens, allowed=lambda frame, position: True):
@@ -71,17 +71,18 @@ def test_k2s_vectors_are_matched(shared, monkeypatch, prefix, setting, chunk_ele
 
 
 @pytest.mark.parametrize("prune_range", [2, 3, 99])
-def test_losses_and_gradients_equal_a_sum_over_every_path(prune_range):
+def test_losses_and_gradients_equal_a_sum_over_every_path(prune_range, device):
     torch.manual_seed(prune_range)
     shapes = [(5, 4), (4, 0), (1, 0), (1, 3), (2, 10), (6, 2), (3, 6)]
-    targets, loss = random_targets(shapes, 5), PrunedLoss(5, prune_range, lm_scale=0.0)
-    frames, predicted = (torch.randn(len(shapes), size, 5, requires_grad=True) for size in (6, 11))
-    output, identity = Projection(torch.randn(5, 5), torch.randn(5)), Projection(torch.eye(5), torch.zeros(5))
+    targets, loss = random_targets(shapes, 5, device), PrunedLoss(5, prune_range, lm_scale=0.0)
+    frames, predicted = (torch.randn(len(shapes), size, 5).to(device).requires_grad_() for size in (6, 11))
+    output = Projection(torch.randn(5, 5).to(device), torch.randn(5).to(device))
+    identity = Projection(torch.eye(5, device=device), torch.zeros(5, device=device))
     simple, widths = loss.simple(frames, predicted, targets, identity, identity), loss.widths(targets)
     starts = prune_starts(simple, targets, widths)
     found = torch.stack([simple.log_sum, loss.pruned(frames, predicted, targets, starts, widths, output)], dim=1)
 
-    wanted = []
+    wanted, starts = [], starts.cpu()
     for row, (num_frames, num_tokens) in enumerate(shapes):
         summed, tokens = frames[row, :num_frames, None] + predicted[row], targets.tokens[row, :num_tokens].tolist()
 
@@ -97,13 +98,16 @@ def test_losses_and_gradients_equal_a_sum_over_every_path(prune_range):
 
 
 @pytest.mark.parametrize("seed", range(5))
-def test_a_path_always_runs_through_the_ranges(seed):
+def test_a_path_always_runs_through_the_ranges(seed, device):
     torch.manual_seed(seed)
-    targets = random_targets(torch.stack([torch.randint(1, 30, (40,)), torch.randint(60, (40,))], 1).tolist(), 9)
+    shapes = torch.stack([torch.randint(1, 30, (40,)), torch.randint(60, (40,))], 1).tolist()
+    targets = random_targets(shapes, 9, device)
     num_frames, num_tokens = int(targets.frame_lengths.max()), targets.tokens.shape[1]
     symbol, blank = 20 * torch.randn(40, num_tokens, num_frames), 20 * torch.randn(40, num_tokens + 1, num_frames)
     widths = PrunedLoss(9, 2 + seed).widths(targets)
-    starts = prune_starts(sum_paths(symbol, blank, targets.frame_lengths, targets.token_lengths), targets, widths)
+    there = targets.on_device
+    paths = sum_paths(symbol.to(device), blank.to(device), there.frame_lengths, there.token_lengths)
+    starts = prune_starts(paths, targets, widths).cpu()
     steps = starts.diff() * length_mask(targets.frame_lengths - 1, num_frames - 1)
     assert (starts[:, 0] == 0).all() and (steps >= 0).all() and (steps < widths[:, None]).all()
     assert torch.equal(starts.gather(1, targets.frame_lengths[:, None] - 1)[:, 0] + widths, targets.token_lengths + 1)
@@ -122,7 +126,8 @@ class LargestTensor(TorchDispatchMode):
 def test_chunks_bound_every_tensor_and_change_no_result(monkeypatch, dtype):
     torch.manual_seed(0)
     head = TransducerHead(8, 300, HeadSettings(use_transducer=True, am_scale=0.1, transducer_backend="torch"))
-    frames, targets = torch.randn(6, 40, 8, requires_grad=True), random_targets([(40, 12), (2, 9), (31, 0)] * 2, 300)
+    frames = torch.randn(6, 40, 8, requires_grad=True)
+    targets = random_targets([(40, 12), (2, 9), (31, 0)] * 2, 300, "cpu")
     results, largest = [], []
     for chunk_elements in (1 << 22, 40 * 300):
         monkeypatch.setattr(pruned_loss, "CPU_CHUNK_ELEMENTS", chunk_elements)
