@@ -36,7 +36,7 @@ from zipssl.stages import run_stage
 
 _CLIPS_S = (15.2, 12.9, 14.1, 16.0, 8.3, 14.8, 13.5, 3.6, 15.6, 11.4)  # as LibriSpeech's, which average 12.3
 _NUM_CLIPS, _NUM_CLASSES = 48, 500  # a micro-batch of about 600 s
-_TURNS, _WARM_UP, _BATCHES = 5, 4, 8
+_TURNS, _WARM_UP, _BATCHES = 3, 12, 12  # each collecting thread faults in a heap of its own first
 
 
 def measure(source: Path | None = None) -> dict[str, list[float]]:
