@@ -10,6 +10,7 @@ from unittest.mock import patch
 from scripts.benchmarks.apart import in_own_process
 from scripts.benchmarks.real_run import labelled_corpus, pretrain
 from zipcore.training.guards import Health
+from zipcore.training.learner import Learner
 from zipcore.training.loop import CHECKSUM_INTERVAL, Trainer
 from zipcore.training.ranks import weights_checksum
 
@@ -28,11 +29,11 @@ def measure() -> dict[str, list[float]]:
 def _shares(corpus: Path, model: str) -> list[float]:
     update, spent_s, shares = Trainer.update, [], []
 
-    def timed(function: Callable[..., Any]) -> Callable[..., Any]:
+    def timed(function: Callable[..., Any], sign: int = 1) -> Callable[..., Any]:
         def call(*arguments: Any) -> Any:
             start = time.perf_counter()
             result = function(*arguments)
-            spent_s.append(time.perf_counter() - start)
+            spent_s.append(sign * (time.perf_counter() - start))
             return result
 
         return call
@@ -48,6 +49,8 @@ def _shares(corpus: Path, model: str) -> list[float]:
     with ExitStack() as stack:
         for owner, name in _GUARDS:
             stack.enter_context(patch.object(owner, name, timed(getattr(owner, name))))
+        # This part of `_reduce` is the optimiser's own work. The finite check only looks at its result.
+        stack.enter_context(patch.object(Learner, "measure", timed(Learner.measure, sign=-1)))
         stack.enter_context(patch.object(Trainer, "update", accounted))
         pretrain(corpus, f"--model {model} --batch-duration 55 --num-updates {_UPDATES}")
     return shares[_WARMUP_UPDATES:]

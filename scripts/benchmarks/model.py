@@ -132,6 +132,8 @@ def _kind(event: Any) -> str:
             return "optimizer"
         ancestor = ancestor.cpu_parent
     library, _, operation = event.name.partition("::")
+    if event.name.startswith("triton"):
+        return "elementwise"
     if library not in ("aten", "mkldnn"):  # Python, and autograd's own work.
         return "overhead"
     return next((kind for kind, operations in _OPERATION_KINDS.items() if operation in operations), "elementwise")

@@ -11,10 +11,13 @@ from torch import Tensor, nn
 from pretraining.model import PretrainModel
 from scripts.benchmarks import peer
 from zipcore.allocator import keep_freed_memory
+from zipcore.devices import autocast
 from zipcore.masking import span_mask
 from zipcore.optim.flat import FlatParameters
 from zipcore.rates import FBANK_HOP_SAMPLES, FRAME_RATE_HZ, NUM_MEL_BINS, SAMPLE_RATE
+from zipcore.training.hardware import DTYPES
 from zipcore.training.learner import Learner
+from zipcore.zipformer.compiled.path import CompiledPath
 from zipcore.zipformer.config import PRESETS, EncoderConfig
 from zipcore.zipformer.draws import Drawer
 from zipcore.zipformer.model import SpeechEncoder
@@ -22,7 +25,6 @@ from zipcore.zipformer.regularisers import Regularisation
 
 NUM_CLASSES = 500
 LEARNING_RATE = 0.01
-_DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
 
 
 @dataclass(frozen=True)
@@ -41,8 +43,12 @@ class Case:
     def audio_s(self) -> float:
         return self.batch_size * self.seconds
 
+    @property
+    def compiles(self) -> bool:
+        return self.device == "cuda"
+
     def autocast(self) -> torch.autocast:
-        return torch.autocast(self.device, _DTYPES[self.precision], enabled=self.precision != "fp32")
+        return autocast(torch.device(self.device), DTYPES[self.precision])
 
 
 @dataclass(frozen=True)
@@ -55,19 +61,36 @@ def our_encoder(case: Case, compiled: bool = False, fast: bool = True) -> Worklo
     keep_freed_memory()
     encoder = SpeechEncoder(replace(PRESETS[case.model], output_downsampling_factor=2)).to(case.device)
     encoder.fast_path = fast
-    if compiled:
-        encoder.compile_layers()
     flat = FlatParameters({"encoder": list(encoder.named_parameters())})
     frames, lengths = _frames(case)
 
-    def run(seed: int) -> None:
-        flat.grads.zero_()
-        drawer = Drawer(Regularisation(case.clock, seed), len(frames), frames.device, frames.dtype)
-        with case.autocast():
-            output, _ = encoder.run_stacks(frames, lengths, drawer)
-        output.float().square().sum().backward()
+    def loss(now: Regularisation) -> Tensor:
+        output, _ = encoder.run_stacks(frames, lengths, Drawer(now, len(frames), frames.device, frames.dtype))
+        return output.float().square().sum()
 
-    return Workload(encoder, run)
+    return Workload(encoder, _backpropagating(loss, encoder, flat, case, fast and (compiled or case.compiles)))
+
+
+def _backpropagating(
+    loss: Callable[[Regularisation], Tensor], encoder: SpeechEncoder, flat: FlatParameters, case: Case, compiles: bool
+) -> Callable[[int], None]:
+    """What a rank does for an update of one micro-batch."""
+    path = CompiledPath(encoder.stacks, flat.values, flat.grads, DTYPES[case.precision]) if compiles else None
+    encoder.compiled_path = path
+
+    def run(seed: int, every_rule_fires: bool = False) -> None:
+        flat.grads.zero_()
+        if path:
+            path.working.cast_weights()
+        with case.autocast():
+            value = loss(Regularisation(case.clock, seed, every_rule_fires=every_rule_fires))
+        value.backward()
+        if path:
+            path.working.collect_grads()
+
+    if path:
+        run(0, every_rule_fires=True)  # so that no rule is compiled in a timed turn
+    return run
 
 
 def peer_encoder(case: Case) -> Workload:
@@ -89,13 +112,13 @@ def our_step(case: Case, frontend: Any = "fbank", checkpointing: bool = False) -
     config = replace(PRESETS[case.model], frontend=frontend)
     model = PretrainModel(config, NUM_CLASSES).to(case.device)
     model.encoder.activation_checkpointing = checkpointing
-    learner, batch = Learner(model, "scaled-adam", 0), _batch(case, config)
+    learner, batch = Learner(model, "scaled-adam", 0, case.compiles), _batch(case, config)
+    backpropagate = _backpropagating(
+        lambda now: model(batch, now)["loss"], model.encoder, learner.flat, case, case.compiles
+    )
 
     def run(seed: int) -> None:
-        learner.flat.grads.zero_()
-        with case.autocast():
-            loss = model(batch, Regularisation(case.clock, seed))["loss"]
-        loss.backward()
+        backpropagate(seed)
         with torch.profiler.record_function("optimizer"):
             learner.step(LEARNING_RATE, LEARNING_RATE)
 
@@ -120,7 +143,7 @@ def baseline_step(case: Case) -> Workload:
 def our_optimizer(case: Case) -> Workload:
     keep_freed_memory()
     model = PretrainModel(replace(PRESETS[case.model], frontend="waveform"), NUM_CLASSES).to(case.device)
-    learner = Learner(model, "scaled-adam", 0)
+    learner = Learner(model, "scaled-adam", 0, case.compiles)
     for parameter in model.parameters():
         assert parameter.grad is not None
         parameter.grad.normal_()
@@ -138,7 +161,7 @@ def peer_optimizer(case: Case) -> Workload:
 def _frames(case: Case) -> tuple[Tensor, Tensor]:
     """What a front end would give."""
     shape = (case.batch_size, round(case.seconds * FRAME_RATE_HZ), PRESETS[case.model].encoder_dim[0])
-    frames = torch.randn(shape, device=case.device, dtype=_DTYPES[case.precision], requires_grad=True)
+    frames = torch.randn(shape, device=case.device, dtype=DTYPES[case.precision], requires_grad=True)
     return frames, torch.full((case.batch_size,), shape[1], device=case.device)
 
 

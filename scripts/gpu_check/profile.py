@@ -85,7 +85,7 @@ def _profile(context: Context, out: Path) -> dict[str, Any]:
         result = train(context, trainer)
     elapsed_s, audio_s = (end - start for start, end in zip(marks[num_warming], marks[last_timed], strict=True))
     return {
-        "path": result.get("path"),
+        "path": result["path"],
         "audio_s_per_s": audio_s / elapsed_s,
         "target_audio_s_per_s": TARGET_AUDIO_S_PER_S,
         "update_audio_s": audio_s / num_timed,

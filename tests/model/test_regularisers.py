@@ -18,8 +18,8 @@ def drawer(clock, batch_size, device, seed=0):
 )
 def test_branches_are_dropped_at_the_published_rates(clock, attention, feed_forward, hidden, device):
     valid = torch.ones(4000, 1, 1, dtype=torch.bool, device=device)
-    draws = drawer(clock, 4000, device).layer(valid, 2, [6, 8, 10], layer_skip=0.25)
-    dropped = {name: 0 if each.keep is None else 1 - each.keep.mean().item() for name, each in draws.items()}
+    (draws,) = drawer(clock, 4000, device).layers(valid, 2, [6, 8, 10], layer_skips=[0.25])
+    dropped = {name: 0 if each.keep is None else 1 - each.keep.float().mean().item() for name, each in draws.items()}
     expected = dict.fromkeys(draws, 0) | {"bypass": 0.25, "feed_forward2": feed_forward, "feed_forward3": feed_forward}
     for name in ("nonlin_attention", "self_attn1", "self_attn2", "conv_module1", "conv_module2"):
         expected[name] = attention

@@ -180,3 +180,8 @@ def test_two_torchrun_nodes_without_a_shared_folder_give_one_report(tmp_path):
 
 def test_an_unknown_check_is_refused():
     assert "out-of-memory" in refusal(main, "selftest", "--checks", "memory")
+
+
+def test_a_run_that_falls_back_on_the_plain_path_fails(tmp_path):
+    checks = selftest(tmp_path, "--checks pretrain", wrong_tuned_path=("gradient",))
+    assert "every rank takes the slower plain path" in causes(checks)["pretrain"]

@@ -2,6 +2,7 @@
 
 import atexit
 import functools
+import importlib
 import json
 import os
 import resource
@@ -20,11 +21,14 @@ import finetune.training.recipes
 import pretraining.recipes
 from zipcore import checkpoint
 from zipcore.augmentation import make_inputs
+from zipcore.optim import scaled_adam
 from zipcore.training import command, ranks
 from zipcore.training.keeper import Keeper
 from zipcore.training.learner import Learner
 from zipcore.training.loop import Trainer
 from zipcore.training.share import ShareRunner
+from zipcore.zipformer.compiled.path import CompiledPath
+from zipcore.zipformer.fast import modules
 
 
 def _around(owner, name):
@@ -229,6 +233,34 @@ def failing_collective(update, rank, kind, text):
             dist.all_reduce = fail
 
     _before_updates(arm)
+
+
+def wrong_hand_written_gradient(rank):
+    """Only one small tensor's is wrong."""
+
+    @_around(modules, "norm_backward")
+    def _(original, site, grad):
+        grad = original(site, grad)
+        site.grads["bias"] = site.grads["bias"] * (-1 if _rank() == rank else 1)
+        return grad
+
+
+def no_compiler(cache_dir):
+    os.environ.update(CXX="no-such-compiler", TORCHINDUCTOR_CACHE_DIR=str(cache_dir))
+    importlib.import_module("torch._inductor.config").cpp.cxx = (os.environ["CXX"],)
+
+
+def uncompiled(fault=None):
+    """The compiled path's own code runs, without the minutes that compiling takes."""
+    torch.compile = lambda function, **_: function
+    if fault == "optimiser":
+        _around(scaled_adam, "_row_sums")(lambda original, values, grads: original(-values, grads))
+    if fault == "later":
+
+        def fail(*_):
+            raise torch._dynamo.exc.Unsupported("no kernel for so large a batch")
+
+        _before_updates(lambda _, number: number == 3 and setattr(CompiledPath, "layer", fail))
 
 
 def fresh_ranks():

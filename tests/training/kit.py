@@ -48,8 +48,8 @@ class Job:
         self._process.start()
         self.pid = self._process.pid
 
-    def wait(self, status=0):
-        self._process.join(180)
+    def wait(self, status=0, timeout_s=180):
+        self._process.join(timeout_s)
         ended = self._process.exitcode
         try:
             assert ended == status, f"ended with {ended}:\n{self.stderr}"

@@ -13,7 +13,6 @@ import torch
 from manifests.corpus import Corpus
 from tests.support import environment
 from tests.training.kit import Job, flags_for, make_corpus, read_lines, relative_error, train, weights_of
-from zipssl.selftest.runs import SMALL_MODEL
 
 
 @pytest.fixture
@@ -110,18 +109,6 @@ def test_a_killed_run_ends_with_the_same_bits(tunes, tmp_path, stage, reduction,
     assert column(resumed, "loss") == column(whole, "loss")
     assert not list(folder.rglob("*.partial"))
     assert "is finished" in train(stage, tunes, folder, f"{flags} --start-epoch 1").stderr
-
-
-@pytest.mark.parametrize("device", [pytest.param("cuda", marks=pytest.mark.cuda)], indirect=True)
-def test_a_killed_run_on_the_compiled_path_ends_with_the_same_bits(tunes, tmp_path, hardware):
-    flags = (
-        f"{hardware} --compile 1 --precision auto {SMALL_MODEL} --batch-duration 20 --num-updates 8 --save-every-n 3"
-    )
-    whole = train("pretrain", tunes, tmp_path / "whole", flags)
-    train("pretrain", tunes, tmp_path / "killed", flags, -signal.SIGKILL, signal_at=(5, signal.SIGKILL))
-    resumed = train("pretrain", tunes, tmp_path / "killed", flags)
-    assert resumed.result["path"] == whole.result["path"] == "compiled"
-    assert torch.equal(resumed.weights(), whole.weights())
 
 
 def test_a_resume_on_other_ranks_keeps_the_batch_order_and_schedules(tunes, tmp_path, stage, hardware, most_ranks):

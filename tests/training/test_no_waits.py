@@ -1,13 +1,12 @@
 """What a GPU needs of the tasks, checked on the meta device: its tensors hold no values, so any read of one raises."""
 
-from contextlib import nullcontext
-
 import pytest
 import torch
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves
 
+from scripts.benchmarks.counting.meta_device import like_a_gpu
 from tests.training.test_augmentation import GPU_PATH, make_clips
 from tests.training.test_examples import everything, finetuning, pretraining
 from zipcore.devices import upload
@@ -17,11 +16,6 @@ from zipcore.zipformer.regularisers import Regularisation
 aten = torch.ops.aten
 META = torch.device("meta")
 HEADS = "--enable-musan 1 --use-transducer 1 --use-ctc 1 --use-attention-decoder 1 --attention-decoder-num-heads 1"
-
-
-class HostGenerator(torch.Generator):
-    def __new__(cls, device=None):
-        return super().__new__(cls)
 
 
 class NoLiterals(TorchFunctionMode):
@@ -56,16 +50,9 @@ def clips(tmp_path_factory):
 
 
 @pytest.fixture
-def meta(monkeypatch):
-    def ctc_loss(log_probs, tokens, frame_lengths, token_lengths, reduction):
-        assert tokens.is_meta and frame_lengths.is_cpu and token_lengths.is_cpu
-        return log_probs.sum(dim=(0, 2))
-
-    # That device has no generators, autocast or CTC loss.
-    monkeypatch.setattr(torch, "Generator", HostGenerator)
-    monkeypatch.setattr(torch, "is_autocast_enabled", lambda _=None: False)
-    monkeypatch.setattr(torch, "autocast", lambda *_, **__: nullcontext())
-    monkeypatch.setattr(torch.nn.functional, "ctc_loss", ctc_loss)
+def meta():
+    with like_a_gpu():
+        yield
 
 
 def run_on_meta(task, model):

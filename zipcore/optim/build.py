@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, Literal, Protocol
 
 import torch
+from torch import Tensor
 from torch.nn import Parameter
 from torch.overrides import TorchFunctionMode
 
@@ -12,17 +13,23 @@ from zipcore.optim.scaled_adam import BETA1, BETA2, ScaledAdam
 
 
 class Optimizer(Protocol):
-    def step(self, lr: float) -> None: ...
+    def measure(self) -> Tensor:
+        """A norm of the present gradients, left on the device. It is finite only if they are."""
+
+    def step(self, lr: float, measured: float | None = None) -> None:
+        """Given that norm, this never waits for the device."""
 
     def state_dict(self) -> dict[str, Any]: ...
 
     def load_state_dict(self, state: dict[str, Any]) -> None: ...
 
 
-def build_optimizer(name: Literal["scaled-adam", "adamw", "muon"], group: FlatGroup) -> Optimizer:
+def build_optimizer(
+    name: Literal["scaled-adam", "adamw", "muon"], group: FlatGroup, is_compiled: bool = False
+) -> Optimizer:
     """ScaledAdam's rate is relative to each tensor's size. The others' is absolute, and so far smaller."""
     if name == "scaled-adam":
-        return ScaledAdam(group)
+        return ScaledAdam(group, is_compiled)
     hidden: list[Parameter] = []
     others: list[Parameter] = []
     for key, parameter in zip(group.names, group.parameters, strict=True):
@@ -34,7 +41,7 @@ def build_optimizer(name: Literal["scaled-adam", "adamw", "muon"], group: FlatGr
         parts["adamw"] = torch.optim.AdamW(others, betas=(BETA1, BETA2), weight_decay=0.0, fused=True)
     if hidden:  # Scaled to AdamW's step size, so that one rate serves both.
         parts["muon"] = torch.optim.Muon(hidden, weight_decay=0.0, adjust_lr_fn="match_rms_adamw")
-    return _TorchOptimizers(parts)
+    return _TorchOptimizers(parts, group.grads)
 
 
 class _NoBf16OnCpu(TorchFunctionMode):
@@ -49,10 +56,13 @@ class _NoBf16OnCpu(TorchFunctionMode):
 
 
 class _TorchOptimizers:
-    def __init__(self, parts: dict[str, torch.optim.Optimizer]) -> None:
-        self.parts = parts
+    def __init__(self, parts: dict[str, torch.optim.Optimizer], grads: Tensor) -> None:
+        self.parts, self._grads = parts, grads
 
-    def step(self, lr: float) -> None:
+    def measure(self) -> Tensor:
+        return torch.dot(self._grads, self._grads).sqrt()
+
+    def step(self, lr: float, measured: float | None = None) -> None:
         for optimizer in self.parts.values():
             optimizer.param_groups[0]["lr"] = lr
             with _NoBf16OnCpu():

@@ -6,6 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from zipcore.compiling import compiled, varying
+from zipcore.devices import upload
 from zipcore.optim.flat import ROW_SIZE, FlatGroup, count_rows
 
 BETA1, BETA2, EPSILON = 0.9, 0.98, 1e-8
@@ -41,14 +43,15 @@ class Clipper:
 class ScaledAdam:
     """Works on a group's flat buffers as matrices, in which a tensor's own numbers are spread over its rows."""
 
-    def __init__(self, group: FlatGroup) -> None:
+    def __init__(self, group: FlatGroup, is_compiled: bool = False) -> None:
+        self.is_compiled = is_compiled
         device = group.values.device
         self.values, self.grads = group.values.view(-1, ROW_SIZE), group.grads.view(-1, ROW_SIZE)
-        self.sizes = torch.tensor([parameter.numel() for parameter in group.parameters], device=device)
-        self.row_counts = torch.tensor([count_rows(parameter) for parameter in group.parameters], device=device)
-        self.row_owners = torch.repeat_interleave(self.row_counts)[:, None]
-        self.is_scalar = self.sizes == 1
-        self.scalar_rows = (self.row_counts.cumsum(0) - 1)[self.is_scalar]
+        sizes = torch.tensor([parameter.numel() for parameter in group.parameters])
+        row_counts = torch.tensor([count_rows(parameter) for parameter in group.parameters])
+        self.sizes, self.row_counts, self.is_scalar = sizes.to(device), row_counts.to(device), (sizes == 1).to(device)
+        self.row_owners = torch.repeat_interleave(row_counts)[:, None].to(device)
+        self.scalar_rows = (row_counts.cumsum(0) - 1)[sizes == 1].to(device)
         self.block_rows = _CPU_BLOCK_ROWS if device.type == "cpu" else len(self.values)
 
         self.steps = 0
@@ -60,12 +63,17 @@ class ScaledAdam:
         self.size_grad_power = torch.zeros_like(self.rms)
 
     @torch.no_grad()
-    def step(self, lr: float) -> None:
-        """Apply the group's gradients. Reading their norm is the only wait for the device."""
+    def measure(self) -> Tensor:
+        """The gradients' norm, in units of each tensor's size, by which they are clipped."""
         if self.steps == 0:  # Weights may have been loaded since this was made.
             self.rms = self._measure_rms()
-        grad_squares, size_grads = self._measure_grads()
-        norm = float((grad_squares * self.rms.square()).sum().sqrt())
+        grad_squares, self._latest_size_grads = self._measure_grads()
+        return (grad_squares * self.rms.square()).sum().sqrt()
+
+    @torch.no_grad()
+    def step(self, lr: float, measured: float | None = None) -> None:
+        norm = float(self.measure()) if measured is None else measured
+        size_grads = self._latest_size_grads
         self.clip_factor = self.clipper.factor(norm, self.steps)
         if self.clip_factor == 0:
             self.grads.zero_()
@@ -103,6 +111,9 @@ class ScaledAdam:
 
     def _measure_grads(self) -> tuple[Tensor, Tensor]:
         """Each tensor's sum of grad^2, and of grad * value, which is the gradient of its log size."""
+        if self.is_compiled:
+            squares, products = compiled(_row_sums)(*_rows_varying(self.values, self.grads))
+            return self._sum_by_tensor(squares), self._sum_by_tensor(products)
         norms, products = self.values.new_empty(2, len(self.values))
         for values, grads, block_norms, block_products in self._blocks(self.values, self.grads, norms, products):
             torch.sum(values * grads, dim=1, out=block_products)
@@ -122,14 +133,47 @@ class ScaledAdam:
         correction = 1 - BETA2 ** (self.steps + 1)
         root_correction = math.sqrt(correction) if correction < 0.99 else 1.0
         rates = self.rms.clamp(min=MIN_RMS) * (-(1 - BETA1) * lr * self.clip_factor * root_correction)
+        power_rate, epsilon = (1 - BETA2) * self.clip_factor**2, EPSILON * root_correction
+        if self.is_compiled:
+            size_rates = torch.zeros_like(rates) if growth is None else (1 - BETA1) * growth
+            buffers = _rows_varying(self.values, self.grads, self.grad_power, self.momentum, self.row_owners)
+            scalars = upload(torch.tensor([power_rate, epsilon]), rates.device)
+            compiled(_update_rows)(*buffers, *_rows_varying(rates, size_rates), scalars)
+            return
         per_row = torch.stack([rates] if growth is None else [rates, (1 - BETA1) * growth])[:, self.row_owners]
         for values, grads, power, momentum, rate, *size_rate in self._blocks(
             self.values, self.grads, self.grad_power, self.momentum, *per_row
         ):
-            power.mul_(BETA2).addcmul_(grads, grads, value=(1 - BETA2) * self.clip_factor**2)
-            direction = power.sqrt().add_(EPSILON * root_correction)
+            power.mul_(BETA2).addcmul_(grads, grads, value=power_rate)
+            direction = power.sqrt().add_(epsilon)
             torch.div(grads, direction, out=direction)
             momentum.mul_(BETA1).addcmul_(direction, rate)
             if size_rate:
                 momentum.addcmul_(values, size_rate[0])
             values += momentum
+
+
+def _rows_varying(*tensors: Tensor) -> list[Tensor]:
+    """`data` hides that they are views of larger buffers, so that every group shares one compiled function."""
+    return [varying(tensor.data, 0) for tensor in tensors]
+
+
+def _row_sums(values: Tensor, grads: Tensor) -> tuple[Tensor, Tensor]:
+    return (grads * grads).sum(dim=1), (values * grads).sum(dim=1)
+
+
+def _update_rows(
+    values: Tensor,
+    grads: Tensor,
+    power: Tensor,
+    momentum: Tensor,
+    owners: Tensor,
+    rates: Tensor,
+    size_rates: Tensor,
+    scalars: Tensor,
+) -> None:
+    """The loop of `ScaledAdam._update` as one kernel, which reads and writes each buffer once."""
+    power_rate, epsilon = scalars
+    power.copy_(BETA2 * power + power_rate * grads * grads)
+    momentum.copy_(BETA1 * momentum + rates[owners] * grads / (power.sqrt() + epsilon) + size_rates[owners] * values)
+    values += momentum

@@ -54,7 +54,7 @@ def account(run: Run, device_type: str, host_threads: int) -> dict[str, Any]:
         "frame_name": task.frame_name,
         "loss_reduction": run.settings.loss_reduction,
         "world_size": layout.world_size,
-        "max_duration": "auto" if run.settings.max_duration == "auto" else layout.max_duration_s,
+        "max_duration": "auto" if run.settings.finds_max_duration(device_type) else layout.max_duration_s,
         "micro_batches_per_rank": float(np.mean([len(each) for each in parts] or 0)) / layout.world_size,
         "idle_ranks": max((layout.world_size - len(each) for each in parts[:-1] or parts), default=0),
         "padding": 1 - sum(int(update.draws.lengths.sum()) for update in sample) / padded if padded else 0.0,

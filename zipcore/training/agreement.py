@@ -1,13 +1,15 @@
-"""Comparing the encoder's tuned path with the plain one, on a real batch and the real device."""
+"""Comparing a tuned path with the plain one, on a real batch and the real device."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from zipcore.devices import without_tf32
+from zipcore.optim.flat import FlatGroup
+from zipcore.optim.scaled_adam import SIZE_PERIOD, ScaledAdam
 from zipcore.training.share import ShareRunner
 from zipcore.training.task import Batch, Step
 from zipcore.zipformer.regularisers import Regularisation
@@ -21,6 +23,7 @@ _ROUNDING_FACTOR = 4.0
 # since rounding can tip a channel over a Balancer's limit, which changes its gradient by 4%.
 _WHOLE_TOLERANCES, _TENSOR_TOLERANCES = (2e-3, 0.03), (0.05, 0.15)
 _NEGLIGIBLE_SHARE = 1e-3  # of the root mean square of all gradients
+_TRIAL_LR = 0.04
 _FEWEST_ELEMENTS = 16  # smaller tensors are judged together, as their rounding errors do not average out
 
 
@@ -34,7 +37,7 @@ class Agreement:
 
 
 def compare_with_plain(runner: ShareRunner, batch: Batch) -> Agreement:
-    """Runs the batch up to three times, with the regularisers on. `runner.grads` is overwritten."""
+    """Runs the batch up to three times, with every regulariser firing. `runner.grads` is overwritten."""
     dtype = runner.hardware.dtype
     with without_tf32():
         tuned = _results(runner, batch, dtype, is_tuned=True)
@@ -60,6 +63,23 @@ def compare_with_plain(runner: ShareRunner, batch: Batch) -> Agreement:
     return Agreement(output_error, gradient_error, fault)
 
 
+def compare_optimizers(group: FlatGroup) -> str | None:
+    """What differs between the compiled ScaledAdam and the plain one, on copies of the group with random gradients."""
+    moves = []
+    for is_compiled in (True, False):
+        generator = torch.Generator(group.values.device).manual_seed(0)
+        trial = replace(group, values=group.values.clone(), grads=torch.empty_like(group.grads))
+        optimizer = ScaledAdam(trial, is_compiled)
+        for _ in range(SIZE_PERIOD):
+            trial.grads.normal_(generator=generator)
+            optimizer.step(_TRIAL_LR)
+        moves.append(trial.values.sub_(group.values))
+        del optimizer, trial
+    error = float((moves[0] - moves[1]).norm() / moves[1].norm())
+    is_wrong = bool(moves[1].isfinite().all()) and not error <= _WHOLE_TOLERANCES[0]
+    return f"the optimiser's step is off by {error:.2g} of its size" if is_wrong else None
+
+
 def _results(runner: ShareRunner, batch: Batch, dtype: torch.dtype, is_tuned: bool) -> dict[str, Tensor]:
     """Everything that is compared, by the name that a message gives it. Copies are on the host, to spare the GPU."""
     encoder: Any = runner.model.encoder
@@ -73,7 +93,7 @@ def _results(runner: ShareRunner, batch: Batch, dtype: torch.dtype, is_tuned: bo
     try:
         with encoder.register_forward_hook(keep_output):
             runner.clear_grads()
-            sums = runner.evaluate(batch, Step(Regularisation(_CLOCK, 0)), 1.0, 0, dtype)
+            sums = runner.evaluate(batch, Step(Regularisation(_CLOCK, 0, every_rule_fires=True)), 1.0, 0, dtype)
     finally:
         encoder.fast_path = was_tuned
     results["the loss"] = sums[runner.task.sum_names.index("loss")].cpu()

@@ -1,10 +1,8 @@
-"""`--max-duration auto`: the largest micro-batch that fits, found by trying the corpus's worst."""
+"""The memory caps of a run. `--max-duration auto` finds the largest micro-batch that fits, on the corpus's worst."""
 
 import math
-import os
-import resource
-from contextlib import suppress
-from pathlib import Path
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
 
 import numpy as np
 import torch
@@ -13,17 +11,51 @@ from torch import Tensor
 from zipcore.training.hardware import Hardware, is_out_of_memory
 from zipcore.training.microbatches import MicroBatch
 from zipcore.training.planner import Draws
+from zipcore.training.ranks import Ranks
+from zipcore.training.setup import Run
 from zipcore.training.share import ShareRunner
+from zipcore.training.state import MemoryCaps
 from zipcore.training.task import Step
 from zipcore.zipformer.regularisers import Regularisation
 
-_USABLE_SHARE = 0.85  # the rest is for fragmentation, and for regularisers that did not fire in the trial
+_USABLE_SHARE = 0.85  # the rest is for fragmentation, and for batches whose shapes the trials did not have
 _PEAK_OVER_SAVED = 3.0
 _CLOSE_ENOUGH = 1.1
+_FLAGS_OF_MEMORY = ("max_duration", "accum_grad", "quadratic_duration", "checkpoint_activations")
+
+
+def settle_caps(run: Run, runner: ShareRunner, ranks: Ranks) -> list[str]:
+    """Give the runner the saved caps if they still hold, or else start afresh. Returns lines for the log."""
+    settings, hardware, notes = run.settings, runner.hardware, []
+    holds_for = {
+        "ranks": ranks.gather(f"{hardware.device.type} with {hardware.memory_bytes / 2**30:.0f} GiB"),
+        "precision": hardware.precision,
+        "path": runner.model.get_submodule("encoder").path_name,
+        "batch_duration": run.state.schedule.batch_s,
+        **{name: getattr(settings, name) for name in _FLAGS_OF_MEMORY},
+    }
+    if run.state.caps.holds_for != holds_for:
+        run.state.caps = MemoryCaps(holds_for, None, [None] * ranks.world_size)
+    caps = run.state.caps
+    if settings.finds_max_duration(hardware.device.type):
+        verb = "keeps" if caps.found_s else "chose"
+        enough_s = 1.5 * run.state.schedule.batch_s / ranks.world_size
+        caps.found_s = caps.found_s or min(ranks.gather(find_max_duration(runner, enough_s)))
+        runner.layout = replace(run.layout, max_duration_s=caps.found_s)
+        notes.append(f"--max-duration auto {verb} {caps.found_s:g} s")
+    runner.lowered_cap_s = caps.lowered_s[ranks.rank]
+    return notes + [
+        f"rank {rank} keeps to --max-duration {cap_s:.0f}, where it last had enough memory"
+        for rank, cap_s in enumerate(caps.lowered_s)
+        if cap_s
+    ]
 
 
 def find_max_duration(runner: ShareRunner, enough_s: float) -> float:
-    """Never more than `enough_s`, which holds a rank's whole share."""
+    """Never more than `enough_s`, which holds a rank's whole share.
+
+    The trials run the path that training takes, so that must be compiled by now, and every regulariser fires in them.
+    """
     source = runner.task.items("train")
     heaviest = [Draws.of(source, items) for items in runner.task.heaviest_items()]
     budget_bytes = _USABLE_SHARE * _free_for_activations(runner.hardware, runner.grads)
@@ -57,13 +89,17 @@ def _try(runner: ShareRunner, heaviest: Draws, cap_s: float) -> float:
         return tensor.detach()
 
     on_gpu = runner.hardware.device.type == "cuda"
-    if on_gpu:
+    runner.clear_grads()
+    counting: AbstractContextManager[object] = torch.autograd.graph.saved_tensors_hooks(pack, lambda tensor: tensor)
+    before_bytes = 0
+    if on_gpu:  # Its allocator counts everything, also the temporary tensors of compiled code.
         torch.cuda.empty_cache()
         torch.cuda.reset_peak_memory_stats()
-    before_bytes = torch.cuda.memory_reserved() if on_gpu else 0
+        counting, before_bytes = nullcontext(), torch.cuda.memory_reserved()
+    step = Step(Regularisation(0.0, 0, every_rule_fires=True))
     try:
-        with torch.autograd.graph.saved_tensors_hooks(pack, lambda tensor: tensor):
-            runner.forward_backward(MicroBatch((0,), draws), batch, Step(Regularisation(0.0, 0)), 1.0, 0)
+        with counting:
+            runner.forward_backward(MicroBatch((0,), draws), batch, step, 1.0, 0)
     except (RuntimeError, MemoryError) as error:
         if not is_out_of_memory(error):
             raise
@@ -73,12 +109,6 @@ def _try(runner: ShareRunner, heaviest: Draws, cap_s: float) -> float:
 
 def _free_for_activations(hardware: Hardware, grads: Tensor) -> float:
     if hardware.device.type == "cuda":
+        torch.cuda.empty_cache()
         return torch.cuda.mem_get_info()[0] - 2 * grads.nbytes  # an optimiser may not have made its state yet
-    # The host's size, not what is free just now: the same command should find the same cap.
-    limits = [os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")]
-    for name in ("memory.max", "memory/memory.limit_in_bytes"):
-        with suppress(OSError, ValueError):
-            limits.append(int(Path("/sys/fs/cgroup", name).read_text()))
-    share_bytes = min(limits) / hardware.local_ranks
-    address_limit = resource.getrlimit(resource.RLIMIT_AS)[0]
-    return min(share_bytes, address_limit if address_limit > 0 else math.inf) / 2 - 5 * grads.nbytes
+    return hardware.memory_bytes / 2 - 5 * grads.nbytes

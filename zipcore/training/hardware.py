@@ -1,7 +1,10 @@
 """The device, the precision and the threads."""
 
 import os
+import resource
 from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -12,7 +15,7 @@ from zipcore.errors import UserError
 from zipcore.training.ranks import Ranks
 from zipcore.training.settings import TrainingSettings
 
-_DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 
 def choose_device_type(settings: TrainingSettings, local_ranks: int) -> str:
@@ -39,18 +42,22 @@ class Hardware:
         self.device = torch.device("cuda", ranks.local_rank) if device_type == "cuda" else torch.device("cpu")
         self.local_ranks = ranks.local_size
         self._copy_stream = None
+        self.compiles = device_type == "cuda" if settings.compile is None else settings.compile
+        if settings.deterministic != torch.are_deterministic_algorithms_enabled():
+            torch.use_deterministic_algorithms(settings.deterministic)
         # A count that the user set is meant for each rank.
         torch.set_num_threads(
             host_threads if "OMP_NUM_THREADS" in os.environ else max(1, host_threads // ranks.local_size)
         )
         if device_type == "cuda":
+            os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")  # cuBLAS repeats its sums only with this
             torch.cuda.set_device(self.device)
             self._copy_stream = torch.cuda.Stream()
         else:
             torch.set_flush_denormal(True)
         self.precision: str = "fp16" if settings.use_fp16 else settings.precision
         if self.precision == "auto":
-            self.precision = self._best_precision()
+            self.precision = best_precision(device_type)
 
     def agree_on_precision(self, ranks: Ranks) -> None:
         """Hosts of several ages must all take what the oldest has: their gradients are summed at one scale."""
@@ -59,7 +66,19 @@ class Hardware:
 
     @property
     def dtype(self) -> torch.dtype:
-        return _DTYPES[self.precision]
+        return DTYPES[self.precision]
+
+    @property
+    def memory_bytes(self) -> int:
+        """The GPU's, or this rank's share of the host's: its size, and not what is free just now."""
+        if self.device.type == "cuda":
+            return torch.cuda.get_device_properties(self.device).total_memory
+        limits = [os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")]
+        for name in ("memory.max", "memory/memory.limit_in_bytes"):
+            with suppress(OSError, ValueError):
+                limits.append(int(Path("/sys/fs/cgroup", name).read_text()))
+        share_bytes, address_limit = min(limits) // self.local_ranks, resource.getrlimit(resource.RLIMIT_AS)[0]
+        return min(share_bytes, address_limit) if address_limit > 0 else share_bytes
 
     def upload(self, arrays: Mapping[str, NDArray[Any]]) -> dict[str, torch.Tensor]:
         """Arrays named `*_lengths` stay on the host, where reading them costs no wait for the device.
@@ -82,14 +101,16 @@ class Hardware:
         if self.device.type == "cuda":
             torch.cuda.manual_seed(seed)
 
-    def _best_precision(self) -> str:
-        if self.device.type == "cuda":
-            return "bf16" if torch.cuda.is_bf16_supported(including_emulation=False) else "fp16"
-        return "bf16" if cpu_has_bf16() else "fp32"
+
+def best_precision(device_type: str) -> str:
+    if device_type == "cuda":
+        return "bf16" if torch.cuda.is_bf16_supported(including_emulation=False) else "fp16"
+    return "bf16" if cpu_has_bf16() else "fp32"
 
 
 def cpu_has_bf16() -> bool:
-    return torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported()
+    info = Path("/proc/cpuinfo")
+    return info.exists() and not {"avx512_bf16", "amx_bf16"}.isdisjoint(info.read_text().split())
 
 
 def is_out_of_memory(error: BaseException) -> bool:

@@ -5,14 +5,14 @@ import threading
 import time
 from collections.abc import Mapping
 from contextlib import ExitStack
-from dataclasses import replace
 from typing import Any, Protocol
 
 import torch
 
+from zipcore.devices import upload
 from zipcore.keys import keyed_seed
 from zipcore.messages import say
-from zipcore.training.capacity import find_max_duration
+from zipcore.training.capacity import settle_caps
 from zipcore.training.guards import HIGH_RATE_FACTOR, Divergence, health_window
 from zipcore.training.hardware import Hardware
 from zipcore.training.keeper import Keeper
@@ -24,6 +24,7 @@ from zipcore.training.ranks import Ranks
 from zipcore.training.setup import Run
 from zipcore.training.share import Outcome, ShareRunner
 from zipcore.training.task import Step
+from zipcore.training.tuning import check_tuned_path, use_compiled_path
 from zipcore.training.validation import figures_of, keep_if_best, validate
 from zipcore.zipformer.regularisers import Regularisation
 
@@ -54,10 +55,11 @@ class Trainer:
             run.task.initialise(model)
         model.to(hardware.device)
         model.encoder.activation_checkpointing = run.settings.checkpoint_activations
-        if run.settings.compile:
-            model.encoder.compile_layers()
-        self.learner = Learner(model, run.state.schedule.optimizer, len(run.task.sum_names) + len(_FLAGS))
+        tail_size = len(run.task.sum_names) + len(_FLAGS)
+        self.learner = Learner(model, run.state.schedule.optimizer, tail_size, hardware.compiles)
         self.runner = ShareRunner(run.task, model, self.learner.flat.grads, hardware, loader, run.layout, ranks.rank)
+        if hardware.compiles:
+            use_compiled_path(self.runner, self.learner)
         self._keeper = Keeper(run, self.learner, ranks)
         self._watch = Watch()
         self._saved_at = self._timed_at = time.monotonic()
@@ -84,15 +86,15 @@ class Trainer:
         else:
             self.learner.restore(run.resumed)
             run.resumed = None
-        if run.settings.max_duration == "auto":
-            found_s = find_max_duration(self.runner, 1.5 * run.state.schedule.batch_s / self.ranks.world_size)
-            self.runner.layout = replace(run.layout, max_duration_s=min(self.ranks.gather(found_s)))
-            if self._log:
-                say(f"--max-duration auto chose {self.runner.layout.max_duration_s:g} s")
         if self._log:
             self._log.rewind(run.state.position.update, run.state.metrics_bytes)
             run.folder.discard_after(run.state.position.update)  # those are damaged or diverged
             run.folder.diverged_path.unlink(missing_ok=True)
+        for kind, text in check_tuned_path(run, self.runner, self.learner, self.ranks):
+            self._event(kind, text)
+        notes = settle_caps(run, self.runner, self.ranks)
+        if self._log:
+            say("\n".join([f"the encoder takes its {self._path_name()} path", *notes]))
         if is_new:
             self._keeper.save(is_landmark=True)
         self._timed_at = time.monotonic()
@@ -115,16 +117,16 @@ class Trainer:
         scale = state.loss_scale.value if self.hardware.precision == "fp16" else 1.0
         step, seed = self._step(scale), keyed_seed(settings.seed, "model", state.position.update)
         outcome = self.runner.run("train", loaded, step, scale, seed)
-        totals = self._reduce(outcome)
+        totals, norms = self._reduce(outcome, scale)
         state.position = update.after
         if totals["has_news"]:
             self._share_news(outcome)
         state.health.after_loading(totals["cuts"], totals["skipped_cuts"], str(self.run.folder.skipped_path))
 
-        if not (math.isfinite(totals["loss"]) and math.isfinite(totals["grad_square"])):
+        if not all(map(math.isfinite, [totals["loss"], *norms])):
             self._skip(find_culprit(self.runner, outcome, step, scale, seed), math.isfinite(totals["loss"]))
         elif totals["frames"]:
-            self._apply(totals, scale, step.hold_encoder)
+            self._apply(totals, norms, step.hold_encoder)
             self._judge(task.loss_over_guessing(totals), step.hold_encoder)
         return totals
 
@@ -163,7 +165,8 @@ class Trainer:
     def _lr(self) -> float:
         return self.run.state.schedule.lr(self.run.state.position.audio_s)
 
-    def _reduce(self, outcome: Outcome) -> dict[str, float]:
+    def _reduce(self, outcome: Outcome, scale: float) -> tuple[dict[str, float], list[float]]:
+        """The update's sums and flags, and the gradients' norms. Reading them is its one wait for the device."""
         flat, names = self.learner.flat, self.run.task.sum_names
         if self._watch.first:
             outcome.warnings.append(f"--inf-check: on rank {self.ranks.rank}, {self._watch.first} is not finite")
@@ -176,18 +179,19 @@ class Trainer:
             time.monotonic() - self._saved_at > _SAVE_EVERY_S,
         )
         flat.tail[: len(names)] = outcome.sums
-        flat.tail[len(names) :].copy_(torch.tensor(flags, dtype=torch.float32), non_blocking=True)
+        flat.tail[len(names) :] = upload(torch.tensor(flags, dtype=torch.float32), self.hardware.device)
         self.ranks.sum_(flat.message)
-        numbers = torch.cat([flat.tail, torch.dot(flat.grads, flat.grads)[None]]).tolist()
-        return dict(zip((*names, *_FLAGS, "grad_square"), numbers, strict=True))
+        if self.run.settings.loss_reduction == "mean":
+            flat.grads.div_(scale * flat.tail[names.index("frames")].clamp(min=1))
+        elif scale != 1:
+            flat.grads.div_(scale)
+        keys = (*names, *_FLAGS)
+        numbers = torch.cat([flat.tail, self.learner.measure()]).tolist()
+        return dict(zip(keys, numbers, strict=False)), numbers[len(keys) :]
 
-    def _apply(self, totals: dict[str, float], scale: float, hold_encoder: bool) -> None:
-        state, settings = self.run.state, self.run.settings
-        divisor = scale * (totals["frames"] if settings.loss_reduction == "mean" else 1)
-        if divisor != 1:
-            self.learner.flat.grads.div_(divisor)
-        lr = self._lr()
-        self.learner.step(lr, None if hold_encoder else lr * self.run.task.recipe.encoder_lr_scale)
+    def _apply(self, totals: dict[str, float], norms: list[float], hold_encoder: bool) -> None:
+        state, lr = self.run.state, self._lr()
+        self.learner.step(lr, None if hold_encoder else lr * self.run.task.recipe.encoder_lr_scale, norms)
         if self.hardware.precision == "fp16":
             state.loss_scale.grow()
         if self._is_time_to_average():
@@ -201,7 +205,9 @@ class Trainer:
         return self.run.state.position.update % period == 0
 
     def _share_news(self, outcome: Outcome) -> None:
-        for skipped, warnings in self.ranks.gather((outcome.skipped, outcome.warnings)):
+        news = self.ranks.gather((outcome.skipped, outcome.warnings, self.runner.lowered_cap_s))
+        self.run.state.caps.lowered_s = [cap_s for _, _, cap_s in news]
+        for skipped, warnings, _ in news:
             for text in warnings:
                 self._event("notice", text)
             if self._log:
@@ -258,9 +264,10 @@ class Trainer:
         return figures
 
     def _recover(self, divergence: Divergence) -> None:
-        failed_at = self.run.state.position
+        failed_at, caps = self.run.state.position, self.run.state.caps
         text = self._keeper.roll_back(divergence)
         state = self.run.state
+        state.caps = caps
         if self._log:
             abandoned = self._log.rewind(state.position.update, state.metrics_bytes)
             details = {"to_update": state.position.update, "to_hours": state.position.audio_s / 3600}
@@ -280,6 +287,9 @@ class Trainer:
             self._keeper.save_weights(self.run.folder.final_path, result=result)
         return result
 
+    def _path_name(self) -> str:
+        return str(self.learner.model.get_submodule("encoder").path_name)
+
     def _result(self, finished: bool) -> dict[str, Any]:
         state, folder = self.run.state, self.run.folder
         return {
@@ -289,6 +299,7 @@ class Trainer:
             "hours": state.position.audio_s / 3600,
             "base_lr": state.schedule.base_lr,
             "rollbacks": len(state.recoveries),
+            "path": self._path_name(),
             "training_s": state.training_s,
             "audio_s_per_s": state.position.audio_s / max(state.training_s, 1e-9),
         }

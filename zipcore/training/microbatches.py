@@ -17,6 +17,7 @@ from zipcore.training.planner import Draws
 class MicroBatch:
     key: tuple[int, ...]  # seeds the model's random draws; the same on whichever rank it lands
     draws: Draws
+    whole: "MicroBatch | None" = None  # what it was split from, on a rank that has run out of memory
 
 
 @dataclass(frozen=True)

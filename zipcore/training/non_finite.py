@@ -57,7 +57,7 @@ def find_culprit(runner: ShareRunner, outcome: Outcome, step: Step, loss_scale: 
     """Replay this rank's micro-batches under watch. None if it had no part in the fault."""
     suspects = [entry for entry in outcome.done if not torch.isfinite(entry[2]).all()]
     for part, batch, _ in suspects or outcome.done:
-        runner.grads.zero_()
+        runner.clear_grads()
         watch = Watch()
         try:
             with hooked(runner.model, watch):

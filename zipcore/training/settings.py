@@ -30,7 +30,10 @@ class TrainingSettings:
 
     batch_duration: float | None = option(None, "nominal seconds of audio per update", "batch", above=0)
     max_duration: float | Literal["auto"] | None = option(
-        None, "padded seconds per micro-batch; caps memory, and `auto` finds the cap", "batch", above=0
+        None,
+        "padded seconds per micro-batch; caps memory. `auto`, the default on a GPU, finds the cap",
+        "batch",
+        above=0,
     )
     accum_grad: int | None = option(
         None, "makes the batch accum-grad x max-duration x world-size, as in icefall", "batch", at_least=1
@@ -96,6 +99,11 @@ class TrainingSettings:
     @property
     def cache_bytes(self) -> int:
         return 0 if self.on_the_fly_feats else int(self.feature_cache_gb * 1e9)
+
+    def finds_max_duration(self, device_type: str) -> bool:
+        """With --accum-grad the cap also sets the batch, which must not follow the hardware."""
+        is_default = self.max_duration is None and not self.accum_grad
+        return self.max_duration == "auto" or (is_default and device_type == "cuda")
 
     def run_dir(self, stage: str) -> Path:
         return self.exp_dir or Path("exp") / stage

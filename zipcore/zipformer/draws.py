@@ -1,18 +1,22 @@
 """Where each regulariser sits in a layer, and its random draws for one micro-batch.
 
-Everything is drawn before a layer runs. So the plain and fast layers, and a recomputed one, all see the same draws.
+Everything is drawn before a layer runs. So every path, and a layer that is recomputed, all see the same draws.
 """
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cache
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from zipcore.devices import upload
 from zipcore.zipformer.regularisers import (
-    Adjustment,
     Balancer,
+    Fired,
+    FramePairPenalty,
     Limit,
     Regularisation,
     Rule,
@@ -71,15 +75,34 @@ _LAYER_RULES: dict[str, dict[str, list[Rule]]] = {
 }
 
 
+# Each group of modules that an utterance skips together, with its rate. The last one's is the layer's own.
+_SKIPS: dict[tuple[str, ...], Schedule | None] = {
+    ("nonlin_attention", "self_attn1", "self_attn2"): ATTENTION_SKIP,
+    ("conv_module1",): CONV_SKIP,
+    ("conv_module2",): CONV_SKIP,
+    ("feed_forward2",): FEED_FORWARD_SKIP,
+    ("feed_forward3",): FEED_FORWARD_SKIP,
+    ("bypass",): None,
+}
+NEUTRAL_SWITCHES = (False, False, *[True] * len(_SKIPS))
+
+
+def layer_rules(num_heads: int) -> dict[str, dict[str, list[Rule]]]:
+    """In the order in which they are drawn."""
+    keys: list[Rule] = [_KEY_BALANCER, replace(_KEY_WHITEN, groups=num_heads)]
+    return _LAYER_RULES | {"self_attn_weights": {"keys": keys, "scores": [FramePairPenalty(_SCORE_PENALTY)]}}
+
+
 @dataclass
 class ModuleDraws:
     """What was drawn for one module. The default changes nothing."""
 
-    adjustments: dict[str, Adjustment] = field(default_factory=dict)  # Only the points where a rule fires.
-    keep: Tensor | None = None  # (B, 1, 1), 0 for the utterances that skip the module. None if none does.
+    adjustments: dict[str, Fired] = field(default_factory=dict)  # Only the points where a rule fires.
+    keep: Tensor | None = None  # (B, 1, 1), false for the utterances that skip the module. None if none does.
     hidden_scale: Tensor | None = None  # (B, 1, hidden): dropout shared by an utterance's frames.
-    ignore_positions: bool = False
-    uniform_attention: bool = False
+    # Compiled code gets these two as bool (B, 1, 1), since it cannot branch on a draw.
+    ignore_positions: bool | Tensor = False
+    uniform_attention: bool | Tensor = False
 
     def mark(self, point: str, x: Tensor) -> Tensor:
         """Have autograd adjust the gradient of `x`."""
@@ -97,11 +120,35 @@ LayerDraws = Mapping[str, ModuleDraws]
 NO_DRAWS: LayerDraws = {name: ModuleDraws() for name in ("self_attn_weights", *_LAYER_RULES)}
 
 
+class DrawnLayer(dict[str, ModuleDraws]):
+    """A layer's draws by module, with the two tensors that theirs are views of."""
+
+    switches: Tensor  # bool (8, B, 1, 1): ignore_positions, uniform_attention, and the `keep` of each group of modules
+    hidden_scale: Tensor  # (B, 1, the three hidden widths together)
+
+
+def deal_drops(draws: LayerDraws, switches: Sequence[Any], hidden_scales: Sequence[Tensor]) -> None:
+    """Give each module its own of a layer's switches and dropout masks."""
+    draws["self_attn_weights"].ignore_positions, draws["nonlin_attention"].uniform_attention, *keeps = switches
+    for names, keep in zip(_SKIPS, keeps, strict=True):
+        for name in names:
+            draws[name].keep = keep
+    for number, scale in enumerate(hidden_scales, start=1):
+        draws[f"feed_forward{number}"].hidden_scale = scale
+
+
 def layer_skip_schedule(stack: int, num_stacks: int, layer: int, num_layers: int, downsampling: int) -> Schedule:
     """Layers settle one after another, from the input up, between clock 0 and 4000."""
     stack_share = 4000 / (num_stacks + 1)
     start, end = (stack_share * (stack + 1 + position / num_layers) for position in (layer, layer + 1))
     return ((start, 0.5), (end, 0.035 * math.sqrt(downsampling)))
+
+
+@cache
+def _bands(width: int, unmasked: int, device: torch.device) -> Tensor:
+    """For each channel: 0 if it is never dropped, else the number of its band, 1 or 2."""
+    channels = torch.arange(width, device=device)
+    return (channels >= unmasked).long() + (channels >= unmasked + (width - unmasked) // 2)
 
 
 class Drawer:
@@ -118,43 +165,35 @@ class Drawer:
     def channel_mask(self, width: int, unmasked: int) -> Tensor | None:
         if unmasked == width:
             return None
-        channels = torch.arange(width, device=self.device)
-        band = (channels >= unmasked).long() + (channels >= unmasked + (width - unmasked) // 2)
-        return (band <= self.bands_kept).to(self.dtype)
+        return (_bands(width, unmasked, self.device) <= self.bands_kept).to(self.dtype)
 
     def dropout_scale(self, rate: Schedule, *shape: int) -> Tensor:
         rate = self.now.value(rate)
-        return self._uniform(*shape).ge_(rate).div_(1 - rate).to(self.dtype)
+        scale = torch.empty(shape, dtype=self.dtype, device=self.device)
+        return torch.div(self._uniform(*shape).ge_(rate), 1 - rate, out=scale)
 
     def module(self, rules: Mapping[str, list[Rule]], valid: Tensor | None) -> ModuleDraws:
         fired = {point: fire(point_rules, self.now, self.stream, valid) for point, point_rules in rules.items()}
         return ModuleDraws({point: adjustment for point, adjustment in fired.items() if adjustment is not None})
 
-    def layer(self, valid: Tensor, num_heads: int, hidden_dims: list[int], layer_skip: Schedule) -> LayerDraws:
-        """`valid` is bool (B, T, 1), and `hidden_dims` are those of the three feed-forward modules."""
-        draws = {name: self.module(rules, valid) for name, rules in _LAYER_RULES.items()}
-        attention = self.module({"keys": [_KEY_BALANCER, replace(_KEY_WHITEN, groups=num_heads)]}, valid)
-        if self._happens(_SCORE_PENALTY.probability):
-            attention.adjustments["scores"] = lambda scores, grad: _SCORE_PENALTY.adjust(
-                scores, grad, (valid & valid.mT)[:, None], self.now
+    def layers(
+        self, valid: Tensor, num_heads: int, hidden_dims: list[int], layer_skips: Sequence[Schedule]
+    ) -> list[DrawnLayer]:
+        """A stack's, in one upload. `valid` is bool (B, T, 1); `hidden_dims` are those of the feed-forward modules."""
+        layers, switches = [], []
+        for layer_skip in layer_skips:
+            layers.append(
+                DrawnLayer({name: self.module(rules, valid) for name, rules in layer_rules(num_heads).items()})
             )
-        attention.ignore_positions = self._happens(POSITION_SKIP)
-        draws["self_attn_weights"] = attention
-        draws["nonlin_attention"].uniform_attention = self._happens(UNIFORM_ATTENTION)
-
-        attention_keep = self._keep(ATTENTION_SKIP)
-        for name in ("nonlin_attention", "self_attn1", "self_attn2"):
-            draws[name].keep = attention_keep
-        for name in ("conv_module1", "conv_module2"):
-            draws[name].keep = self._keep(CONV_SKIP)
-        for name in ("feed_forward2", "feed_forward3"):
-            draws[name].keep = self._keep(FEED_FORWARD_SKIP)
-        draws["bypass"].keep = self._keep(layer_skip)
-
-        scales = self.dropout_scale(HIDDEN_DROPOUT, self.batch_size, 1, sum(hidden_dims)).split(hidden_dims, dim=2)
-        for number, scale in enumerate(scales, start=1):
-            draws[f"feed_forward{number}"].hidden_scale = scale
-        return draws
+            flags = [[self._happens(rate)] * self.batch_size for rate in (POSITION_SKIP, UNIFORM_ATTENTION)]
+            switches.append(flags + [self._kept(layer_skip if rate is None else rate) for rate in _SKIPS.values()])
+        uploaded = upload(torch.tensor(switches), self.device)[..., None, None]
+        scales = self.dropout_scale(HIDDEN_DROPOUT, len(layers), self.batch_size, 1, sum(hidden_dims))
+        for draws, rows, on_device, scale in zip(layers, switches, uploaded, scales, strict=True):
+            draws.switches, draws.hidden_scale = on_device, scale
+            keeps = [None if all(row) else keep for row, keep in zip(rows[2:], draws.switches[2:], strict=True)]
+            deal_drops(draws, [rows[0][0], rows[1][0], *keeps], draws.hidden_scale.split(hidden_dims, dim=2))
+        return layers
 
     def _uniform(self, *shape: int) -> Tensor:
         return torch.rand(shape, generator=self.generator, device=self.device)
@@ -162,10 +201,6 @@ class Drawer:
     def _happens(self, probability: Schedule) -> bool:
         return self.stream.random() < self.now.value(probability)
 
-    def _keep(self, skip_rate: Schedule) -> Tensor | None:
+    def _kept(self, skip_rate: Schedule) -> list[bool]:
         rate = self.now.value(skip_rate)
-        kept = [self.stream.random() >= rate for _ in range(self.batch_size)]
-        if all(kept):
-            return None
-        on_host = torch.tensor(kept, dtype=self.dtype, pin_memory=self.device.type == "cuda")
-        return on_host.to(self.device, non_blocking=True).view(-1, 1, 1)
+        return [self.stream.random() >= rate for _ in range(self.batch_size)]

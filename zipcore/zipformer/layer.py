@@ -1,4 +1,4 @@
-"""One Zipformer2 layer, written plainly: it owns the parameters, and it is what export and forward hooks see.
+"""One Zipformer2 layer, written plainly: it owns the parameters, and it is what export, hooks and the compiler see.
 
 Tensors are (B, T, D): utterances, frames at the stack's rate, channels. H is the number of heads.
 """
@@ -12,6 +12,7 @@ from torch.nn import functional
 
 from zipcore.zipformer.config import EncoderConfig
 from zipcore.zipformer.draws import LayerDraws, ModuleDraws
+from zipcore.zipformer.operations import Attention, content_scores, convolve, position_scores
 
 SWOOSH_SLOPE = 0.08
 PADDED_KEY_SCORE = -30000.0  # Finite, in fp16 too, so that an utterance with no frames gives no NaN.
@@ -33,8 +34,9 @@ SWOOSH_R = Swoosh(shift=1.0, offset=0.313261687)
 class Timeline(NamedTuple):
     """What the layers of a stack share about its frames."""
 
-    valid: Tensor  # (B, T, 1): 1 for a real frame and 0 for padding, in the working precision.
+    valid: Tensor  # bool (B, T, 1): false for padding.
     key_bias: Tensor  # (B, 1, 1, T): added to the attention scores.
+    shares: Tensor  # (B, T, 1): each frame's weight in the mean of its utterance.
     positions: Tensor  # (2T - 1, P): the encoding of offsets 1 - T .. T - 1.
 
 
@@ -78,13 +80,12 @@ class AttentionWeights(nn.Module):
         """Return (B, H, T, T), queries by keys."""
         queries, keys, position_queries = self.in_proj(x).split(self.split_dims, dim=-1)
         keys = draws.mark("keys", keys)
-        scores = split_heads(queries, self.num_heads) @ split_heads(keys, self.num_heads).transpose(2, 3)
-        if not draws.ignore_positions:
-            position_keys = split_heads(self.linear_pos(timeline.positions), self.num_heads)
-            by_offset = split_heads(position_queries, self.num_heads) @ position_keys.transpose(1, 2)
-            frames = torch.arange(x.shape[1], device=x.device)
-            offset_index = frames - frames[:, None] + (x.shape[1] - 1)
-            scores = scores + by_offset.gather(3, offset_index.expand_as(scores))
+        scores = content_scores(split_heads(queries, self.num_heads), split_heads(keys, self.num_heads))
+        if draws.ignore_positions is not True:
+            position_queries = split_heads(position_queries, self.num_heads)
+            scores = scores + position_scores(
+                position_queries, self.linear_pos, timeline.positions, draws.ignore_positions
+            )
         return (draws.mark("scores", scores) + timeline.key_bias).softmax(dim=-1, dtype=scores.dtype)
 
 
@@ -108,10 +109,13 @@ class NonlinAttention(nn.Module):
         self.in_proj = nn.Linear(dim, 3 * self.hidden_dim)
         self.out_proj = scaled_linear(self.hidden_dim, dim, 0.05)
 
-    def forward(self, x: Tensor, attention: Tensor, timeline: Timeline, draws: ModuleDraws) -> Tensor:
+    def forward(self, x: Tensor, attention: Attention, timeline: Timeline, draws: ModuleDraws) -> Tensor:
         gate, values, output_gate = self.in_proj(x).split(self.hidden_dim, dim=-1)
         values = draws.mark("values", values) * draws.mark("gate", gate).tanh()
-        weights = timeline.key_bias[:, 0].softmax(dim=-1) if draws.uniform_attention else attention[:, 0]
+        if isinstance(draws.uniform_attention, Tensor):
+            weights = torch.where(draws.uniform_attention, timeline.shares.mT, attention.weights[:, 0])
+        else:
+            weights = timeline.shares.mT if draws.uniform_attention else attention.weights[:, 0]
         return draws.drop(draws.mark("output", self.out_proj((weights @ values) * output_gate)))
 
 
@@ -122,8 +126,8 @@ class SelfAttention(nn.Module):
         self.in_proj = nn.Linear(dim, num_heads * value_head_dim)
         self.out_proj = scaled_linear(num_heads * value_head_dim, dim, 0.05)
 
-    def forward(self, x: Tensor, attention: Tensor, draws: ModuleDraws) -> Tensor:
-        mixed = join_heads(attention @ split_heads(self.in_proj(x), self.num_heads))
+    def forward(self, x: Tensor, attention: Attention, draws: ModuleDraws) -> Tensor:
+        mixed = join_heads(attention.mix(split_heads(self.in_proj(x), self.num_heads)))
         return draws.drop(draws.mark("output", self.out_proj(mixed)))
 
 
@@ -137,7 +141,7 @@ class Convolution(nn.Module):
     def forward(self, x: Tensor, timeline: Timeline, draws: ModuleDraws) -> Tensor:
         values, gate = self.in_proj(x).chunk(2, dim=-1)
         gated = values * draws.mark("gate", gate).sigmoid() * timeline.valid
-        hidden = self.depthwise_conv(gated.transpose(1, 2)).transpose(1, 2)
+        hidden = convolve(self.depthwise_conv, gated)
         return draws.drop(self.out_proj(SWOOSH_R(draws.mark("hidden", hidden))))
 
 
@@ -168,6 +172,7 @@ class Layer(nn.Module):
         super().__init__()
         dim, num_heads = config.encoder_dim[stack], config.num_heads[stack]
         self.hidden_dims = [quarters * config.feedforward_dim[stack] // 4 for quarters in (3, 4, 5)]
+        self.value_dim = config.value_head_dim
         self.self_attn_weights = AttentionWeights(dim, num_heads, config)
         self.feed_forward1 = FeedForward(dim, self.hidden_dims[0])
         self.nonlin_attention = NonlinAttention(dim)
@@ -182,7 +187,7 @@ class Layer(nn.Module):
         self.bypass = Bypass(dim)
 
     def forward(self, inputs: Tensor, timeline: Timeline, draws: LayerDraws) -> Tensor:
-        attention = self.self_attn_weights(inputs, timeline, draws["self_attn_weights"])
+        attention = Attention.of(self.self_attn_weights(inputs, timeline, draws["self_attn_weights"]), self.value_dim)
         x = inputs + self.feed_forward1(inputs, draws["feed_forward1"])
         x = x + self.nonlin_attention(x, attention, timeline, draws["nonlin_attention"])
         x = x + self.self_attn1(x, attention, draws["self_attn1"])

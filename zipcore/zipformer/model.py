@@ -1,26 +1,21 @@
 """The speech encoder: a front end, then Zipformer2's stacks."""
 
 import math
-from collections.abc import Callable
-from functools import partial
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
-from torch.utils.checkpoint import checkpoint
 
 from zipcore.devices import upload
 from zipcore.errors import UserError
 from zipcore.zipformer.config import EncoderConfig
-from zipcore.zipformer.draws import Drawer, LayerDraws
-from zipcore.zipformer.fast.layer import run_fast_layer
-from zipcore.zipformer.fast.pointwise import Pointwise, compiled_pointwise
+from zipcore.zipformer.draws import Drawer
+from zipcore.zipformer.fast.layer import HandWrittenPath
 from zipcore.zipformer.frontends import Encoded, FbankFrontend, WaveformFrontend
-from zipcore.zipformer.layer import Layer, Timeline
 from zipcore.zipformer.quick_start import quicken
 from zipcore.zipformer.regularisers import Regularisation
 from zipcore.zipformer.shapes import round_up_frames
-from zipcore.zipformer.stack import Downsample, Stack
+from zipcore.zipformer.stack import Downsample, Path, Stack
 
 __all__ = ["Encoded", "SpeechEncoder"]
 
@@ -28,7 +23,8 @@ __all__ = ["Encoded", "SpeechEncoder"]
 class SpeechEncoder(nn.Module):
     """Equal to icefall's encoder on unpadded input and, unlike it, unaffected by padding.
 
-    Set `fast_path` to False to run the plain modules, which fire forward hooks. Export does so by itself.
+    It takes a tuned path where it has one: `compiled_path` in training if that is set, else on a CPU the hand-written
+    one. Set `fast_path` to False to run the plain modules, which fire forward hooks. Export does so by itself.
     Set `activation_checkpointing` to keep only each layer's input, and run the layer again in the backward pass.
     """
 
@@ -37,7 +33,7 @@ class SpeechEncoder(nn.Module):
         self.config = config
         self.fast_path = True
         self.activation_checkpointing = False
-        self._compiled = False
+        self.compiled_path: Path | None = None
         self.frontend = FbankFrontend(config) if config.frontend == "fbank" else WaveformFrontend(config)
         self.mask_emb = nn.Parameter(torch.rand(config.encoder_dim[0]))
         self.stacks = nn.ModuleList(Stack(config, index) for index in range(len(config.encoder_dim)))
@@ -51,9 +47,11 @@ class SpeechEncoder(nn.Module):
         if isinstance(self.frontend, FbankFrontend):
             self.frontend.fit(torch.as_tensor(fbank_frames))
 
-    def compile_layers(self) -> None:
-        """Fuse the fast path's elementwise steps with `torch.compile`, once for all shapes and random draws."""
-        self._compiled = True
+    @property
+    def path_name(self) -> str:
+        if self.fast_path and self.compiled_path:
+            return "compiled"
+        return "hand-written" if self.fast_path and self.mask_emb.is_cpu else "plain"
 
     def forward(
         self,
@@ -99,9 +97,10 @@ class SpeechEncoder(nn.Module):
         num_frames = x.shape[1]
         x = functional.pad(x, (0, 0, 0, self._padded_length(num_frames) - num_frames))
         layers_left = layer or self.config.num_layers
+        path, recompute = self._choose_path(x), self.activation_checkpointing and torch.is_grad_enabled()
         outputs = []
         for stack, num_layers in zip(self.stacks, self.config.num_encoder_layers, strict=True):
-            x = stack(x, lengths, drawer, self._run_layer, layers_left)
+            x = stack(x, lengths, drawer, path, layers_left, recompute)
             outputs.append(x)
             layers_left -= num_layers
             if layer and layers_left <= 0:
@@ -126,13 +125,14 @@ class SpeechEncoder(nn.Module):
             return (num_frames // step + 2) * step
         return round_up_frames(num_frames, step)
 
-    def _run_layer(self, layer: Layer, x: Tensor, timeline: Timeline, draws: LayerDraws) -> Tensor:
-        run: Callable[[Tensor, Timeline, LayerDraws], Tensor] = layer
-        if self._is_fast():
-            run = partial(run_fast_layer, layer, pointwise=compiled_pointwise() if self._compiled else Pointwise())
-        if self.activation_checkpointing and torch.is_grad_enabled():
-            return checkpoint(run, x, timeline, draws, use_reentrant=False, preserve_rng_state=False)
-        return run(x, timeline, draws)
+    def _choose_path(self, x: Tensor) -> Path:
+        if not self._is_fast():
+            return Path()
+        if self.compiled_path:
+            # Validation, a held encoder and a lone utterance or frame are rare, and each would be compiled apart.
+            is_usual = torch.is_grad_enabled() and len(x) > 1 and x.shape[1] > max(self.config.downsampling_factor)
+            return self.compiled_path if is_usual else Path()
+        return HandWrittenPath() if x.is_cpu else Path()
 
     def _is_fast(self) -> bool:
         return self.fast_path and not (torch.compiler.is_exporting() or torch.jit.is_tracing())

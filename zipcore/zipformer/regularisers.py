@@ -7,7 +7,7 @@ import math
 import random
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from itertools import pairwise
+from itertools import compress, pairwise
 from typing import Any, Protocol
 
 import torch
@@ -20,7 +20,7 @@ Schedule = float | tuple[tuple[float, float], ...]
 # (tensor, its gradient) -> the gradient to pass on.
 Adjustment = Callable[[Tensor, Tensor], Tensor]
 
-_TINY = 1e-20
+TINY = 1e-20
 
 
 @dataclass(frozen=True)
@@ -30,6 +30,7 @@ class Regularisation:
     clock: float  # icefall's adjusted batch count: audio seen, in units of 600 s.
     seed: int
     loss_scale: float = 1.0
+    every_rule_fires: bool = False  # For trials: all the code runs, and takes the most memory that it can.
 
     def value(self, schedule: Schedule) -> float:
         if not isinstance(schedule, tuple):
@@ -67,23 +68,31 @@ class Balancer:
     probability: Schedule = ((0, 0.5), (8000, 0.125))
 
     def adjust(self, x: Tensor, grad: Tensor, valid: Tensor | None, now: Regularisation) -> Tensor:
-        mean, power = _moments(x, valid)
+        offset, slope = self.line(*_moments(x, valid), self.limits(now), x.dtype)
+        direction = torch.addcmul(offset, x, slope)
+        return torch.addcmul(grad, grad.abs(), direction, out=direction)
+
+    def limits(self, now: Regularisation) -> tuple[float, ...]:
+        skews = (_skew_of_share(now.value(share)) for share in (self.min_positive, self.max_positive))
+        return *skews, *(math.sqrt(math.pi / 2) * now.value(limit) for limit in (self.min_abs, self.max_abs))
+
+    @staticmethod
+    def line(mean: Tensor, power: Tensor, limits: Sequence[Any], dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+        """Each channel's offset and slope: its gradient is moved by `offset + slope * x` times its own size."""
+        min_skew, max_skew, min_rms, max_rms = limits  # floats, or tensors in compiled code
         # A spread under 1% of the mean is mostly rounding, which must not be blown up to full size.
-        std = torch.addcmul(power, mean, mean, value=-1).clamp_(min=1e-4 * power + _TINY).sqrt_()
+        std = torch.addcmul(power, mean, mean, value=-1).clamp_(min=1e-4 * power + TINY).sqrt_()
         rms = torch.hypot(mean, std)
         skew = mean / std
-        skew_range = (_skew_of_share(now.value(self.min_positive)), _skew_of_share(now.value(self.max_positive)))
-        rms_range = (math.sqrt(math.pi / 2) * now.value(limit) for limit in (self.min_abs, self.max_abs))
-        skew_side = (skew - skew.clamp(*skew_range)).sign_()
-        rms_side = (rms - rms.clamp(*rms_range)).sign_() * (std / rms).square_()
+        skew_side = (skew - skew.clamp(min_skew, max_skew)).sign_()
+        rms_side = (rms - rms.clamp(min_rms, max_rms)).sign_() * (std / rms).square_()
         # The direction is level + tilt * (x - mean) / std in each channel, so its size follows from those two.
         level, tilt = skew_side.addcmul(rms_side, skew), rms_side.addcmul(skew_side, skew, value=-1)
-        step = 0.04 / torch.hypot(level, tilt).clamp_(min=_TINY)
-        largest = torch.finfo(x.dtype).max
+        step = 0.04 / torch.hypot(level, tilt).clamp_(min=TINY)
+        largest = torch.finfo(dtype).max
         slope = (tilt * step / std).clamp_(-largest, largest)
         offset = (level * step).addcmul_(slope, mean, value=-1)
-        direction = torch.addcmul(offset.to(x.dtype), x, slope.to(x.dtype))
-        return torch.addcmul(grad, grad.abs(), direction, out=direction)
+        return offset.to(dtype), slope.to(dtype)
 
 
 @dataclass(frozen=True)
@@ -108,16 +117,16 @@ class Whiten:
         products = products.to(frames.dtype)
         direction = products.bmm(frames) if _is_wide(frames) else frames.bmm(products)
         direction = direction.transpose(0, 1).flatten(1)[: grad.numel() // grad.shape[-1]].view(grad.shape)
-        step = self.strength * over_limit * _norm(grad) / _norm(direction).clamp(min=_TINY)
+        step = self.strength * over_limit * _norm(grad) / _norm(direction).clamp(min=TINY)
         return direction.mul_(step).add_(grad).to(grad.dtype)
 
     def _measure(self, x: Tensor, valid: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
         """Return the centred (groups, frames, channels), the smaller of X'X and XX' in units of the mean variance,
         and the metric, the same for both: 1 for white features, and the group's width when all its channels agree."""
-        centred = _centre(_widen_fp16(x), valid).reshape(1, -1, x.shape[-1])
+        centred = _centre(widen_fp16(x), valid).reshape(1, -1, x.shape[-1])
         frames = Rows.of(centred).matrix(centred).unflatten(1, (self.groups, -1)).transpose(0, 1)
         products = _widen(frames.bmm(frames.mT) if _is_wide(frames) else frames.mT.bmm(frames))
-        products /= (products.diagonal(dim1=1, dim2=2).sum() / x.shape[-1]).clamp(min=_TINY)
+        products /= (products.diagonal(dim1=1, dim2=2).sum() / x.shape[-1]).clamp(min=TINY)
         return frames, products, products.mul(products).sum() / x.shape[-1]
 
 
@@ -130,7 +139,11 @@ class Limit:
     probability: Schedule = 0.6
 
     def adjust(self, x: Tensor, grad: Tensor, valid: Tensor | None, now: Regularisation) -> Tensor:
-        excess = x - x.clamp(now.value(self.minimum), now.value(self.maximum))
+        return self.turn(x, grad, now.value(self.minimum), now.value(self.maximum))
+
+    @staticmethod
+    def turn(x: Tensor, grad: Tensor, minimum: Any, maximum: Any) -> Tensor:
+        excess = x - torch.where(grad > 0, minimum, maximum)  # over the limit that the gradient leads to
         return torch.where(excess * grad < 0, -grad, grad)
 
 
@@ -149,18 +162,38 @@ class ScorePenalty:
         return torch.add(grad, side, alpha=self.weight * now.loss_scale)
 
 
-def fire(rules: Sequence[Rule], now: Regularisation, stream: random.Random, valid: Tensor | None) -> Adjustment | None:
-    """Draw which of the rules, given in forward order, act on this micro-batch."""
-    fired = [rule for rule in rules if stream.random() < now.value(rule.probability)]
-    if not fired:
-        return None
+@dataclass(frozen=True)
+class FramePairPenalty:
+    """The same for the encoder's scores (B, H, T, T), of which those between two valid frames count."""
 
-    def adjustment(x: Tensor, grad: Tensor) -> Tensor:
-        for rule in reversed(fired):
-            grad = rule.adjust(x, grad, valid, now)
+    penalty: ScorePenalty
+
+    @property
+    def probability(self) -> Schedule:
+        return self.penalty.probability
+
+    def adjust(self, x: Tensor, grad: Tensor, valid: Tensor | None, now: Regularisation) -> Tensor:
+        return self.penalty.adjust(x, grad, None if valid is None else (valid & valid.mT)[:, None], now)
+
+
+@dataclass(frozen=True)
+class Fired:
+    """The rules of one place, in forward order, and which of them act on this micro-batch."""
+
+    rules: Sequence[Rule]
+    acts: Sequence[bool]
+    now: Regularisation
+    valid: Tensor | None
+
+    def __call__(self, x: Tensor, grad: Tensor) -> Tensor:
+        for rule in reversed(list(compress(self.rules, self.acts))):
+            grad = rule.adjust(x, grad, self.valid, self.now)
         return grad
 
-    return adjustment
+
+def fire(rules: Sequence[Rule], now: Regularisation, stream: random.Random, valid: Tensor | None) -> Fired | None:
+    acts = [stream.random() < now.value(rule.probability) or now.every_rule_fires for rule in rules]
+    return Fired(rules, acts, now, valid) if any(acts) else None
 
 
 def attach(x: Tensor, adjustment: Adjustment | None) -> Tensor:
@@ -195,13 +228,13 @@ def _widen(x: Tensor) -> Tensor:
     return x if x.itemsize > 2 else x.float()
 
 
-def _widen_fp16(x: Tensor) -> Tensor:
+def widen_fp16(x: Tensor) -> Tensor:
     """bf16 has the range for sums of squares, which fp16 lacks."""
     return x.float() if x.dtype == torch.float16 else x
 
 
 def _norm(x: Tensor) -> Tensor:
-    return _widen(torch.linalg.vector_norm(_widen_fp16(x)))
+    return _widen(torch.linalg.vector_norm(widen_fp16(x)))
 
 
 def _is_wide(frames: Tensor) -> bool:

@@ -16,25 +16,30 @@ from torch.nn import functional
 os.environ.setdefault("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "4096")
 os.environ.setdefault("LRU_CACHE_CAPACITY", "4096")
 
+TENSOR_CORE_STEP = 8  # A GPU's fast matrix products need every side to be a multiple of this.
 _ROW_COUNTS_PER_OCTAVE = 16
 # A spare row costs in proportion to the square of the width, so narrow products can afford coarser steps.
 _NARROW_WIDTH, _NARROW_ROW_STEP, _WIDE_ROW_STEP = 192, 64, 16
 
 
+def round_up(count: int, step: int) -> int:
+    return -(-count // step) * step
+
+
 def round_up_frames(num_frames: int, multiple: int) -> int:
     """Add at most about the square root, which leaves some 30 lengths between 3 and 15 s."""
     step = math.lcm(multiple, 1 << (math.isqrt(2 * num_frames + 1).bit_length() - 1))
-    return max(-(-num_frames // step), 1) * step
+    return round_up(max(num_frames, 1), step)
 
 
 def count_rows(x: Tensor) -> int:
-    """The height, rounded up on a CPU, of matrices that hold a row for each frame of (..., D)."""
+    """The height, rounded up, of matrices that hold a row for each frame of (..., D)."""
     used = x.numel() // x.shape[-1]
     if not x.is_cpu:
-        return used
+        return round_up(used, TENSOR_CORE_STEP)
     least = _NARROW_ROW_STEP if x.shape[-1] <= _NARROW_WIDTH else _WIDE_ROW_STEP
     step = max((1 << used.bit_length()) // (2 * _ROW_COUNTS_PER_OCTAVE), least)
-    return -(-used // step) * step
+    return round_up(used, step)
 
 
 def project(linear: nn.Linear, x: Tensor) -> Tensor:

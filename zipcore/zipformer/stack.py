@@ -2,10 +2,12 @@
 
 import copy
 from collections.abc import Callable
+from functools import partial
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
+from torch.utils.checkpoint import checkpoint
 
 from zipcore.zipformer.config import EncoderConfig
 from zipcore.zipformer.draws import (
@@ -19,7 +21,26 @@ from zipcore.zipformer.draws import (
 )
 from zipcore.zipformer.layer import PADDED_KEY_SCORE, Bypass, Layer, Timeline, encode_positions
 
-LayerRunner = Callable[[Layer, Tensor, Timeline, LayerDraws], Tensor]
+
+class Path:
+    """How a stack's parts are run. This is the plain path, which the tuned ones derive from."""
+
+    def downsample(self, stack: "Stack", x: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:
+        return stack.downsample(stack.at_own_width(x), lengths)
+
+    def positions(self, num_frames: int, size: int, device: torch.device, dtype: torch.dtype) -> Tensor:
+        return encode_positions(num_frames, size, device).to(dtype)
+
+    def pad(self, stack: "Stack", x: Tensor, positions: Tensor) -> tuple[Tensor, Tensor]:
+        return x, positions
+
+    def layer(self, layer: Layer, x: Tensor, timeline: Timeline, draws: LayerDraws, mask: Tensor | None) -> Tensor:
+        x = layer(x, timeline, draws)
+        return x if mask is None else x * mask
+
+    def combine(self, stack: "Stack", x: Tensor, slow: Tensor, draws: ModuleDraws) -> Tensor:
+        groups = stack.at_own_width(x).unflatten(1, (-1, stack.factor))
+        return stack.out_combiner(groups, slow[:, :, None], draws).flatten(1, 2)
 
 
 def valid_frames(lengths: Tensor, num_frames: int) -> Tensor:
@@ -64,33 +85,40 @@ class Stack(nn.Module):
             self.downsample = Downsample(self.factor)
             self.out_combiner = Bypass(self.dim)
 
-    def forward(self, x: Tensor, lengths: Tensor, drawer: Drawer | None, run: LayerRunner, num_layers: int) -> Tensor:
+    def at_own_width(self, x: Tensor) -> Tensor:
+        return x if x.shape[2] == self.dim else functional.pad(x, (0, self.dim - x.shape[2]))
+
+    def forward(
+        self, x: Tensor, lengths: Tensor, drawer: Drawer | None, path: Path, num_layers: int, recompute: bool
+    ) -> Tensor:
         """Map 50 Hz frames of any width to this stack's output, through at most `num_layers` of its layers."""
-        if x.shape[2] != self.dim:
-            x = functional.pad(x, (0, self.dim - x.shape[2]))
         if self.factor == 1:
-            return self._run_layers(x, lengths, drawer, run, num_layers)
-        slow, lengths = self.downsample(x, lengths)
-        slow = self._run_layers(slow, lengths, drawer, run, num_layers)
+            return self._run_layers(self.at_own_width(x), lengths, drawer, path, num_layers, recompute)
+        slow, lengths = path.downsample(self, x, lengths)
+        slow = self._run_layers(slow, lengths, drawer, path, num_layers, recompute)
         draws = drawer.module({"scale": [BYPASS_LIMIT]}, None) if drawer else ModuleDraws()
-        return self.out_combiner(x.unflatten(1, (-1, self.factor)), slow[:, :, None], draws).flatten(1, 2)
+        return path.combine(self, x, slow, draws)
 
     def _run_layers(
-        self, x: Tensor, lengths: Tensor, drawer: Drawer | None, run: LayerRunner, num_layers: int
+        self, x: Tensor, lengths: Tensor, drawer: Drawer | None, path: Path, num_layers: int, recompute: bool
     ) -> Tensor:
-        valid = valid_frames(lengths, x.shape[1])
-        positions = encode_positions(x.shape[1], self.pos_dim, x.device).to(x.dtype)
+        num_frames = x.shape[1]
+        positions = path.positions(num_frames, self.pos_dim, x.device, x.dtype)
         channel_mask = None
         if drawer:
             positions = positions * drawer.dropout_scale(POSITION_DROPOUT, *positions.shape)
             channel_mask = drawer.channel_mask(self.dim, self.unmasked_dim)
-        key_bias = PADDED_KEY_SCORE * (~valid).to(x.dtype).transpose(1, 2)[:, None]
-        timeline = Timeline(valid.to(x.dtype), key_bias, positions)
+        x, positions = path.pad(self, x, positions)
+        valid = valid_frames(lengths, x.shape[1])
+        key_bias = x.new_full(valid.shape, PADDED_KEY_SCORE).masked_fill_(valid, 0.0).transpose(1, 2)[:, None]
+        timeline = Timeline(valid, key_bias, key_bias[:, 0].softmax(dim=2, dtype=x.dtype).mT, positions)
 
+        run: Callable[..., Tensor] = path.layer
+        if recompute:
+            run = partial(checkpoint, run, use_reentrant=False, preserve_rng_state=False)
         x = x if channel_mask is None else x * channel_mask
-        for layer, skip in zip(self.layers, self.layer_skips[:num_layers], strict=False):
-            assert isinstance(layer, Layer)
-            draws = drawer.layer(valid, self.num_heads, self.hidden_dims, skip) if drawer else NO_DRAWS
-            x = run(layer, x, timeline, draws)
-            x = x if channel_mask is None else x * channel_mask
-        return x
+        skips = self.layer_skips[:num_layers]
+        drawn = drawer.layers(valid, self.num_heads, self.hidden_dims, skips) if drawer else [NO_DRAWS] * len(skips)
+        for layer, draws in zip(self.layers, drawn, strict=False):
+            x = run(layer, x, timeline, draws, channel_mask)
+        return x[:, :num_frames]

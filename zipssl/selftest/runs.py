@@ -114,7 +114,7 @@ def train(context: Context, trainer: Trainer) -> dict[str, Any]:
             # fp16 finds its loss scale by overflowing.
             if event["kind"] == "skipped_update" and context.hardware.precision != "fp16":
                 raise Failed(event["text"])
-        if result.get("path") == "plain" and context.has_tuned_path:
+        if result["path"] == "plain" and context.has_tuned_path:
             raise Failed("the run took the plain path, and its log does not say why")
         if run.folder.skipped_path.exists():
             cut_id, _, reason = run.folder.skipped_path.read_text().splitlines()[0].partition("\t")

@@ -55,8 +55,7 @@ def _model_speed(context: Context, run: Run, num_updates: int) -> Figures:
     with open_trainer(context, run, stop) as trainer:
         trainer.around_update = timed
         result = train(context, trainer)
-    path = {"path": result["path"]} if "path" in result else {}
-    return path | {"model_audio_s_per_s": statistics.median(rates[_WARM_UP_UPDATES:])}
+    return {"path": result["path"], "model_audio_s_per_s": statistics.median(rates[_WARM_UP_UPDATES:])}
 
 
 def _loader_speed(context: Context, run: Run) -> Figures:

@@ -43,7 +43,6 @@ def loss_falls(context: Context, stage: str) -> Figures:
     if not context.ranks.is_first:
         return {}
     lines = [line for line in read_lines(run.folder.path / METRICS_NAME) if line["loss"] is not None]
-    figures = {"path": result["path"]} if "path" in result else {}
     # The sum comes last, so that a head that does not learn is named, and is the one reported.
     for name in [*(name for name in run.task.sum_names if name.endswith("_loss") and name in lines[0]), "loss"]:
         first, last = (
@@ -52,7 +51,7 @@ def loss_falls(context: Context, stage: str) -> Figures:
         )
         if not last < (_LOSS_LEFT if name == "loss" else _HEADS_LOSS_LEFT) * first:
             raise Failed(f"in {result['updates']} updates, {name} went only from {first:.3g} to {last:.3g}")
-    return figures | {"updates": result["updates"], "first_loss": first, "last_loss": last}
+    return {"path": result["path"], "updates": result["updates"], "first_loss": first, "last_loss": last}
 
 
 def resumes_exactly(context: Context, stage: str) -> Figures:

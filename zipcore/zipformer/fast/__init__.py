@@ -1,1 +1,1 @@
-"""The paths that training takes. Each computes what a plain module does, with fewer passes over memory."""
+"""The tuned path of a CPU. It computes what a plain module does, with fewer passes over memory."""

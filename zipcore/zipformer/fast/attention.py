@@ -26,7 +26,7 @@ class Factors(NamedTuple):
 
 def attention_weights(site: Site, x: Tensor, num_heads: int) -> Tensor:
     batch_size, num_frames, _ = x.shape
-    is_small = x.is_cpu and x.numel() * num_heads * num_frames < _SMALL_ATTENTION
+    is_small = x.numel() * num_heads * num_frames < _SMALL_ATTENTION
     dtype = torch.promote_types(x.dtype, torch.float32) if is_small else x.dtype
     position_dim = site.parameters["linear_pos.weight"].shape[0]
     projected = site.linear("in_proj", x)
@@ -53,7 +53,8 @@ def attention_weights_backward(site: Site, grad: Tensor, all_heads: list[Factors
     weights_grad = output_grads.bmm(values.mT)
     if first_head:
         weights_grad[:batch_size].baddbmm_(first_head.output_grad, first_head.values.mT)
-    scores_grad = torch._softmax_backward_data(weights_grad, weights, 2, weights.dtype).unflatten(0, (-1, batch_size))
+    scores_grad = torch.ops.aten._softmax_backward_data.default(weights_grad, weights, 2, weights.dtype)
+    scores_grad = scores_grad.unflatten(0, (-1, batch_size))
     del weights_grad
     if site.fires("scores"):
         scores_grad = site.adjust("scores", scores_grad.transpose(0, 1)).transpose(0, 1).contiguous()
@@ -88,7 +89,7 @@ def nonlin_attention(site: Site, x: Tensor, weights: Tensor) -> Tensor:
     else:  # The values keep that memory alive in any case.
         squashed = gate.copy_(squashed)
     if site.draws.uniform_attention:
-        mixed = (values * squashed * _uniform_weights(site)).sum(dim=1, keepdim=True)
+        mixed = (values * squashed * site.timeline.shares).sum(dim=1, keepdim=True)
     else:
         mixed = weights[: x.shape[0]].bmm((values * squashed).to(weights.dtype)).to(x.dtype)
     site.saved.update(values=values, output_gate=output_gate, squashed=squashed, mixed=mixed)
@@ -103,7 +104,7 @@ def nonlin_attention_backward(site: Site, grad: Tensor, weights: Tensor) -> Fact
     hidden_grad = site.leave_backward(grad)
     mixed_grad, factors = hidden_grad * site.saved["output_gate"], None
     if site.draws.uniform_attention:
-        gated_grad = _uniform_weights(site) * mixed_grad.sum(dim=1, keepdim=True)
+        gated_grad = site.timeline.shares * mixed_grad.sum(dim=1, keepdim=True)
     else:
         factors = Factors(mixed_grad.to(weights.dtype), (values * squashed).to(weights.dtype))
         gated_grad = weights[: grad.shape[0]].mT.bmm(factors.output_grad).to(grad.dtype)
@@ -111,11 +112,6 @@ def nonlin_attention_backward(site: Site, grad: Tensor, weights: Tensor) -> Fact
     values_grad = site.adjust("values", gated_grad.mul_(squashed))
     site.enter_backward(site.rows.join(gate_grad, values_grad, hidden_grad.mul_(site.saved["mixed"])), grad)
     return factors
-
-
-def _uniform_weights(site: Site) -> Tensor:
-    """(B, T, 1), over the keys."""
-    return site.timeline.key_bias[:, 0].softmax(dim=2).mT
 
 
 def _mix_backward(square: Tensor, thin: Tensor) -> Tensor:

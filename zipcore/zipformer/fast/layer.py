@@ -9,20 +9,22 @@ from torch.autograd.function import once_differentiable
 
 from zipcore.zipformer.draws import LayerDraws
 from zipcore.zipformer.fast import attention, modules
-from zipcore.zipformer.fast.pointwise import Pointwise
 from zipcore.zipformer.fast.site import Site
 from zipcore.zipformer.layer import Layer, Timeline
 from zipcore.zipformer.shapes import Rows
+from zipcore.zipformer.stack import Path
 
 Sites = dict[str, Site]
 
 
-def run_fast_layer(layer: Layer, x: Tensor, timeline: Timeline, draws: LayerDraws, pointwise: Pointwise) -> Tensor:
-    """Everything runs in the precision of `x`, whatever autocast says."""
-    parameters = dict(layer.named_parameters())
-    names = [name.partition(".")[::2] for name in parameters]
-    plan = _Plan(names, layer.self_attn_weights.num_heads, timeline, Rows.of(x), draws, pointwise)
-    return _FastLayer.apply(x, plan, *parameters.values())
+class HandWrittenPath(Path):
+    def layer(self, layer: Layer, x: Tensor, timeline: Timeline, draws: LayerDraws, mask: Tensor | None) -> Tensor:
+        """Everything runs in the precision of `x`, whatever autocast says."""
+        parameters = dict(layer.named_parameters())
+        names = [name.partition(".")[::2] for name in parameters]
+        plan = _Plan(names, layer.self_attn_weights.num_heads, timeline, Rows.of(x), draws)
+        x = _FastLayer.apply(x, plan, *parameters.values())
+        return x if mask is None else x * mask
 
 
 def _forward(sites: Sites, inputs: Tensor, plan: "_Plan") -> Tensor:
@@ -65,10 +67,9 @@ class _Plan:
     timeline: Timeline
     rows: Rows
     draws: LayerDraws
-    pointwise: Pointwise
 
     def sites(self, parameters: tuple[Tensor, ...]) -> Sites:
-        sites = {module: Site(self.timeline, self.rows, draws, self.pointwise) for module, draws in self.draws.items()}
+        sites = {module: Site(self.timeline, self.rows, draws) for module, draws in self.draws.items()}
         for (module, name), parameter in zip(self.names, parameters, strict=True):
             sites[module].parameters[name] = parameter
         return sites

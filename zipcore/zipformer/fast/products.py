@@ -1,11 +1,10 @@
 """Matrix products and convolutions, in the forms that are quickest for tensors whose channels come last."""
 
+from functools import cache
+
 import torch
 from torch import Tensor
 from torch.nn import functional
-
-# oneDNN can add a bias, and add or multiply by a second tensor, while a product is still in registers.
-_HAS_FUSED_BF16 = torch.backends.mkldnn.is_available() and torch.ops.mkldnn._is_mkldnn_bf16_supported()
 
 
 def linear(rows: Tensor, weight: Tensor, bias: Tensor, plus: Tensor | None = None) -> Tensor:
@@ -42,4 +41,11 @@ def depthwise_weight_grad(x: Tensor, grad: Tensor, weight: Tensor) -> Tensor:
 
 
 def _can_fuse(x: Tensor) -> bool:
-    return _HAS_FUSED_BF16 and x.is_cpu and x.dtype == torch.bfloat16
+    return x.dtype == torch.bfloat16 and _has_fused_bf16()
+
+
+@cache
+def _has_fused_bf16() -> bool:
+    """oneDNN can add a bias, or a second tensor, while a product is still in registers. torch may drop these ops."""
+    has_ops = all(hasattr(torch.ops.mkldnn, name) for name in ("_linear_pointwise", "_is_mkldnn_bf16_supported"))
+    return has_ops and torch.ops.mkldnn._is_mkldnn_bf16_supported()

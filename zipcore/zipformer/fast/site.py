@@ -7,7 +7,6 @@ from torch import Tensor
 
 from zipcore.zipformer.draws import ModuleDraws
 from zipcore.zipformer.fast import products
-from zipcore.zipformer.fast.pointwise import Pointwise
 from zipcore.zipformer.layer import Timeline
 from zipcore.zipformer.shapes import Rows
 
@@ -17,7 +16,6 @@ class Site:
     timeline: Timeline
     rows: Rows
     draws: ModuleDraws
-    pointwise: Pointwise
     # These stay in fp32, and are narrowed at each use: a narrow copy kept for the backward pass would outweigh
     # the activations of the widest stack.
     parameters: dict[str, Tensor] = field(default_factory=dict)

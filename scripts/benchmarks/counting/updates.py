@@ -1,0 +1,65 @@
+"""Real updates of a real run on the meta device, with what each asked of it."""
+
+import threading
+from collections.abc import Sequence
+from contextlib import closing
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from finetune.train import COMMAND as FINETUNE
+from finetune.training.task import FinetuneTask
+from pretraining.task import PretrainTask
+from pretraining.train import COMMAND as PRETRAIN
+from scripts.benchmarks.counting.meta_device import like_a_gpu
+from scripts.benchmarks.counting.tally import Counting, Tally
+from zipcore.rates import SAMPLE_RATE
+from zipcore.training.folder import RunFolder
+from zipcore.training.hardware import Hardware
+from zipcore.training.loader import Loader
+from zipcore.training.loop import Trainer
+from zipcore.training.planner import Position
+from zipcore.training.ranks import Ranks
+from zipcore.training.setup import set_up
+from zipcore.training.task import Step
+from zipcore.zipformer.regularisers import Regularisation
+
+_STAGES: dict[str, Any] = {"pretrain": (PRETRAIN, PretrainTask), "finetune": (FINETUNE, FinetuneTask)}
+
+
+class UpdateCounter:
+    def __init__(self) -> None:
+        self._num_sums = 0
+        self.counting = Counting(self._read)
+
+    def count(self, stage: str, corpus: Path, flags: str, clocks: Sequence[float]) -> list[Tally]:
+        """An update at each of the regularisers' clocks, after one that warms up."""
+        command, task_class = _STAGES[stage]
+        flags += f" --compile 1 --device cpu --precision bf16 --on-the-fly-feats 1 --num-updates {10**7}"
+        settings = command.parse([*flags.split(), "--manifest-dir", str(corpus)], stage)[0]
+        run = set_up(settings, task_class, RunFolder(corpus / "never-written", stage), 1)
+        self._num_sums = len(run.task.sum_names)
+        hardware = Hardware(run.settings, "cpu", Ranks(), 1)
+        hardware.device = torch.device("meta")
+        counted = []
+        with like_a_gpu(), closing(Loader(run.task, 0)) as loader:
+            trainer = Trainer(run, Ranks(), hardware, loader, None, threading.Event())
+            runner, updates = trainer.runner, run.planner().updates(Position())
+            for clock, update in zip([None, *clocks], updates, strict=False):
+                loaded = [(part, loader.request("train", part.draws)) for part in runner.share(update.draws)]
+                samples = round((clock or 0) * run.state.schedule.regulariser_tick_s * SAMPLE_RATE)
+                run.state.position = replace(run.state.position, samples=samples)
+                self.counting.tally = Tally(audio_s=float(update.draws.lengths.sum()) / SAMPLE_RATE)
+                with self.counting:
+                    if clock is None:  # what a run's check of its first batch does on the compiled path
+                        runner.run("train", loaded, Step(Regularisation(0, 0, every_rule_fires=True)), 1.0, 0)
+                    trainer.update(update, loaded)
+                counted.append(self.counting.tally)
+        return counted[1:]
+
+    def _read(self, tensor: Tensor) -> Tensor:
+        """Sums of 1, and no fault flag."""
+        return (torch.arange(tensor.numel()) < self._num_sums).to(tensor.dtype).view(tensor.shape)
