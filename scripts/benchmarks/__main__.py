@@ -13,11 +13,21 @@ from zipcore.errors import UserError
 from zipcore.settings import option
 
 TARGETS = {"encoder": 1.5, "step": 5.5, "step_waveform": 1.6, "optimizer": 4, "memory": 3, "tiny": 1.5}
-TARGETS |= {"loader": 0.9, "kmeans": 10}
+TARGETS |= {"loader": 0.9, "kmeans": 10, "loader_core": 3000}
+LIMITS = {"device_kernels": 3500, "device_gb": 55, "device_syncs": 1, "device_recompiles": 0}
+# By device and precision, where they differ. In fp32 the waveform convolutions leave less to gain.
+_OTHER_TARGETS: dict[str, dict[str, float]] = {"cuda": {"encoder": 3}, "fp32": {"step_waveform": 1.2}}
 MODEL_ROWS = ("encoder", "step", "optimizer", "tiny", "lengths", "compiled", "plain", "profile")  # In model.py.
-MODULE_ROWS = ("loader", "guards", "kmeans", "kmeans_memory", "transducer")  # Each a module with its own `measure`.
+MODULE_ROWS = (
+    "loader",
+    "guards",
+    "kmeans",
+    "kmeans_memory",
+    "transducer",
+    "device",
+)  # Each a module with its own `measure`.
 DEFAULT_ROWS = "encoder,step,optimizer,tiny,loader,guards,kmeans,transducer,lengths"
-_MEASURED_WITH = {"step_waveform": "step", "memory": "step"}
+_MEASURED_WITH = {"step_waveform": "step", "memory": "step", "loader_core": "device"} | dict.fromkeys(LIMITS, "device")
 
 
 @dataclass(frozen=True)
@@ -25,9 +35,11 @@ class BenchmarkSettings:
     """Time zipssl beside the authors' encoder and optimiser, which this installs apart from the project."""
 
     rows: str = option(DEFAULT_ROWS, f"what to measure: all, or some of {', '.join(MODEL_ROWS + MODULE_ROWS)}")
-    corpus: Path | None = option(None, "the speech of the kmeans row (default: the synthetic demo corpus)")
+    corpus: Path | None = option(
+        None, "the speech of the kmeans row and of loader_core (default: the synthetic demo corpus)"
+    )
     device: Literal["cpu", "cuda"] = option("cpu", "where the model's rows run")
-    precision: Literal["bf16", "fp32"] = option("bf16", "of both sides")
+    precision: Literal["auto", "bf16", "fp16", "fp32"] = option("auto", "of both sides; `auto` is what training takes")
     threads: int = option(1, "of each side", at_least=1)
     turns: int = option(5, "timed turns of each side, after a warm-up", at_least=1)
     batch_size: int | None = option(None, "utterances of 12 s; by default 4 on a CPU and 24 on a GPU", at_least=1)
@@ -50,20 +62,23 @@ def run(settings: BenchmarkSettings) -> dict[str, Any]:
 
     from scripts.benchmarks import model
     from scripts.benchmarks.workloads import Case
+    from zipcore.training.hardware import best_precision
 
     on_gpu = settings.device == "cuda"
     if on_gpu and not torch.cuda.is_available():
         raise UserError("torch finds no GPU", "Give --device cpu, or install a CUDA build of torch into .venv")
     batch_size = settings.batch_size or (24 if on_gpu else 4)
-    case = Case(settings.device, settings.precision, settings.threads, settings.clock, batch_size)
+    precision = best_precision(settings.device) if settings.precision == "auto" else settings.precision
+    case = Case(settings.device, precision, settings.threads, settings.clock, batch_size)
     samples: dict[str, list[float]] = {}
     for row in rows:
         say(f"== {row}")
         if row in MODEL_ROWS:
             samples |= getattr(model, row)(case, settings.turns)
         else:
-            speech = {"source": settings.corpus} if row == "kmeans" else {}
-            samples |= importlib.import_module(f"scripts.benchmarks.{row}").measure(**speech)
+            speech = {"source": settings.corpus}
+            arguments: dict[str, Any] = {"kmeans": speech, "device": speech | {"clock": settings.clock}}
+            samples |= importlib.import_module(f"scripts.benchmarks.{row}").measure(**arguments.get(row, {}))
     hardware = torch.cuda.get_device_name() if on_gpu else _processor()
     return summarise(samples) | {"setup": vars(case) | {"hardware": hardware, "torch": str(torch.__version__)}}
 
@@ -74,12 +89,19 @@ def summarise(samples: dict[str, list[float]]) -> dict[str, Any]:
 
 
 def describe(result: dict[str, Any]) -> str:
-    keys = sorted(result["spread"], key=lambda key: key not in TARGETS)
+    targets = dict(TARGETS)
+    for name in ("device", "precision"):
+        targets |= _OTHER_TARGETS.get(result["setup"].get(name), {})
+    keys = sorted(result["spread"], key=lambda key: key not in targets | LIMITS)
     width = max(map(len, keys))
     lines = [f"{'':{width}} {'median':>9} {'lowest':>9} {'highest':>9}  target"]
     for key in keys:
         figures = " ".join(f"{value:9.4g}" for value in (result[key], *result["spread"][key]))
-        verdict = f"  {TARGETS[key]:g}: {'met' if result[key] >= TARGETS[key] else 'missed'}" if key in TARGETS else ""
+        verdict = ""
+        if key in targets:
+            verdict = f"  {targets[key]:g}: {'met' if result[key] >= targets[key] else 'missed'}"
+        elif key in LIMITS:
+            verdict = f"  at most {LIMITS[key]:g}: {'met' if result[key] <= LIMITS[key] else 'missed'}"
         lines.append(f"{key:{width}} {figures}{verdict}")
     return "\n".join([*lines, "", ", ".join(f"{name} {value}" for name, value in result["setup"].items())])
 

@@ -25,6 +25,12 @@ def test_medians_are_plain_numbers_beside_their_spreads():
     assert tiny.endswith("1.5: met")
 
 
+def test_counts_are_judged_as_limits_and_targets_follow_the_setup():
+    result = summarise({"device_gb": [56.0], "device_syncs": [1], "step_waveform": [1.3]})
+    _, traffic, syncs, waveform, *_ = describe(result | {"setup": {"precision": "fp32"}}).splitlines()
+    assert traffic.endswith("at most 55: missed") and syncs.endswith("at most 1: met") and waveform.endswith("1.2: met")
+
+
 def test_rows_are_chosen_by_any_of_their_keys(capsys):
     assert choose_rows("memory, step_waveform,tiny") == ["step", "tiny"]
     with pytest.raises(SystemExit, match="2"):
