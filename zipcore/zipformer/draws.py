@@ -165,7 +165,8 @@ class Drawer:
     def channel_mask(self, width: int, unmasked: int) -> Tensor | None:
         if unmasked == width:
             return None
-        return (_bands(width, unmasked, self.device) <= self.bands_kept).to(self.dtype)
+        mask = torch.empty(self.batch_size, 1, width, dtype=self.dtype, device=self.device)
+        return torch.le(_bands(width, unmasked, self.device), self.bands_kept, out=mask)
 
     def dropout_scale(self, rate: Schedule, *shape: int) -> Tensor:
         rate = self.now.value(rate)

@@ -163,8 +163,8 @@ class Bypass(nn.Module):
         self.bypass_scale = nn.Parameter(torch.full((dim,), 0.5))
 
     def forward(self, direct: Tensor, processed: Tensor, draws: ModuleDraws) -> Tensor:
-        scale = draws.drop(draws.mark("scale", self.bypass_scale).to(direct.dtype))
-        return draws.mark("output", torch.addcmul(direct, processed - direct, scale))
+        scale = draws.mark("scale", self.bypass_scale).to(direct.dtype)
+        return draws.mark("output", torch.addcmul(direct, draws.drop(processed - direct), scale))
 
 
 class Layer(nn.Module):

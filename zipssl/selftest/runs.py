@@ -27,7 +27,7 @@ from zipssl.selftest.tunes import make_corpus
 
 # Every layer has the same shape, as each shape takes a minute to compile.
 SMALL_MODEL = (
-    "--model tiny --downsampling-factor 2,4 --num-encoder-layers 1 --encoder-dim 48 --encoder-unmasked-dim 32 "
+    "--model tiny --downsampling-factor 2,2 --num-encoder-layers 1 --encoder-dim 48 --encoder-unmasked-dim 32 "
     "--feedforward-dim 96 --num-heads 2 --cnn-module-kernel 15 --query-head-dim 8 --value-head-dim 8 --pos-dim 16"
 )
 HEADS = {"ctc": "--use-ctc 1", "transducer": "--use-transducer 1", "attention": "--use-attention-decoder 1"}
