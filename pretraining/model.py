@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from torch import Tensor, nn
 from torch.nn import functional
 
-from zipcore.classifier import aligned_logits, count_spare
+from zipcore.classifier import aligned_logits
 from zipcore.zipformer.config import EncoderConfig
 from zipcore.zipformer.model import SpeechEncoder
 from zipcore.zipformer.regularisers import Regularisation
@@ -39,8 +39,7 @@ class PretrainModel(nn.Module):
         )
         scored, labels = batch["scored"], batch["labels"]
         rows = encoded.frames.flatten(0, 1).index_select(0, scored)
-        height = count_rows(rows)
-        rows = functional.pad(rows, (0, 0, 0, height + count_spare(height, rows) - len(rows)))
+        rows = functional.pad(rows, (0, 0, 0, count_rows(rows) - len(rows)))
         logits = aligned_logits(self.final_proj, rows)[: len(scored)].float() / self.logit_temp
         # Not `cross_entropy`, which torch's deterministic mode may refuse on a GPU.
         losses = -logits.log_softmax(1).gather(1, labels[:, None])[:, 0]

@@ -1,5 +1,7 @@
 """Settings, checkpoints and the filterbank."""
 
+import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -8,6 +10,7 @@ import torch
 
 from manifests.prepare import COMMAND as PREPARE
 from pretraining.train import COMMAND
+from tests.support import environment
 from zipcore.checkpoint import load_checkpoint, save_checkpoint
 from zipcore.errors import UserError
 from zipcore.features import fbank
@@ -79,3 +82,19 @@ def test_a_bare_boolean_leaves_the_corpus_after_it_alone(tmp_path):
 )
 def test_sizes_are_written_in_a_fitting_unit(count, text):
     assert format_bytes(count) == text
+
+
+@pytest.mark.parametrize("asked", ["torch.set_float32_matmul_precision('high')", "matmul.fp32_precision = 'tf32'"])
+def test_tf32_is_turned_off_and_on_again_whichever_way_the_user_asked_for_it(asked):
+    program = f"""
+import torch
+from zipcore.devices import without_tf32
+conv, matmul = torch.backends.cudnn.conv, torch.backends.cuda.matmul
+{asked}
+with without_tf32():
+    print(conv.fp32_precision, matmul.fp32_precision)
+print(conv.fp32_precision, matmul.fp32_precision)"""
+    done = subprocess.run(
+        [sys.executable, "-c", program], env=environment(), capture_output=True, text=True, check=True
+    )
+    assert done.stdout.split() == ["ieee", "ieee", "tf32", "tf32"]

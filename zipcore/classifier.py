@@ -4,7 +4,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-CPU_STEP, GPU_STEP = 1, 8
+from zipcore.zipformer.shapes import TENSOR_CORE_STEP
+
+CPU_STEP, GPU_STEP = 1, TENSOR_CORE_STEP
 _NEVER_LOGIT = -1e4  # its probability is exactly 0, and fp16 holds it
 
 

@@ -1,5 +1,7 @@
 """The settings that everything is compiled with."""
 
+import os
+import threading
 from collections.abc import Callable
 from functools import cache
 from typing import Any, TypeVar
@@ -9,26 +11,36 @@ from torch import Tensor
 
 T = TypeVar("T")
 _MOST_VARIANTS = 64  # of one function: torch's default of 8 is fewer than the stacks and precisions of a process
+_USERS_CACHE_TAG = os.environ.get("TORCH_COMPILE_CACHE_KEY_TAG", "")
+_this_thread = threading.local()
 
 
 @cache
 def compiled(function: Callable[..., T], all_sizes_vary: bool = False) -> Callable[..., T]:
     """Only the sizes that `varying` marks may change without compiling again, unless `all_sizes_vary`."""
-    from torch.fx.experimental import _config as shape_config
-
     compiled_function = torch.compile(function, fullgraph=True, dynamic=all_sizes_vary, options=_inductor_options())
-    dynamo_settings = {"recompile_limit": _MOST_VARIANTS, "specialize_float": True}
 
-    def call(*arguments: Any) -> T:
-        # These are set for each call since they hold for one thread, and a GPU's backward pass has its own.
-        with (
-            torch._dynamo.config.patch(dynamo_settings),
-            shape_config.patch(use_duck_shape=False),  # type: ignore[attr-defined]  # equal sizes need not stay so
-            torch._functorch.config.patch(autograd_cache_allow_custom_autograd_functions=True),
-        ):
-            return compiled_function(*arguments)
+    def call(first: Any, *others: Any) -> T:
+        if not getattr(_this_thread, "is_configured", False):
+            _configure()
+        # Kernels are tuned to the first sizes that they see, which the key of the cache on disk leaves out. A function
+        # of tensors alone has one graph for every model, and `base` must not get the kernels of a small one.
+        size_class = first.numel().bit_length() if isinstance(first, Tensor) else 0
+        torch.compiler.config.cache_key_tag = f"{_USERS_CACHE_TAG}/{size_class}"
+        return compiled_function(first, *others)
 
     return call
+
+
+def _configure() -> None:
+    """In newer versions of torch these hold for one thread, and a GPU's backward pass has its own."""
+    from torch.fx.experimental import _config as shape_config
+
+    torch._dynamo.config.recompile_limit = max(torch._dynamo.config.recompile_limit, _MOST_VARIANTS)
+    torch._dynamo.config.specialize_float = True
+    shape_config.use_duck_shape = False  # Sizes that are equal in the first batch need not stay so.
+    torch._functorch.config.autograd_cache_allow_custom_autograd_functions = True
+    _this_thread.is_configured = True
 
 
 def varying(tensor: Tensor, *axes: int) -> Tensor:
@@ -39,7 +51,7 @@ def varying(tensor: Tensor, *axes: int) -> Tensor:
 
 
 def is_compiler_error(error: BaseException) -> bool:
-    return isinstance(error, torch._dynamo.exc.TorchDynamoException)
+    return isinstance(error, torch._dynamo.exc.TorchDynamoException | torch._dynamo.exc.FailOnRecompileLimitHit)
 
 
 def describe_error(error: BaseException) -> str:

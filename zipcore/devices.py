@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -23,9 +24,12 @@ def autocast(device: torch.device, dtype: torch.dtype) -> torch.autocast:
 @contextmanager
 def without_tf32() -> Iterator[None]:
     """cuDNN's fp32 convolutions use TF32 by default. Its error of 1e-3 is too large for a reference."""
-    previous = torch.backends.cudnn.allow_tf32, torch.backends.cuda.matmul.allow_tf32
-    torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = False
+    backends: list[Any] = [torch.backends.cudnn.conv, torch.backends.cuda.matmul]  # type: ignore[attr-defined]
+    backends = [backend for backend in backends if backend.fp32_precision == "tf32"]
+    for backend in backends:
+        backend.fp32_precision = "ieee"
     try:
         yield
     finally:
-        torch.backends.cudnn.allow_tf32, torch.backends.cuda.matmul.allow_tf32 = previous
+        for backend in backends:
+            backend.fp32_precision = "tf32"

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from zipcore.devices import upload
+from zipcore.devices import upload, without_tf32
 from zipcore.features import EDGE_SAMPLES, POWER_FLOOR, fbank_filters, spectra
 from zipcore.rates import FBANK_HOP_SAMPLES, FBANK_WINDOW_SAMPLES, NUM_MEL_BINS
 
@@ -55,16 +55,8 @@ def strip_fbank(strip: Tensor) -> Tensor:
 @contextmanager
 def exact_products(device: torch.device) -> Iterator[None]:
     """Neither autocast nor TF32, whose rounding would drown the quiet bins."""
-    matmul = torch.backends.cuda.matmul
-    allows_tf32 = matmul.fp32_precision == "tf32"
-    if allows_tf32:
-        matmul.fp32_precision = "ieee"
-    try:
-        with torch.autocast(device.type, enabled=False):
-            yield
-    finally:
-        if allows_tf32:
-            matmul.fp32_precision = "tf32"
+    with without_tf32(), torch.autocast(device.type, enabled=False):
+        yield
 
 
 @cache

@@ -18,11 +18,6 @@ def rescore(head: AttentionHead, frames: Tensor, hypotheses: list[Hypothesis], s
     return max(rescored, key=lambda hypothesis: hypothesis.score)
 
 
-def greedy_search(head: AttentionHead, frames: Tensor, max_tokens: int) -> Hypothesis:
-    """`greedy_batch` for one utterance's (T, D) frames."""
-    return greedy_batch(head, frames[None], _length(frames), [max_tokens])[0]
-
-
 def greedy_batch(head: AttentionHead, frames: Tensor, lengths: Tensor, max_tokens: list[int]) -> list[Hypothesis]:
     """Generate until the end mark. A decoder can loop for ever, so each row also stops at its `max_tokens`."""
     tokens: list[list[int]] = [[] for _ in max_tokens]

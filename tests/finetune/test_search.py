@@ -133,7 +133,7 @@ def test_rescoring_a_wide_beam_equals_exhaustive_search(seed):
 def test_the_attention_decoder_generates_its_own_likeliest_tokens_and_then_ends(checkpoint):
     model = load_model(checkpoint).model
     frames, lengths, _ = model.encoder(*encoder_inputs([speak("ba")[0]], model.encoder.config))
-    tokens = attention.greedy_search(model.attention, frames[0], 99).tokens
+    tokens = attention.greedy_batch(model.attention, frames[:1], torch.tensor([frames.shape[1]]), [99])[0].tokens
     assert tokens and model.attention(frames, lengths, *padded([tokens]))[0].argmax(1).tolist() == [*tokens, 0]
 
 
@@ -141,4 +141,4 @@ def test_the_attention_decoder_generates_its_own_likeliest_tokens_and_then_ends(
 def test_an_attention_decoder_that_never_ends_is_stopped():
     head = untrained().attention
     head.output.bias[3] = 1e3
-    assert attention.greedy_search(head, torch.randn(5, 32), 7) == Hypothesis((3,) * 7)
+    assert attention.greedy_batch(head, torch.randn(1, 5, 32), torch.tensor([5]), [7]) == [Hypothesis((3,) * 7)]

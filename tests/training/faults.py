@@ -22,7 +22,7 @@ import pretraining.recipes
 from zipcore import checkpoint
 from zipcore.augmentation import make_inputs
 from zipcore.optim import scaled_adam
-from zipcore.training import command, ranks
+from zipcore.training import command, ranks, tuning
 from zipcore.training.keeper import Keeper
 from zipcore.training.learner import Learner
 from zipcore.training.loop import Trainer
@@ -245,6 +245,20 @@ def wrong_hand_written_gradient(rank):
         return grad
 
 
+def no_room_for_the_plain_modules():
+    @_around(ShareRunner, "forward_backward")
+    def _(original, runner, *rest):
+        if not runner.model.encoder.fast_path:
+            raise torch.OutOfMemoryError("CUDA out of memory")
+        return original(runner, *rest)
+
+
+def slow_compiler(rank, seconds):
+    _around(tuning, "compare_with_plain")(
+        lambda original, *rest: time.sleep(seconds * (_rank() == rank)) or original(*rest)
+    )
+
+
 def no_compiler(cache_dir):
     os.environ.update(CXX="no-such-compiler", TORCHINDUCTOR_CACHE_DIR=str(cache_dir))
     importlib.import_module("torch._inductor.config").cpp.cxx = (os.environ["CXX"],)
@@ -255,6 +269,14 @@ def uncompiled(fault=None):
     torch.compile = lambda function, **_: function
     if fault == "optimiser":
         _around(scaled_adam, "_row_sums")(lambda original, values, grads: original(-values, grads))
+    if fault == "large":
+
+        @_around(CompiledPath, "layer")
+        def _(original, path, layer, x, *rest):
+            if len(x) > 12:
+                raise torch._dynamo.exc.Unsupported("no kernel for so large a batch")
+            return original(path, layer, x, *rest)
+
     if fault == "later":
 
         def fail(*_):

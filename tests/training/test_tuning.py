@@ -71,6 +71,23 @@ def test_a_compiler_that_fails_later_costs_only_speed(tunes, tmp_path):
     assert losses(job) == pytest.approx(losses(train("pretrain", tunes, tmp_path / "sound", SHORT)), rel=1e-3)
 
 
+def test_the_cap_stays_below_a_size_that_does_not_compile(tunes, tmp_path):
+    flags = "--compile 1 --batch-duration 200 --max-duration auto --num-updates 1"
+    job = train("pretrain", tunes, tmp_path / "run", flags, uncompiled=("large",))
+    assert float(re.search(r"auto chose (\S+) s", job.stderr)[1]) < 50 and job.result["finished"]
+
+
+def test_compiling_may_take_longer_than_the_rank_timeout(tunes, tmp_path):
+    flags = f"{SHORT} --compile 1 --world-size 2 --rank-timeout 8"
+    assert train("pretrain", tunes, tmp_path / "run", flags, uncompiled=(), slow_compiler=(1, 12)).result["finished"]
+
+
+def test_a_nan_that_is_too_large_to_replay_is_not_blamed_on_the_hardware(tunes, tmp_path):
+    job = train("pretrain", tunes, tmp_path / "run", SHORT, not_finite=([2], 0), no_room_for_the_plain_modules=())
+    (event,) = job.events("skipped_update")
+    assert "--inf-check 1 finds it; cuts: " in event["text"] and "hardware" not in event["text"]
+
+
 def test_a_resume_after_running_out_of_memory_has_the_same_bits(tunes, tmp_path, stage):
     """The resumed run meets no shortage, so it must remember the cap. The first lowers it twice, with batches ahead."""
     flags = "--world-size 2 --batch-duration 50 --num-updates 8 --num-workers 1"

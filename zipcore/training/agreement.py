@@ -39,10 +39,11 @@ class Agreement:
 def compare_with_plain(runner: ShareRunner, batch: Batch) -> Agreement:
     """Runs the batch up to three times, with every regulariser firing. `runner.grads` is overwritten."""
     dtype = runner.hardware.dtype
+    tuned = _results(runner, batch, dtype, is_tuned=True)  # as training will run it, or it would compile again
     with without_tf32():
-        tuned = _results(runner, batch, dtype, is_tuned=True)
         exact = _results(runner, batch, torch.float32, is_tuned=False)
-        plain = exact if dtype == torch.float32 else _results(runner, batch, dtype, is_tuned=False)
+    is_exact = dtype == torch.float32 and runner.hardware.device.type == "cpu"
+    plain = exact if is_exact else _results(runner, batch, dtype, is_tuned=False)
 
     sizes = _norms(exact)
     errors, roundings = (_norms({name: found[name] - exact[name] for name in exact}) for found in (tuned, plain))

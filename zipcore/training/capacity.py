@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from zipcore.compiling import is_compiler_error
 from zipcore.training.hardware import Hardware, is_out_of_memory
 from zipcore.training.microbatches import MicroBatch
 from zipcore.training.planner import Draws
@@ -76,7 +77,7 @@ def find_max_duration(runner: ShareRunner, enough_s: float) -> float:
 
 
 def _try(runner: ShareRunner, heaviest: Draws, cap_s: float) -> float:
-    """The bytes that a micro-batch of these items needs; infinite if it runs out."""
+    """The bytes that a micro-batch of these items needs; infinite if it runs out, or its code fails to compile."""
     count = max(1, int(cap_s / runner.layout.costs_s(heaviest.lengths).max()))
     draws = heaviest[np.arange(count) % len(heaviest)]
     batch = runner.task.load("train", draws)
@@ -100,8 +101,8 @@ def _try(runner: ShareRunner, heaviest: Draws, cap_s: float) -> float:
     try:
         with counting:
             runner.forward_backward(MicroBatch((0,), draws), batch, step, 1.0, 0)
-    except (RuntimeError, MemoryError) as error:
-        if not is_out_of_memory(error):
+    except Exception as error:
+        if not (is_out_of_memory(error) or (runner.working and is_compiler_error(error))):
             raise
         return math.inf
     return torch.cuda.max_memory_reserved() - before_bytes if on_gpu else _PEAK_OVER_SAVED * sum(saved.values())

@@ -114,5 +114,6 @@ def cpu_has_bf16() -> bool:
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    phrases = ("can't allocate memory", "out of memory", "bad_alloc", "ALLOC_FAILED")
+    phrases: tuple[str, ...] = ("can't allocate memory", "out of memory", "bad_alloc", "ALLOC_FAILED")
+    phrases += ("unable to find an engine",)  # cuDNN, when no algorithm has room for its workspace
     return isinstance(error, MemoryError | torch.OutOfMemoryError) or any(phrase in str(error) for phrase in phrases)

@@ -70,7 +70,10 @@ class Loader:
         for index in range(self._depth):
             self._free_slots.put(index)
         # Their threads start with their first jobs, and so after the fork.
-        self._collectors, self._joiners = ThreadPoolExecutor(max(self._depth, 1)), ThreadPoolExecutor(_JOINING_THREADS)
+        self._gpu: int | None = None
+        self._collectors, self._joiners = (
+            ThreadPoolExecutor(count, initializer=self._select_gpu) for count in (max(self._depth, 1), _JOINING_THREADS)
+        )
         self._pool: ProcessPoolExecutor | None = None
         if num_workers:
             self._pool = ProcessPoolExecutor(num_workers, _Forking(), _start_worker, (task, self._slots, os.getpid()))
@@ -86,6 +89,7 @@ class Loader:
     def request(self, split: Split, draws: Draws) -> Callable[[], Batch]:
         """Start loading; the result of the call waits for the batch."""
         pieces, pinned = _pieces(draws), torch.cuda.is_initialized()
+        self._gpu = torch.cuda.current_device() if pinned else None
         future: Future[Batch] | None = None
         if self._pool and len(pieces) == 1:
             future = self._collectors.submit(self._collect, self._pool, split, draws, pinned)
@@ -115,6 +119,11 @@ class Loader:
                 sizes.popleft()
                 yield queue.popleft()
         yield from queue
+
+    def _select_gpu(self) -> None:
+        """A new thread starts on the first GPU, and pinning would take memory there for a context of its own."""
+        if self._gpu is not None:
+            torch.cuda.set_device(self._gpu)
 
     def _collect(self, pool: ProcessPoolExecutor, split: Split, draws: Draws, pinned: bool) -> Batch:
         index = self._free_slots.get()

@@ -68,9 +68,9 @@ class Trainer:
     def train(self) -> dict[str, Any]:
         with ExitStack() as stack:
             stack.callback(self._keeper.flush)
-            self._start()
-            if self.run.settings.inf_check:
+            if self.run.settings.inf_check:  # first, so that the memory cap is found for the plain modules
                 stack.enter_context(hooked(self.learner.model, self._watch))
+            self._start()
             while True:
                 try:
                     return self._finish() if self._run_updates() else self._result(finished=False)

@@ -56,6 +56,7 @@ class Watch:
 def find_culprit(runner: ShareRunner, outcome: Outcome, step: Step, loss_scale: float, seed: int) -> str | None:
     """Replay this rank's micro-batches under watch. None if it had no part in the fault."""
     suspects = [entry for entry in outcome.done if not torch.isfinite(entry[2]).all()]
+    too_large: list[str] = []
     for part, batch, _ in suspects or outcome.done:
         runner.clear_grads()
         watch = Watch()
@@ -63,6 +64,7 @@ def find_culprit(runner: ShareRunner, outcome: Outcome, step: Step, loss_scale: 
             with hooked(runner.model, watch):
                 sums = runner.forward_backward(part, batch, step, loss_scale, seed)
         except (RuntimeError, MemoryError):  # the plain modules need more memory than the fused ones
+            too_large += batch.cut_ids
             continue
         if not torch.isfinite(sums).all():
             is_forward = watch.first is not None and watch.first.startswith("the output")
@@ -71,6 +73,8 @@ def find_culprit(runner: ShareRunner, outcome: Outcome, step: Step, loss_scale: 
             weights = runner.model.named_parameters()
             bad = [name for name, weight in weights if weight.grad is not None and not weight.grad.isfinite().all()]
             return _blame(batch.cut_ids, watch.first or f"the gradient of {bad[-1]}")
+    if too_large:
+        return _blame(too_large, "unknown, as the plain modules cannot hold this micro-batch; --inf-check 1 finds it")
     return (
         _blame(suspects[0][1].cut_ids, "nowhere when tried again, which points to the hardware") if suspects else None
     )

@@ -70,6 +70,19 @@ class Ranks:
         self._together(lambda: dist.all_gather_object(values, value))
         return values
 
+    def wait_for_all(self, timeout_s: float) -> None:
+        """For work that may outlast `self.timeout_s`. The next collective names any rank that is lost."""
+        if self.world_size == 1:
+            return
+        with suppress(RuntimeError, TimeoutError):
+            # The store counts the calls of all ranks, so each meeting has the next `world_size` numbers.
+            wanted = -(-self.store.add("arrivals", 1) // self.world_size) * self.world_size
+            deadline = time.monotonic() + timeout_s
+            while (
+                _within(self.timeout_s, lambda: self.store.add("arrivals", 0)) < wanted and time.monotonic() < deadline
+            ):
+                time.sleep(0.2)
+
     def check_same_weights(self, weights: torch.Tensor, update: int) -> None:
         if self.world_size == 1:
             return
@@ -145,9 +158,9 @@ class Ranks:
         return counts[-1] if counts else None
 
 
-def _within(timeout_s: float, call: Callable[[], object]) -> None:
+def _within(timeout_s: float, call: Callable[[], T]) -> T:
     """Raises TimeoutError, and leaves the call behind, if it takes longer."""
-    outcome: Future[object] = Future()
+    outcome: Future[T] = Future()
 
     def run() -> None:
         try:
@@ -156,7 +169,7 @@ def _within(timeout_s: float, call: Callable[[], object]) -> None:
             outcome.set_exception(error)
 
     threading.Thread(target=run, daemon=True).start()
-    outcome.result(timeout_s)
+    return outcome.result(timeout_s)
 
 
 def _exit_soon(error: UserError) -> None:

@@ -61,7 +61,7 @@ class ShareRunner:
             left = [entry for entry in loaded if len(entry[0].draws) > 1 or entry[0].draws.pairs()[0] not in too_long]
             try:
                 failed = self._attempt(left, step, loss_scale, seed, outcome)
-            except RuntimeError as error:  # A far larger batch than the first may need code of its own.
+            except Exception as error:  # A far larger batch than the first may need code of its own.
                 if not (self.working and is_compiler_error(error)):
                     raise
                 self.take_plain_path()
@@ -98,7 +98,9 @@ class ShareRunner:
         with torch.set_grad_enabled(loss_scale is not None), autocast(self.hardware.device, dtype):
             sums = self.task.losses(self.model, self.hardware.upload(batch.arrays), step)
         if loss_scale is not None:
-            (sums["loss"] * loss_scale).backward()
+            # With the CTC loss on the host, a second thread would let gradients arrive in either order.
+            with torch.autograd.set_multithreading_enabled(not torch.are_deterministic_algorithms_enabled()):
+                (sums["loss"] * loss_scale).backward()
             if self.working:
                 self.working.collect_grads()
         return torch.stack([sums[name].detach().float() for name in self.task.sum_names])

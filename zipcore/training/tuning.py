@@ -7,6 +7,7 @@ import numpy as np
 import torch
 
 from zipcore.compiling import describe_error
+from zipcore.errors import UserError
 from zipcore.messages import say
 from zipcore.training.agreement import compare_optimizers, compare_with_plain
 from zipcore.training.hardware import is_out_of_memory
@@ -17,6 +18,7 @@ from zipcore.training.setup import Run
 from zipcore.training.share import ShareRunner
 from zipcore.zipformer.compiled.path import CompiledPath
 
+_LONGEST_COMPILING_S = 3600.0
 _UPDATES_SEARCHED = 10  # for a batch whose audio can be read
 
 
@@ -42,7 +44,9 @@ def check_tuned_path(run: Run, runner: ShareRunner, learner: Learner, ranks: Ran
         doubt = str(reason)
     except Exception as error:  # The compiler, and a torch that has changed, raise errors of any type.
         fault = f"it raised {describe_error(error)}"
-    torch.cuda.empty_cache()
+    _check_device_survived(runner.hardware.device, fault)
+    if name == "compiled":  # A host whose cache is empty takes far longer than the others.
+        ranks.wait_for_all(_LONGEST_COMPILING_S)
     faults, doubts = zip(*ranks.gather((fault, doubt)), strict=True)
     for rank, text in enumerate(faults):
         if text:
@@ -52,6 +56,19 @@ def check_tuned_path(run: Run, runner: ShareRunner, learner: Learner, ranks: Ran
                 ("fallback", f"every rank takes the slower plain path, as the {name} one failed on rank {rank}: {text}")
             ]
     return [("notice", f"the {name} path was not compared with the plain one: {text}") for text in set(doubts) if text]
+
+
+def _check_device_survived(device: torch.device, fault: str | None) -> None:
+    """After an error inside a kernel, CUDA refuses all further work in the process."""
+    if device.type == "cuda":
+        try:
+            torch.cuda.synchronize()
+            torch.cuda.empty_cache()
+        except RuntimeError as error:
+            raise UserError(
+                f"the GPU failed on the compiled path's first batch: {fault or describe_error(error)}",
+                "Give --compile 0 to take the plain path; if that fails too, check the GPU and its driver",
+            ) from error
 
 
 class _Unchecked(Exception):

@@ -117,7 +117,7 @@ class _Balanced(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         x, weights, firing, fires = ctx.saved_tensors
         line = torch.ops.zipssl.balancer_line(x, weights, firing, ctx.place)
-        return statistics.pushed(x, grad, (line.nan_to_num() * fires).to(x.dtype)), None, None, None, None
+        return statistics.pushed(x, grad, line.nan_to_num() * fires), None, None, None, None
 
 
 class _Adjusted(torch.autograd.Function):
@@ -137,8 +137,8 @@ class _Adjusted(torch.autograd.Function):
         return grad, None, None, None, None
 
 
-def _unset_line(x: Tensor, weights: Tensor, *_: object) -> Tensor:
-    return weights.new_empty(2, x.shape[2])
+def _unset_line(x: Tensor, *_: object) -> Tensor:
+    return x.new_empty(2, x.shape[2])
 
 
 @opaque_operator("(Tensor x, Tensor weights, Tensor firing, int place) -> Tensor", _unset_line)
@@ -148,7 +148,7 @@ def balancer_line(x: Tensor, weights: Tensor, firing: Tensor, place: int) -> Ten
     for rule in rules:
         assert isinstance(rule, Balancer)
         return statistics.balancer_line(rule, x, weights, now)
-    return _unset_line(x, weights)
+    return _unset_line(x)
 
 
 @opaque_operator("(Tensor(a!) grad, Tensor x, Tensor weights, Tensor firing, int place) -> ()", lambda *_: None)

@@ -38,7 +38,7 @@ def pushed(x: Tensor, grad: Tensor, line: Tensor) -> Tensor:
 
 def _line(x: Tensor, weights: Tensor, limits: Tensor) -> Tensor:
     weighted = x * weights
-    return torch.stack(Balancer.line(weighted.sum((0, 1)), (weighted * x).sum((0, 1)), limits.unbind(), weights.dtype))
+    return torch.stack(Balancer.line(weighted.sum((0, 1)), (weighted * x).sum((0, 1)), limits.unbind(), x.dtype))
 
 
 def _balance_(x: Tensor, grad: Tensor, weights: Tensor, limits: Tensor) -> None:
