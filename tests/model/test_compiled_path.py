@@ -30,18 +30,9 @@ def compiling_with(monkeypatch):
 
 
 @pytest.fixture
-def uncompiled(compiling_with, monkeypatch):
+def uncompiled(compiling_with):
     """Each region runs as it is written for the compiler, which takes milliseconds."""
-
-    def as_if_compiled(function, **_):
-        def call(*arguments):
-            with monkeypatch.context() as patch:
-                patch.setattr(torch.compiler, "is_compiling", lambda: True)
-                return function(*arguments)
-
-        return call
-
-    compiling_with(as_if_compiled)
+    compiling_with(lambda function, **_: function)
 
 
 class Pair:
@@ -130,6 +121,8 @@ def test_after_the_first_batch_no_shape_draw_or_clock_compiles_anything(compilin
         pair.assert_paths_agree(Regularisation(10**seed, seed, loss_scale=2.0**seed), num_samples)
     pair.assert_paths_agree(None, [9000, 8000])
     assert len(graphs) == warmed_up > 0
+    code = "".join(graph.print_readable(print_output=False) for graph in graphs)
+    assert "zipssl.depthwise" in code and ".gather(" not in code  # whose gradient adds in no fixed order on a GPU
 
 
 def test_the_fused_optimiser_takes_the_plain_ones_steps(uncompiled):

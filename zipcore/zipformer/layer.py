@@ -38,6 +38,8 @@ class Timeline(NamedTuple):
     key_bias: Tensor  # (B, 1, 1, T): added to the attention scores.
     shares: Tensor  # (B, T, 1): each frame's weight in the mean of its utterance.
     positions: Tensor  # (2T - 1, P): the encoding of offsets 1 - T .. T - 1.
+    # Not asked of torch: older versions cannot tell compiling from exporting.
+    is_compiled: bool = False
 
 
 def encode_positions(num_frames: int, size: int, device: torch.device) -> Tensor:
@@ -80,7 +82,9 @@ class AttentionWeights(nn.Module):
         """Return (B, H, T, T), queries by keys."""
         queries, keys, position_queries = self.in_proj(x).split(self.split_dims, dim=-1)
         keys = draws.mark("keys", keys)
-        scores = content_scores(split_heads(queries, self.num_heads), split_heads(keys, self.num_heads))
+        scores = content_scores(
+            split_heads(queries, self.num_heads), split_heads(keys, self.num_heads), timeline.is_compiled
+        )
         if draws.ignore_positions is not True:
             position_queries = split_heads(position_queries, self.num_heads)
             scores = scores + position_scores(
@@ -141,7 +145,7 @@ class Convolution(nn.Module):
     def forward(self, x: Tensor, timeline: Timeline, draws: ModuleDraws) -> Tensor:
         values, gate = self.in_proj(x).chunk(2, dim=-1)
         gated = values * draws.mark("gate", gate).sigmoid() * timeline.valid
-        hidden = convolve(self.depthwise_conv, gated)
+        hidden = convolve(self.depthwise_conv, gated, timeline.is_compiled)
         return draws.drop(self.out_proj(SWOOSH_R(draws.mark("hidden", hidden))))
 
 
@@ -187,7 +191,9 @@ class Layer(nn.Module):
         self.bypass = Bypass(dim)
 
     def forward(self, inputs: Tensor, timeline: Timeline, draws: LayerDraws) -> Tensor:
-        attention = Attention.of(self.self_attn_weights(inputs, timeline, draws["self_attn_weights"]), self.value_dim)
+        attention = Attention.of(
+            self.self_attn_weights(inputs, timeline, draws["self_attn_weights"]), self.value_dim, timeline.is_compiled
+        )
         x = inputs + self.feed_forward1(inputs, draws["feed_forward1"])
         x = x + self.nonlin_attention(x, attention, timeline, draws["nonlin_attention"])
         x = x + self.self_attn1(x, attention, draws["self_attn1"])

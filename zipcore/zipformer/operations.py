@@ -10,9 +10,9 @@ from zipcore.zipformer.opaque import opaque_operator
 from zipcore.zipformer.shapes import TENSOR_CORE_STEP, round_up
 
 
-def content_scores(queries: Tensor, keys: Tensor) -> Tensor:
+def content_scores(queries: Tensor, keys: Tensor, is_compiled: bool) -> Tensor:
     """(B, H, T, size) twice -> (B, H, T, T)"""
-    if _is_compiled():  # One kernel then brings the heads of both to the front.
+    if is_compiled:  # One kernel then brings the heads of both to the front.
         queries, keys = torch.cat([queries, keys], dim=3).chunk(2, dim=3)
     return queries @ keys.transpose(2, 3)
 
@@ -20,7 +20,7 @@ def content_scores(queries: Tensor, keys: Tensor) -> Tensor:
 def position_scores(queries: Tensor, linear: nn.Linear, positions: Tensor, is_ignored: bool | Tensor) -> Tensor:
     """(B, H, T, T): each of the queries (B, H, T, size) against the key that `linear` gives each frame's offset."""
     num_heads = queries.shape[1]
-    if _is_compiled():
+    if isinstance(is_ignored, Tensor):  # which only compiled code has
         keys = (linear.weight @ positions.T).unflatten(0, (num_heads, -1)).transpose(0, 1)
         return _PositionScores.apply(queries, keys, is_ignored)
     by_offset = queries @ linear(positions).unflatten(1, (num_heads, -1)).permute(1, 2, 0)
@@ -36,23 +36,23 @@ class Attention(NamedTuple):
     slots: list[Tensor]
 
     @classmethod
-    def of(cls, weights: Tensor, value_dim: int) -> "Attention":
-        if not _is_compiled():
+    def of(cls, weights: Tensor, value_dim: int, is_compiled: bool) -> "Attention":
+        if not is_compiled:
             return cls(weights, [])
         weights, *slots = _SharedGrad.apply(weights, round_up(value_dim, TENSOR_CORE_STEP))
         return cls(weights, slots)
 
     def mix(self, values: Tensor) -> Tensor:
         """(B, H, T, size) -> (B, H, T, size)"""
-        if not _is_compiled():
+        if not self.slots:
             return self.weights @ values
         aligned = functional.pad(values, (0, -values.shape[3] % TENSOR_CORE_STEP))
         return _Mix.apply(self.weights.detach(), aligned, self.slots.pop(), self.slots.pop())[..., : values.shape[3]]
 
 
-def convolve(conv: nn.Conv1d, x: Tensor) -> Tensor:
+def convolve(conv: nn.Conv1d, x: Tensor, is_compiled: bool) -> Tensor:
     """Depthwise, (B, T, D) -> (B, T, D)"""
-    if not _is_compiled():
+    if not is_compiled:
         return conv(x.transpose(1, 2)).transpose(1, 2)
     return _Depthwise.apply(x.transpose(1, 2).contiguous(), conv.weight, conv.bias).transpose(1, 2)
 
@@ -139,7 +139,3 @@ def depthwise_backward(grad: Tensor, x: Tensor, weight: Tensor) -> tuple[Tensor,
         grad, x, weight, [len(weight)], [1], [weight.shape[2] // 2], [1], False, [0], len(weight), [True] * 3
     )
     return tuple(each.contiguous() for each in grads)
-
-
-def _is_compiled() -> bool:
-    return torch.compiler.is_compiling() and not torch.compiler.is_exporting()

@@ -110,7 +110,11 @@ def _layer(
 ) -> Tensor:
     torch._check(positions.shape[0] == x.shape[1])
     timeline = Timeline(
-        valid.flatten(1, 2), key_bias.flatten(1)[:, None, None], shares.flatten(1, 2), positions.flatten(0, 1)
+        valid.flatten(1, 2),
+        key_bias.flatten(1)[:, None, None],
+        shares.flatten(1, 2),
+        positions.flatten(0, 1),
+        is_compiled=True,
     )
     draws = {module: DeferredDraws.of(module, firing, weights.flatten(1, 2)) for module in _MODULES}
     deal_drops(draws, switches.unbind(), hidden_scale.split(layer.hidden_dims, dim=2))
