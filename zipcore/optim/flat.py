@@ -45,6 +45,7 @@ class FlatParameters:
                 parameter.data = self.values[span].view(parameter.shape).copy_(parameter.detach())
                 parameter.grad = self.grads[span].view(parameter.shape)
                 # Lets autograd add a bf16 gradient as it is, where it would first make an fp32 copy.
+                # torch 2.9 has no such setting, and makes the copy.
                 parameter.grad_dtype = None
                 offset += ROW_SIZE * count_rows(parameter)
             self.groups[name] = FlatGroup(

@@ -36,10 +36,10 @@ def check_tuned_path(run: Run, runner: ShareRunner, learner: Learner, ranks: Ran
         say("compiling, which takes minutes unless an earlier run has filled the cache; --compile 0 skips it")
     fault = doubt = None
     try:
-        if name != "plain":
-            fault = _first_fault(run, runner)
         if learner.is_compiled and learner.optimizer_name == "scaled-adam":
-            fault = fault or compare_optimizers(learner.flat.groups["encoder"])
+            fault = compare_optimizers(learner.flat.groups["encoder"])
+        if name != "plain":
+            fault = fault or _first_fault(run, runner)
     except _Unchecked as reason:
         doubt = str(reason)
     except Exception as error:  # The compiler, and a torch that has changed, raise errors of any type.

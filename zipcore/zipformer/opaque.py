@@ -12,7 +12,7 @@ _LIBRARY = torch.library.Library("zipssl", "DEF")
 def opaque_operator(signature: str, empty_results: Callable[..., Any]) -> Callable[[Function], Function]:
     """Offer a function as `torch.ops.zipssl.NAME`, for tensors of any layout. `empty_results` gives their shapes.
 
-    A call costs a few microseconds. One through `torch.library.custom_op` costs several times that.
+    Unlike `torch.library.custom_op`, this puts no layers of Python around each call, and an update makes hundreds.
     """
 
     def register(function: Function) -> Function:
