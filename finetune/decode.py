@@ -8,17 +8,18 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from finetune.search.settings import SearchSettings
 from finetune.source import ModelSource
-from zipcore.cli import Command, progress, warn
-from zipcore.errors import UserError
-from zipcore.files import atomic_write, write_json
-from zipcore.places import MANIFEST_DIR
-from zipcore.rates import SAMPLE_RATE
-from zipcore.settings import option
+from zipssl.asr.search.settings import SearchSettings
+from zipssl.audio.rates import SAMPLE_RATE
+from zipssl.command import Command
+from zipssl.config import option
+from zipssl.errors import UserError
+from zipssl.files import write_json, write_text
+from zipssl.messages import progress, warn
+from zipssl.paths import MANIFEST_DIR
 
 if TYPE_CHECKING:
-    from manifests.corpus import Corpus
+    from zipssl.data.corpus import Corpus
 
 FORMAT_VERSION = 1
 _ERRORS_SHOWN = 5
@@ -40,12 +41,12 @@ class DecodeSettings:
 
 
 def run(settings: DecodeSettings) -> dict[str, Any]:
-    from finetune import scoring
-    from finetune.recognizer import Recognizer
-    from finetune.record import cut_marks
     from finetune.references import References
-    from finetune.saved import load_model
-    from manifests.corpus import Corpus
+    from zipssl.asr import scoring
+    from zipssl.asr.loading import load_model
+    from zipssl.asr.recognizer import Recognizer
+    from zipssl.asr.record import cut_marks
+    from zipssl.data.corpus import Corpus
 
     saved = load_model(settings.source.checkpoint, settings.source.avg)
     recognizer = Recognizer(saved, settings.search, max_duration_s=settings.max_duration)
@@ -109,7 +110,7 @@ def _results_name(settings: DecodeSettings, checkpoint: Path, split: str, head: 
 
 
 def _record(corpus: "Corpus", row: int, reference: str, hypothesis: str) -> dict[str, Any]:
-    from finetune import scoring
+    from zipssl.asr import scoring
 
     *edits, words = scoring.count_errors(reference.split(), hypothesis.split())
     return {
@@ -125,15 +126,13 @@ def _record(corpus: "Corpus", row: int, reference: str, hypothesis: str) -> dict
 
 
 def _write_results(result: dict[str, Any], records: list[dict[str, Any]], commonest: list[tuple[str, int]]) -> None:
-    from finetune.scoring import show_pair
+    from zipssl.asr.scoring import show_pair
 
-    with atomic_write(Path(result["results_file"]), "w") as file:
-        file.writelines(json.dumps(record, ensure_ascii=False) + "\n" for record in records)
+    write_text(Path(result["results_file"]), "".join(json.dumps(each, ensure_ascii=False) + "\n" for each in records))
     lines = [*_rate_lines(result), "", "Utterances, with errors as (said->heard):"]
     lines += [f"{each['id']}: {' '.join(show_pair(*pair) for pair in each['alignment'])}" for each in records]
     lines += ["", "Errors by count:", *(f"{count:7} {error}" for error, count in commonest)]
-    with atomic_write(Path(result["errors_file"]), "w") as file:
-        file.write("\n".join(lines) + "\n")
+    write_text(Path(result["errors_file"]), "\n".join(lines) + "\n")
 
 
 def _rate_lines(result: dict[str, Any]) -> Iterator[str]:

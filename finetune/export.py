@@ -7,7 +7,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from finetune.deploy.plan import (
+from finetune.source import ModelSource
+from zipssl.asr.onnx.plan import (
     CTC,
     PRECISIONS,
     TOKENS_FILE,
@@ -16,16 +17,15 @@ from finetune.deploy.plan import (
     plan_export,
     token_table,
 )
-from finetune.source import ModelSource
-from zipcore.cli import Command, say, warn
-from zipcore.errors import UserError
-from zipcore.files import PARTIAL_SUFFIX
-from zipcore.messages import format_bytes
-from zipcore.settings import option
+from zipssl.command import Command
+from zipssl.config import option
+from zipssl.errors import UserError
+from zipssl.files import PARTIAL_SUFFIX
+from zipssl.messages import format_bytes, say, warn
 
 if TYPE_CHECKING:
     from finetune.references import References
-    from finetune.saved import SavedModel
+    from zipssl.asr.loading import SavedModel
 
 _PACKAGES = ("onnx", "onnxscript", "onnxruntime")
 
@@ -43,10 +43,10 @@ def run(settings: ExportSettings) -> dict[str, Any]:
     if missing := [name for name in _PACKAGES if not importlib.util.find_spec(name)]:
         raise UserError(f"Exporting needs {', '.join(missing)}.", f"Run `pip install {' '.join(missing)}`.")
 
-    from finetune.deploy import check, graphs, sherpa
     from finetune.references import References
-    from finetune.saved import load_model
-    from manifests.corpus import Corpus
+    from zipssl.asr.loading import load_model
+    from zipssl.asr.onnx import check, graphs, sherpa
+    from zipssl.data.corpus import Corpus
 
     if settings.cuts and not sherpa.is_installed():
         raise UserError("--cuts measures the files in sherpa-onnx, which is absent.", "Run `pip install sherpa-onnx`.")
@@ -88,8 +88,8 @@ def run(settings: ExportSettings) -> dict[str, Any]:
 def _trials(
     saved: "SavedModel", bundles: list[Bundle], folder: Path, references: "References | None"
 ) -> dict[str, Any]:
-    from finetune.deploy.check import probe_clips
-    from finetune.deploy.trial import try_bundle
+    from zipssl.asr.onnx.check import probe_clips
+    from zipssl.asr.onnx.trial import try_bundle
 
     clips, texts = (references.clips, references.texts) if references else (probe_clips, None)
     return {bundle.head: try_bundle(saved, bundle, folder, clips, texts) for bundle in bundles}

@@ -4,11 +4,11 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from finetune.text import Normalisation
-from manifests.corpus import Corpus
-from manifests.read_ahead import read_ahead
-from zipcore.errors import AudioError, UserError
-from zipcore.messages import warn
+from zipssl.asr.text import Normalisation
+from zipssl.data.corpus import Corpus
+from zipssl.data.read_ahead import read_ahead
+from zipssl.errors import AudioError, UserError
+from zipssl.messages import warn
 
 
 class References:

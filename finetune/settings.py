@@ -4,11 +4,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
-from finetune.heads_config import HeadSettings
-from zipcore.errors import UserError
-from zipcore.settings import option
-from zipcore.training.settings import DurationSettings, MaskSettings, TrainingSettings
-from zipcore.training.sizes import EncoderSettings
+from zipssl.asr.config import HeadSettings
+from zipssl.config import option
+from zipssl.errors import UserError
+from zipssl.models.settings import EncoderSettings
+from zipssl.train.settings import DurationSettings, FreezeSettings, MaskSettings, TrainingSettings
 
 MAX_DROPPED_SHARE = 0.05
 
@@ -43,12 +43,7 @@ class FinetuneSettings:
         None, "frames a second (default: 25 for subwords, and for characters that fit in tiny; else 50)"
     )
     text: TokenSettings = field(default_factory=TokenSettings)
-    encoder_lr_scale: float | None = option(
-        None, "the encoder's rate over the heads' (default: the preset's)", "schedule", above=0
-    )
-    freeze_encoder_updates: int | None = option(
-        None, "first updates in which only the heads learn (default: a share of the run)", "schedule", at_least=0
-    )
+    freeze: FreezeSettings = field(default_factory=FreezeSettings)
     durations: DurationSettings = field(default_factory=DurationSettings)
     max_dropped_share: float = option(
         MAX_DROPPED_SHARE,

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from zipcore.settings import option
+from zipssl.config import option
 
 
 @dataclass(frozen=True)

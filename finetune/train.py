@@ -1,21 +1,9 @@
 """`python -m finetune.train`."""
 
-from typing import Any
-
 from finetune.settings import FinetuneSettings
-from zipcore.cli import Command
-from zipcore.training.icefall import ignored_flags
-from zipcore.training.result import describe_result
+from zipssl.train.command import TrainCommand
 
-
-def run(settings: FinetuneSettings) -> dict[str, Any]:
-    from finetune.training.task import FinetuneTask
-    from zipcore.training.command import train
-
-    return train(FinetuneTask.stage, settings, FinetuneTask)
-
-
-COMMAND = Command(FinetuneSettings, run, describe_result, ignored_flags(FinetuneSettings))
+COMMAND = TrainCommand("finetune", FinetuneSettings, "finetune.task:FinetuneTask")
 
 if __name__ == "__main__":
     COMMAND.main()

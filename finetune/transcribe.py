@@ -7,12 +7,13 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
-from finetune.search.settings import SearchSettings
 from finetune.source import ModelSource
-from zipcore.cli import Command, progress, warn
-from zipcore.errors import AudioError, UserError
-from zipcore.files import atomic_write
-from zipcore.settings import REQUIRED, option
+from zipssl.asr.search.settings import SearchSettings
+from zipssl.command import Command
+from zipssl.config import REQUIRED, option
+from zipssl.errors import AudioError, UserError
+from zipssl.files import write_text
+from zipssl.messages import progress, warn
 
 FORMAT_VERSION = 1
 _SUFFIXES = {"text": ".txt", "json": ".json", "srt": ".srt"}
@@ -32,9 +33,9 @@ class TranscribeSettings:
 def run(settings: TranscribeSettings) -> dict[str, Any]:
     targets = _targets(settings)
 
-    from finetune.recognizer import Recognizer
-    from finetune.saved import load_model
-    from zipcore.audio import stream_audio
+    from zipssl.asr.loading import load_model
+    from zipssl.asr.recognizer import Recognizer
+    from zipssl.audio.io import stream_audio
 
     recognizer = Recognizer(load_model(settings.source.checkpoint, settings.source.avg), settings.search)
     if recognizer.head == "attention" and settings.format != "text":
@@ -58,8 +59,7 @@ def run(settings: TranscribeSettings) -> dict[str, Any]:
             warn(f"no words were recognised in {audio}")
         record = {"format_version": FORMAT_VERSION, "audio": str(audio), **asdict(transcript)}
         if target:
-            with atomic_write(target, "w") as file:
-                file.write(_render(record, settings.format) + "\n")
+            write_text(target, _render(record, settings.format) + "\n")
         files.append({**record, "output": str(target) if target else None})
     if not files:
         raise next(iter(failures.values()))
@@ -100,7 +100,7 @@ def _unless_a_reference(target: Path, audio: Path) -> Path:
 
 
 def _render(record: dict[str, Any], form: str) -> str:
-    from finetune.transcript import Word, to_srt
+    from zipssl.asr.transcript import Word, to_srt
 
     if form == "srt":
         return to_srt([Word(**word) for word in record["words"]], record["duration"])

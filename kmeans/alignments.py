@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from manifests.text_files import TextFile
+from zipssl.data.text_files import TextFile
 
 _REMEDY = "Give lines of `CUT_ID CHANNEL START DURATION PHONE`, with times in seconds from the start of the cut"
 _ROUNDING_S = 0.021  # by which neighbours may overlap, when starts and durations were rounded apart

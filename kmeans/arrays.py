@@ -9,8 +9,8 @@ from typing import Any, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from zipcore.errors import UserError
-from zipcore.files import atomic_write, check_version
+from zipssl.errors import UserError
+from zipssl.files import atomic_write, check_version
 
 FORMAT_VERSION = 1
 T = TypeVar("T")

@@ -4,7 +4,7 @@ import numpy as np
 import scipy.fft
 from numpy.typing import NDArray
 
-from zipcore.features import POWER_FLOOR, mel_filters, power_spectrum
+from zipssl.audio.fbank import POWER_FLOOR, mel_filters, power_spectrum
 
 Frames = NDArray[np.float32]  # (frames, width)
 

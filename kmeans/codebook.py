@@ -16,8 +16,8 @@ from kmeans.clustering import fit_centres, nearest_centres
 from kmeans.projection import fit_projection, project
 from kmeans.recipe import Fitting
 from kmeans.sample import Sample
-from manifests.labels.layout import CODEBOOK_NAME
-from zipcore.errors import UserError
+from zipssl.data.labels.layout import CODEBOOK_NAME
+from zipssl.errors import UserError
 
 
 @dataclass(frozen=True)

@@ -4,9 +4,9 @@ import math
 from typing import Any
 
 from kmeans.settings import KmeansSettings
-from zipcore.cli import Command
-from zipcore.files import strict_json, write_json
-from zipcore.processes import is_first_process
+from zipssl.command import Command
+from zipssl.files import strict_json, write_json
+from zipssl.processes import is_first_process
 
 
 def run(settings: KmeansSettings) -> dict[str, Any]:
@@ -18,10 +18,10 @@ def _run_step(settings: KmeansSettings) -> dict[str, Any]:
     from kmeans import report, steps
     from kmeans.alignments import read_ctm
     from kmeans.quality import aligned_rows
-    from manifests.corpus import Corpus, cuts_path_of
-    from manifests.labels.layout import REPORT_NAME
-    from manifests.labels.store import LabelStore
-    from manifests.text_files import TextFile
+    from zipssl.data.corpus import Corpus, cuts_path_of
+    from zipssl.data.labels.layout import REPORT_NAME
+    from zipssl.data.labels.store import LabelStore
+    from zipssl.data.text_files import TextFile
 
     folder = settings.folder
     if settings.step == "fit":

@@ -10,11 +10,11 @@ from numpy.typing import NDArray
 
 from kmeans.cepstra import Frames
 from kmeans.recipe import Source
-from manifests.corpus import Corpus
-from manifests.read_ahead import read_ahead
-from zipcore.batching import batches
-from zipcore.errors import AudioError
-from zipcore.rates import FBANK_WINDOW_SAMPLES, FRAME_HOP_SAMPLES, SAMPLE_RATE
+from zipssl.audio.rates import FBANK_WINDOW_SAMPLES, FRAME_HOP_SAMPLES, SAMPLE_RATE
+from zipssl.data.batching import batches
+from zipssl.data.corpus import Corpus
+from zipssl.data.read_ahead import read_ahead
+from zipssl.errors import AudioError
 
 Waveform = NDArray[np.float32]
 Compute = Callable[[Sequence[Waveform]], list[Frames]]

@@ -12,15 +12,14 @@ from kmeans.cepstra import Frames
 from kmeans.codebook import Codebook
 from kmeans.extractor import Extractor, map_frames, why_unusable
 from kmeans.workers import gather
-from manifests.corpus import Corpus
-from manifests.labels.layout import Layout
-from zipcore.cli import progress
-from zipcore.messages import say
+from zipssl.data.corpus import Corpus
+from zipssl.data.labels.layout import LabelHeader
+from zipssl.messages import progress, say
 
 _CLAIMS_NAME = ".claims"
 
 
-def label_split(layout: Layout, corpus: Corpus, codebook: Codebook, extractor: Extractor, num_workers: int) -> int:
+def label_split(layout: LabelHeader, corpus: Corpus, codebook: Codebook, extractor: Extractor, num_workers: int) -> int:
     """Return once every shard is finished, here or elsewhere, with the number that were labelled here."""
     pending = [shard for shard in range(layout.num_shards) if not _is_finished(layout, corpus, shard)]
     if not pending:
@@ -44,13 +43,13 @@ def _as_labels(nearest: Frames) -> NDArray[np.intp]:
     return nearest.astype(np.intp)
 
 
-def _is_finished(layout: Layout, corpus: Corpus, shard: int) -> bool:
+def _is_finished(layout: LabelHeader, corpus: Corpus, shard: int) -> bool:
     """A shard that skipped a cut is done again once that cut's audio is mended."""
     footer = layout.finished_footer(shard)
     return footer is not None and all(why_unusable(corpus, row) for row in layout.unlabelled_rows(footer))
 
 
-def _claims(layout: Layout, shards: Sequence[int]) -> Iterator[int]:
+def _claims(layout: LabelHeader, shards: Sequence[int]) -> Iterator[int]:
     """Each shard in turn, locked meanwhile: first the free ones, then those that others held, as they let go or die."""
     first = random.SystemRandom().randrange(len(shards))  # so that processes seldom meet
     held = []

@@ -8,13 +8,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kmeans.alignments import Alignments
-from manifests.corpus import Corpus
-from manifests.cut import hash_text
-from manifests.labels.store import LabelStore
-from zipcore.entropy import entropy_nats
-from zipcore.errors import AudioError
-from zipcore.messages import warn
-from zipcore.rates import SAMPLE_RATE
+from zipssl.audio.rates import SAMPLE_RATE
+from zipssl.data.corpus import Corpus
+from zipssl.data.cut import hash_text
+from zipssl.data.entropy import entropy_nats
+from zipssl.data.labels.store import LabelStore
+from zipssl.errors import AudioError
+from zipssl.messages import warn
 
 
 def entropy_bits(counts: NDArray[np.integer]) -> float:

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field, fields, is_dataclass, replace
 from typing import Any, Literal
 
-from zipcore.settings import flag
+from zipssl.config import flag
 
 
 @dataclass(frozen=True)

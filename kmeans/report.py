@@ -11,11 +11,11 @@ from kmeans.alignments import Alignments
 from kmeans.codebook import Codebook
 from kmeans.extractor import why_unusable
 from kmeans.quality import agreement, cluster_use, count_pairs
-from manifests.corpus import Corpus
-from manifests.labels.store import LabelStore
-from zipcore.errors import UserError
-from zipcore.limits import MAX_UNUSABLE_SHARE
-from zipcore.messages import warn
+from zipssl.data.corpus import Corpus
+from zipssl.data.labels.store import LabelStore
+from zipssl.errors import UserError
+from zipssl.limits import MAX_UNUSABLE_SHARE
+from zipssl.messages import warn
 
 FORMAT_VERSION = 1
 _CHECK = "`python -m manifests.check` lists every fault. Mend the audio and repeat this command"

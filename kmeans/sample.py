@@ -14,10 +14,10 @@ from kmeans.cepstra import Frames
 from kmeans.extractor import Extractor, map_frames, why_unusable
 from kmeans.recipe import Sampling
 from kmeans.workers import gather
-from manifests.corpus import Corpus
-from zipcore.cli import progress
-from zipcore.errors import UserError
-from zipcore.rates import SAMPLE_RATE
+from zipssl.audio.rates import SAMPLE_RATE
+from zipssl.data.corpus import Corpus
+from zipssl.errors import UserError
+from zipssl.messages import progress
 
 SAMPLE_NAME = "sample.npz"
 # Of the budget: what the audio and features of one piece and the libraries' blocks take, whatever the sample's size.

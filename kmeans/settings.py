@@ -5,9 +5,9 @@ from pathlib import Path
 from typing import Literal
 
 from kmeans.recipe import Fitting, Sampling
-from zipcore.errors import UserError
-from zipcore.places import MANIFEST_DIR, labels_in
-from zipcore.settings import option
+from zipssl.config import option
+from zipssl.errors import UserError
+from zipssl.paths import MANIFEST_DIR, labels_in
 
 
 @dataclass(frozen=True)

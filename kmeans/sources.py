@@ -1,6 +1,5 @@
 """From the flags, or from what a codebook recorded, to the features that they mean."""
 
-import os
 import re
 from pathlib import Path
 
@@ -8,6 +7,7 @@ from kmeans.cepstra import CEPSTRA_WIDTH, MFCC_WIDTH, fairseq_mfcc, stacked_ceps
 from kmeans.extractor import Extractor
 from kmeans.recipe import Source
 from kmeans.settings import KmeansSettings
+from zipssl.processes import set_cpu_kernel_cache
 
 _HUB_NAME = re.compile(r"\w[\w.-]*/[\w.-]+")
 
@@ -27,8 +27,7 @@ def open_extractor(settings: KmeansSettings, recorded: Source | None = None) -> 
 
 def _open_teacher(teacher: str, layer: int | None, settings: KmeansSettings) -> Extractor:
     # Every worker keeps its own CPU kernels, one per shape. Cuts come in order of length, so only the latest recur.
-    for name in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
-        os.environ.setdefault(name, "256")
+    set_cpu_kernel_cache(256)
 
     # These import torch, which a first round does without.
     from kmeans.teacher import zipformer_extractor

@@ -13,11 +13,11 @@ from kmeans.sample import SAMPLE_NAME, Sample, count_frames, draw_sample, frames
 from kmeans.settings import KmeansSettings
 from kmeans.sources import open_extractor
 from kmeans.workers import count_workers
-from manifests.corpus import Corpus
-from manifests.labels.layout import CODEBOOK_NAME, REPORT_NAME, Layout, lock_labels, remove_labels
-from zipcore.errors import UserError
-from zipcore.messages import format_bytes, say
-from zipcore.places import SPLITS
+from zipssl.data.corpus import Corpus
+from zipssl.data.labels.layout import CODEBOOK_NAME, REPORT_NAME, LabelHeader, lock_labels, remove_labels
+from zipssl.errors import UserError
+from zipssl.messages import format_bytes, say
+from zipssl.paths import SPLITS
 
 _OVERWRITE = "Give another --label-dir to keep both, or --overwrite to replace it"
 Recipe = TypeVar("Recipe", Sampling, Fitting)
@@ -69,7 +69,8 @@ def run_all(settings: KmeansSettings, corpora: dict[str, Corpus]) -> tuple[Codeb
         codebook = _kept_codebook(settings, fitting)
         if codebook is None:
             label_bytes = sum(
-                Layout.estimate_bytes(corpus, extractor.rate_hz, fitting.num_clusters) for corpus in corpora.values()
+                LabelHeader.estimate_bytes(corpus, extractor.rate_hz, fitting.num_clusters)
+                for corpus in corpora.values()
             )
             sample = _sample(settings, corpora["train"], extractor, sampling, label_bytes)
             codebook = _new_codebook(settings, sample, fitting)
@@ -104,7 +105,7 @@ def _kept_codebook(settings: KmeansSettings, fitting: Fitting) -> Codebook | Non
     if stored and not settings.overwrite:
         different = difference(stored.fitting, fitting)
         raise UserError(f"the codebook in {settings.folder} was made {different}", _OVERWRITE)
-    if any(Layout.read(settings.folder / split) for split in SPLITS) and not settings.overwrite:
+    if any(LabelHeader.read(settings.folder / split) for split in SPLITS) and not settings.overwrite:
         raise UserError(
             f"{settings.folder} already holds labels without a codebook, such as those that came with a corpus",
             "Pretrain on them as they are, give another --label-dir to keep both, or --overwrite to replace them",
@@ -129,12 +130,14 @@ def _label(settings: KmeansSettings, corpora: dict[str, Corpus], codebook: Codeb
         "num_classes": len(codebook.centres),
         "codebook_hash": codebook.hash,
     }
-    layouts = {split: Layout.plan(folder / split, corpus, **identity) for split, corpus in corpora.items()}
+    layouts = {split: LabelHeader.plan(folder / split, corpus, **identity) for split, corpus in corpora.items()}
     with lock_labels(folder):
         stale = [split for split in SPLITS if _is_stale(settings, split, layouts.get(split), codebook)]
-        new = [split for split in layouts if Layout.read(folder / split) != layouts[split]]
+        new = [split for split in layouts if LabelHeader.read(folder / split) != layouts[split]]
         if new:
-            sizes = (Layout.estimate_bytes(corpora[split], codebook.rate_hz, len(codebook.centres)) for split in new)
+            sizes = (
+                LabelHeader.estimate_bytes(corpora[split], codebook.rate_hz, len(codebook.centres)) for split in new
+            )
             _check_disk(folder, sum(sizes))
         for split in stale:
             _discard(folder, split)
@@ -144,9 +147,9 @@ def _label(settings: KmeansSettings, corpora: dict[str, Corpus], codebook: Codeb
     return sum(label_split(layouts[split], corpora[split], codebook, extractor, num_workers) for split in corpora)
 
 
-def _is_stale(settings: KmeansSettings, split: str, wanted: Layout | None, codebook: Codebook) -> bool:
+def _is_stale(settings: KmeansSettings, split: str, wanted: LabelHeader | None, codebook: Codebook) -> bool:
     """Whether the split's stored labels have to go, which only --overwrite allows."""
-    stored = Layout.read(settings.folder / split)
+    stored = LabelHeader.read(settings.folder / split)
     if stored is None or (stored.codebook_hash == codebook.hash and wanted in (None, stored)):
         return False
     if not settings.overwrite:

@@ -15,13 +15,13 @@ from kmeans.cepstra import Frames
 from kmeans.extractor import Compute, Extractor, Waveform
 from kmeans.recipe import Source
 from kmeans.settings import KmeansSettings
-from zipcore.checkpoint import find_checkpoint
-from zipcore.errors import UserError
-from zipcore.inference import gpu_batch_s, true_fp32
-from zipcore.pretrained import load_speech_encoder
-from zipcore.rates import FRAME_RATE_HZ, SAMPLE_RATE
-from zipcore.training.hardware import cpu_has_bf16
-from zipcore.waveforms import encoder_inputs
+from zipssl.audio.rates import FRAME_RATE_HZ, SAMPLE_RATE
+from zipssl.checkpoint import find_checkpoint
+from zipssl.data.waveforms import encoder_inputs
+from zipssl.devices import gpu_batch_s, true_fp32
+from zipssl.errors import UserError
+from zipssl.models.pretrained import read_encoder
+from zipssl.train.hardware import cpu_has_bf16
 
 Encode = Callable[[Sequence[Waveform]], list[Tensor]]  # each waveform's frames, on the device
 
@@ -113,7 +113,7 @@ def hash_weights(state: Mapping[str, Tensor]) -> str:
 
 def zipformer_extractor(path: Path, layer: int | None, settings: KmeansSettings) -> Extractor:
     path = find_checkpoint(path)
-    encoder = load_speech_encoder(path)
+    encoder = read_encoder(path).build()
     config = encoder.config
     layer = config.num_layers if layer is None else layer
     check_layer(layer, 0, config.num_layers, path)
@@ -122,14 +122,10 @@ def zipformer_extractor(path: Path, layer: int | None, settings: KmeansSettings)
     encoder.to(placement.device)
 
     def encode(batch: Sequence[Waveform]) -> list[Tensor]:
-        inputs, input_lengths = encoder_inputs(batch, config, placement.device)
+        inputs, input_lengths = encoder_inputs(batch, config.input_spec, placement.device)
         with placement.inference():
             frames, lengths, _ = encoder(inputs, input_lengths, layer=layer)
         return [row[:length] for row, length in zip(frames, lengths.tolist(), strict=True)]
 
-    widths = [
-        dim for dim, count in zip(config.encoder_dim, config.num_encoder_layers, strict=True) for _ in range(count)
-    ]
-    width = widths[max(layer - 1, 0)]
     # The mean is mostly the speaker and the channel.
-    return teacher_extractor(source, width, encode, placement, placement.batch_samples, remove_mean=True)
+    return teacher_extractor(source, config.layer_dim(layer), encode, placement, placement.batch_samples, remove_mean=True)

@@ -13,10 +13,10 @@ from kmeans.hub_batches import Batcher, Inputs
 from kmeans.recipe import Source
 from kmeans.settings import KmeansSettings
 from kmeans.teacher import Placement, check_layer, hash_weights, teacher_extractor
-from manifests.read_ahead import count_threads
-from zipcore.devices import upload
-from zipcore.errors import UserError
-from zipcore.rates import FRAME_HOP_SAMPLES, FRAME_RATE_HZ, SAMPLE_RATE
+from zipssl.audio.rates import FRAME_HOP_SAMPLES, FRAME_RATE_HZ, SAMPLE_RATE
+from zipssl.data.read_ahead import count_threads
+from zipssl.devices import upload
+from zipssl.errors import UserError
 
 _REMEDY = "Give a checkpoint file, or the name or folder of a speech model such as facebook/hubert-base-ls960"
 _MIN_SAMPLES = 4 * FRAME_HOP_SAMPLES  # some preprocessors divide by the variance over frames

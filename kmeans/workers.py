@@ -12,8 +12,8 @@ from typing import TypeVar, cast
 
 from threadpoolctl import threadpool_limits
 
-from zipcore.errors import UserError
-from zipcore.processes import die_with
+from zipssl.errors import UserError
+from zipssl.processes import exit_with_parent
 
 T = TypeVar("T")
 
@@ -63,7 +63,7 @@ def gather(work: Callable[[int], Iterable[T]], num_workers: int) -> Iterator[T]:
 
 
 def _serve(work: Callable[[int], Iterable[object]], index: int, pipe: Connection, parent_pid: int) -> None:
-    die_with(parent_pid)
+    exit_with_parent(parent_pid)
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent answers Ctrl-C.
     try:
         with _one_thread():

@@ -5,9 +5,9 @@ from pathlib import Path
 from typing import Any
 
 from manifests.prepare import describe_split
-from zipcore.cli import JudgingCommand
-from zipcore.places import MANIFEST_DIR
-from zipcore.settings import option
+from zipssl.command import Command
+from zipssl.config import option
+from zipssl.paths import MANIFEST_DIR
 
 
 @dataclass(frozen=True)
@@ -49,7 +49,7 @@ def has_failed(result: dict[str, Any]) -> bool:
     return bool(result["num_faults"]) and not result["clean_dir"]
 
 
-COMMAND = JudgingCommand(CheckSettings, run, describe, has_failed=has_failed)
+COMMAND = Command(CheckSettings, run, describe, has_failed=has_failed)
 
 if __name__ == "__main__":
     COMMAND.main()

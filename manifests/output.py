@@ -11,7 +11,7 @@ from io import BufferedWriter
 from pathlib import Path
 from typing import IO
 
-from zipcore.files import atomic_write, file_lock
+from zipssl.files import atomic_write, file_lock
 
 RECORD_FILE = "prepared.json"
 PREVIOUS_FOLDER = "previous"

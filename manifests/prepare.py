@@ -4,10 +4,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from zipcore.cli import Command
-from zipcore.messages import format_duration
-from zipcore.places import MANIFEST_DIR, SPLITS
-from zipcore.settings import REQUIRED, option
+from zipssl.command import Command
+from zipssl.config import REQUIRED, option
+from zipssl.messages import format_duration
+from zipssl.paths import MANIFEST_DIR, SPLITS
 
 
 @dataclass(frozen=True)

@@ -21,8 +21,8 @@ import k2
 import torch
 from torch import Tensor, nn
 
-from finetune.heads.lattice import Recursion, k2_recursion, length_mask, torch_recursion
-from finetune.heads.pruned_loss import Projection, PrunedLoss, Targets, prune_starts
+from zipssl.asr.heads.lattice import Recursion, k2_recursion, length_mask, torch_recursion
+from zipssl.asr.heads.pruned_loss import Projection, PrunedLoss, Targets, prune_starts
 
 TOLERANCE = 1e-4
 # (frames, tokens) of each utterance.

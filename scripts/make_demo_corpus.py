@@ -10,10 +10,10 @@ import numpy as np
 import soundfile
 from numpy.typing import NDArray
 
-from zipcore.audio import resample
-from zipcore.rates import SAMPLE_RATE
+from zipssl.audio.io import resample
+from zipssl.audio.rates import SAMPLE_RATE
 
-FOLDER = Path(__file__).resolve().parents[1] / "zipssl" / "demo_corpus"
+FOLDER = Path(__file__).resolve().parents[1] / "zipssl/tools/demo_corpus"
 VOICES = [f"{accent}+{variant}" for accent in ("en-us", "en-gb") for variant in ("m1", "m2", "m3", "f1", "f2", "f3")]
 UTTERANCES_PER_VOICE = {"transcribed": 20, "untranscribed": 36, "dev": 8}
 SLOTS = [

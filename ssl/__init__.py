@@ -1,6 +1,6 @@
 """Python's own TLS module, with this folder as its package path.
 
-In a checkout this package shadows the standard library's `ssl`. It steps aside: everyone who imports `ssl` gets the
+In a checkout this package shadows the standard library's `ssl`. It replaces itself, so `import ssl` gives the
 real module, and `python -m ssl.kmeans` still finds its entry point. Once installed, the standard library comes first,
 and `zipssl_entry_points.pth` adds the same path.
 """

@@ -3,4 +3,4 @@
 import runpy
 
 if __name__ == "__main__":
-    runpy.run_module("pretraining.train", run_name="__main__", alter_sys=True)
+    runpy.run_module("zipssl.pretrain.command", run_name="__main__", alter_sys=True)

@@ -16,12 +16,24 @@ def shared():
     return folder
 
 
+@pytest.fixture(scope="session")
+def vectors(shared):
+    import numpy as np
+    import torch
+
+    def load(name, device="cpu"):
+        with np.load(shared / "method/vectors" / f"{name}.npz") as arrays:
+            return {key: torch.from_numpy(arrays[key]).to(device) for key in arrays}
+
+    return load
+
+
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
 def device(request):
     """`pytest -m cuda` selects the cases that need a GPU. They run without TF32, so that fp32 means fp32."""
     import torch
 
-    from zipcore.devices import without_tf32
+    from zipssl.devices import without_tf32
 
     if request.param == "cuda" and not torch.cuda.device_count():
         pytest.skip("there is no GPU")

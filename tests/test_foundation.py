@@ -9,14 +9,14 @@ import pytest
 import torch
 
 from manifests.prepare import COMMAND as PREPARE
-from pretraining.train import COMMAND
 from tests.support import environment
-from zipcore.checkpoint import load_checkpoint, save_checkpoint
-from zipcore.errors import UserError
-from zipcore.features import fbank
-from zipcore.messages import format_bytes
-from zipcore.settings import flatten
-from zipssl.run import COMMAND as RUN
+from zipssl.audio.fbank import fbank
+from zipssl.checkpoint import Checkpoint, load_checkpoint, save_checkpoint
+from zipssl.config import flatten
+from zipssl.errors import UserError
+from zipssl.messages import format_bytes
+from zipssl.pretrain.command import COMMAND
+from zipssl.tools.run import COMMAND as RUN
 
 CONFIG = '[run]\nnum-epochs = 3\nbase_lr = 0.01\nuse-fp16 = true\nencoder-dim = [8, 16]\nexp-dir = "données"\n'
 
@@ -39,12 +39,12 @@ def test_flags_win_over_a_file_however_it_was_saved(tmp_path, encoding, newline)
 
 def test_a_flipped_byte_never_loads_as_other_weights(tmp_path):
     path, weights = tmp_path / "model.pt", torch.arange(64.0)
-    save_checkpoint(path, {"model": {"weights": weights}})
+    save_checkpoint(path, Checkpoint("pretrain", {"weights": weights}, {}, {}))
     whole, refused = path.read_bytes(), 0
     for place in range(0, len(whole), 3):
         path.write_bytes(whole[:place] + bytes([whole[place] ^ 0x10]) + whole[place + 1 :])
         try:
-            assert torch.equal(load_checkpoint(path)["model"]["weights"], weights)
+            assert torch.equal(load_checkpoint(path).model["weights"], weights)
         except UserError:
             refused += 1
     assert refused > weights.nbytes // 3
@@ -88,7 +88,7 @@ def test_sizes_are_written_in_a_fitting_unit(count, text):
 def test_tf32_is_turned_off_and_on_again_whichever_way_the_user_asked_for_it(asked):
     program = f"""
 import torch
-from zipcore.devices import without_tf32
+from zipssl.devices import without_tf32
 conv, matmul = torch.backends.cudnn.conv, torch.backends.cuda.matmul
 {asked}
 with without_tf32():

@@ -11,7 +11,7 @@ import venv
 import pytest
 
 from tests.support import ROOT, run_json, run_module
-from tests.training.kit import make_corpus
+from tests.train.kit import make_corpus
 
 TLS = "import ssl, urllib.request; assert ssl.create_default_context().check_hostname and ssl.OPENSSL_VERSION"
 SHORT = "--num-updates 2 --batch-duration 8 --precision fp32"
@@ -25,7 +25,10 @@ def call(*command, cwd):
 
 
 def copy_of_checkout(folder):
-    ignored = shutil.ignore_patterns(".*", "__pycache__", "exp", "data", "tests", "docs")
+    def ignored(parent, names):
+        at_top = {"exp", "data", "tests", "docs"} if parent == str(ROOT) else set()
+        return [name for name in names if name.startswith(".") or name in {"__pycache__", *at_top}]
+
     return shutil.copytree(ROOT, folder, ignore=ignored)
 
 
@@ -64,7 +67,7 @@ def test_the_five_commands(tmp_path, way):
     assert call(python, "-m", "finetune.decode", "--checkpoint", "finetune.pt", cwd=work).startswith("WER ")
     if way != "checkout":
         assert "pretrain" in call(python.with_name("zipssl"), "--help", cwd=work)
-        call(python, "-c", "from zipssl.demo import CORPUS; assert list(CORPUS.glob('*.opus'))", cwd=work)
+        call(python, "-c", "from zipssl.tools.demo import CORPUS; assert list(CORPUS.glob('*.opus'))", cwd=work)
 
 
 def test_help_needs_no_heavy_import():
@@ -111,7 +114,7 @@ def test_run_does_two_rounds_and_a_repeat_changes_nothing(tmp_path):
 
 
 def test_the_demo_corpus_is_small_and_its_dev_sentences_are_new():
-    corpus = ROOT / "zipssl/demo_corpus"
+    corpus = ROOT / "zipssl/tools/demo_corpus"
     assert sum(path.stat().st_size for path in corpus.iterdir()) <= 4_000_000
     train, dev = (
         {line.split("\t")[4] for line in (corpus / name).read_text().splitlines()[1:]}

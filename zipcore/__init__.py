@@ -1,1 +1,1 @@
-"""The foundation: audio, features, the Zipformer, optimisers, the training loop and checkpoints."""
+"""Kept for programs that import `zipcore.errors`. The library is `zipssl`."""

@@ -1,25 +1,5 @@
-"""The errors that a user can put right."""
+"""Another name for `zipssl.errors`."""
 
+from zipssl.errors import AudioError, LaterFormatError, UserError
 
-class UserError(Exception):
-    """A fault in the input or the surroundings. Commands print it without a traceback and exit with status 2."""
-
-    def __init__(self, cause: str, remedy: str) -> None:
-        super().__init__(cause, remedy)
-        self.cause = cause
-        self.remedy = remedy
-
-    def __str__(self) -> str:
-        return " ".join(_sentence(part) for part in (self.cause, self.remedy) if part)
-
-
-class AudioError(UserError):
-    """One cut cannot be used. Long jobs skip it and list it, rather than stop."""
-
-
-class LaterFormatError(UserError):
-    """A later release wrote the file. It is not damaged, so nothing may pass over it."""
-
-
-def _sentence(text: str) -> str:
-    return text if text.endswith((".", "?", "\n")) else f"{text}."
+__all__ = ["AudioError", "LaterFormatError", "UserError"]

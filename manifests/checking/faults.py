@@ -7,10 +7,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from manifests.cut import Cut
-from manifests.lhotse_format import Entry, lies_inside
-from zipcore.audio import LENGTH_TOLERANCE_S, AudioInfo, NotFiniteError, probe_audio, stream_audio
-from zipcore.errors import AudioError
+from zipssl.audio.io import LENGTH_TOLERANCE_S, AudioInfo, NotFiniteError, probe_audio, stream_audio
+from zipssl.data.cut import Cut
+from zipssl.data.lhotse_format import Entry, lies_inside
+from zipssl.errors import AudioError
 
 _SILENT_RANGE = 2e-4  # From lowest to highest sample: dither on 16-bit silence, about -80 dB.
 

@@ -15,19 +15,19 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from manifests.checking.faults import AudioInspector, Fault, supervision_faults
-from manifests.corpus import Corpus, cuts_path_of
-from manifests.cut import CommandRefused, Cut, hash_text, where
-from manifests.json_files import entries
-from manifests.labels.imported import LabelReader, nearest_rate_hz
-from manifests.labels.store import LabelStore
-from manifests.lhotse_format import Entry, parse_entry, to_cut
-from manifests.locate import AudioLocator
+from manifests.imported_labels import LabelReader, nearest_rate_hz
 from manifests.output import cuts_writer
-from manifests.sorting import DiskTable, disk_array
-from manifests.text_files import TextFile
-from zipcore.cli import progress
-from zipcore.errors import UserError
-from zipcore.places import labels_in
+from zipssl.data.corpus import Corpus, cuts_path_of
+from zipssl.data.cut import CommandRefused, Cut, hash_text, where
+from zipssl.data.json_files import entries
+from zipssl.data.labels.store import LabelStore
+from zipssl.data.lhotse_format import Entry, parse_entry, to_cut
+from zipssl.data.locate import AudioLocator
+from zipssl.data.sorting import DiskTable, disk_array
+from zipssl.data.text_files import TextFile
+from zipssl.errors import UserError
+from zipssl.messages import progress
+from zipssl.paths import labels_in
 
 if TYPE_CHECKING:
     from manifests.check import CheckSettings

@@ -7,15 +7,15 @@ from itertools import groupby, islice
 from pathlib import Path
 from typing import IO
 
-from manifests.cut import Cut, where
 from manifests.output import SKIPPED_FILE
 from manifests.preparing.measure import Measurer
 from manifests.preparing.spool import Spool
 from manifests.readers.folders import read_source
 from manifests.readers.options import ReadOptions, Source
-from zipcore.cli import progress
-from zipcore.errors import AudioError, UserError
-from zipcore.limits import LONGEST_TRANSCRIBED_S
+from zipssl.data.cut import Cut, where
+from zipssl.errors import AudioError, UserError
+from zipssl.limits import LONGEST_TRANSCRIBED_S
+from zipssl.messages import progress
 
 _BATCH_CUTS = 2048
 _TOO_LONG = "transcribed, so kept whole, but long enough for training to drop it (give start and end times)"

@@ -5,8 +5,8 @@ from collections.abc import Callable, Iterator
 import numpy as np
 
 from manifests.preparing.spool import DEV, TRAIN, Spool
-from manifests.sorting import mix
-from zipcore.rates import SAMPLE_RATE
+from zipssl.audio.rates import SAMPLE_RATE
+from zipssl.data.sorting import mix
 
 MIN_SPEAKERS = 8
 MAX_DEV_S = 2 * 3600

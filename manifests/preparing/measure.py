@@ -9,9 +9,8 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from manifests.cut import Cut, file_stem, folder_of, hash_text
 from manifests.output import STORED_AUDIO_FOLDER
-from zipcore.audio import (
+from zipssl.audio.io import (
     LENGTH_TOLERANCE_S,
     AudioInfo,
     convert_to_flac,
@@ -20,9 +19,10 @@ from zipcore.audio import (
     stream_audio,
     to_samples,
 )
-from zipcore.errors import AudioError
-from zipcore.pauses import split_at_pauses
-from zipcore.rates import FBANK_WINDOW_SAMPLES, SAMPLE_RATE
+from zipssl.audio.rates import FBANK_WINDOW_SAMPLES, SAMPLE_RATE
+from zipssl.audio.vad import split_at_pauses
+from zipssl.data.cut import Cut, file_stem, folder_of, hash_text
+from zipssl.errors import AudioError
 
 _MAX_OVERSHOOT_S = 0.5  # Kaldi and lhotse both let a segment end this far past its recording.
 _MIN_DURATION_S = FBANK_WINDOW_SAMPLES / SAMPLE_RATE

@@ -2,10 +2,10 @@
 
 import numpy as np
 
-from manifests.cut import Cut, folder_of, hash_text
 from manifests.preparing.spool import DEV, DROPPED, TRAIN, Spool, spans
-from manifests.sorting import DiskTable, disk_array, mix
-from zipcore.errors import UserError
+from zipssl.data.cut import Cut, folder_of, hash_text
+from zipssl.data.sorting import DiskTable, disk_array, mix
+from zipssl.errors import UserError
 
 _MAX_FOLDERS_IN_ID = 4
 

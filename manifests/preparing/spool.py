@@ -8,9 +8,9 @@ from pathlib import Path
 import msgspec
 import numpy as np
 
-from manifests.cut import Cut, file_stem, folder_of, hash_text, where
-from manifests.sorting import DiskTable, disk_array, mix
-from zipcore.audio import AudioInfo, to_samples
+from zipssl.audio.io import AudioInfo, to_samples
+from zipssl.data.cut import Cut, file_stem, folder_of, hash_text, where
+from zipssl.data.sorting import DiskTable, disk_array, mix
 
 TRAIN, DEV, DROPPED = range(3)  # a kept cut's fate is its split's place in SPLITS
 _COLUMNS = ("number", "source", "is_dev", "id", "id_is_given", "text", "start", "samples", "channel")

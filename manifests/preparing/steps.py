@@ -7,9 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from manifests.corpus import Corpus, cuts_path_of
-from manifests.labels.imported import ImportedLabels
-from manifests.lhotse_format import encode_cut
+from manifests.imported_labels import ImportedLabels
 from manifests.output import PREVIOUS_FOLDER, RECORD_FILE, SKIPPED_FILE, cuts_writer, install, scratch_in
 from manifests.preparing.gather import Gatherer
 from manifests.preparing.holdout import hold_out, shares_recordings
@@ -18,11 +16,13 @@ from manifests.preparing.merge import drop_shared_audio, file_names_clash, quali
 from manifests.preparing.spool import DEV, DROPPED, TRAIN, Spool
 from manifests.readers.columns import parse_column_flags
 from manifests.readers.options import ReadOptions
-from zipcore.errors import UserError
-from zipcore.files import write_json
-from zipcore.messages import say, warn
-from zipcore.places import SPLITS, labels_in
-from zipcore.rates import SAMPLE_RATE
+from zipssl.audio.rates import SAMPLE_RATE
+from zipssl.data.corpus import Corpus, cuts_path_of
+from zipssl.data.lhotse_format import encode_cut
+from zipssl.errors import UserError
+from zipssl.files import write_json
+from zipssl.messages import say, warn
+from zipssl.paths import SPLITS, labels_in
 
 if TYPE_CHECKING:
     from manifests.prepare import PrepareSettings

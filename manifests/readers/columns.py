@@ -5,9 +5,9 @@ import unicodedata
 from collections.abc import Mapping, Sequence
 from functools import lru_cache
 
-from manifests.cut import Cut, clean_text, command_refusal, unnamed_cut, where
-from manifests.text_files import TextFile
-from zipcore.errors import UserError
+from zipssl.data.cut import Cut, clean_text, command_refusal, unnamed_cut, where
+from zipssl.data.text_files import TextFile
+from zipssl.errors import UserError
 
 # For each role its names, the preferred first, without case, spaces or punctuation.
 _NAMES = {

@@ -5,10 +5,10 @@ from collections.abc import Iterator
 from itertools import dropwhile, repeat
 from pathlib import Path
 
-from manifests.cut import Cut, clean_text, has_audio_suffix, unnamed_cut
 from manifests.readers.columns import candidates
 from manifests.readers.options import ReadOptions
-from manifests.text_files import TextFile
+from zipssl.data.cut import Cut, clean_text, has_audio_suffix, unnamed_cut
+from zipssl.data.text_files import TextFile
 
 _PADDING = '\t;, "'  # What a spreadsheet adds.
 _ROW = re.compile(r'([^\t;]*[^\t;, "])"?[\t;, ]+"?(\d{3,})')

@@ -9,7 +9,6 @@ from functools import lru_cache
 from itertools import islice
 from pathlib import Path
 
-from manifests.cut import Cut, clean_text, file_stem, folder_of, has_audio_suffix, hash_text, unnamed_cut
 from manifests.output import PREVIOUS_FOLDER, RECORD_FILE, SKIPPED_FILE, STORED_AUDIO_FOLDER
 from manifests.readers.options import ReadOptions, Source
 from manifests.readers.recognise import Format, found_format, read_manifest, recognise, unrecognised
@@ -20,6 +19,7 @@ from manifests.readers.transcripts import (
     sidecar_names,
     text_beside,
 )
+from zipssl.data.cut import Cut, clean_text, file_stem, folder_of, has_audio_suffix, hash_text, unnamed_cut
 
 _SPLIT_WORDS = {"train": "train|training", "dev": "dev|devel|val|valid|validation", "test": "test|testing|eval"}
 _COMMON_VOICE_EXTRAS = {"invalidated.tsv", "other.tsv", "reported.tsv", "clip_durations.tsv"}

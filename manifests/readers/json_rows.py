@@ -7,10 +7,10 @@ from typing import Any
 
 import msgspec
 
-from manifests.cut import Cut
-from manifests.json_files import decode, entries
 from manifests.readers.columns import RowReader, candidates
 from manifests.readers.options import ReadOptions
+from zipssl.data.cut import Cut
+from zipssl.data.json_files import decode, entries
 
 _DECODER = msgspec.json.Decoder(dict[str, Any])
 

@@ -5,12 +5,12 @@ from collections.abc import Iterator
 from contextlib import ExitStack, closing
 from pathlib import Path
 
-from manifests.cut import Cut, clean_text, command_refusal, has_audio_suffix, where
-from manifests.locate import AudioLocator
 from manifests.readers.columns import Times
 from manifests.readers.keyed import KeyedFile, keyed_lines
 from manifests.readers.options import ReadOptions
-from manifests.text_files import TextFile
+from zipssl.data.cut import Cut, clean_text, command_refusal, has_audio_suffix, where
+from zipssl.data.locate import AudioLocator
+from zipssl.data.text_files import TextFile
 
 _ARCHIVE = re.compile(r"\.ark:\d+$")
 

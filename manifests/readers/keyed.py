@@ -3,7 +3,7 @@
 import sqlite3
 from collections.abc import Iterable, Iterator
 
-from manifests.text_files import TextFile
+from zipssl.data.text_files import TextFile
 
 
 def keyed_lines(file: TextFile) -> Iterator[tuple[str, str, int]]:

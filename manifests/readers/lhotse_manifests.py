@@ -7,12 +7,12 @@ from pathlib import Path
 import msgspec
 from msgspec.structs import replace
 
-from manifests.cut import Cut, where
-from manifests.json_files import decode, entries
-from manifests.lhotse_format import AugmentedCutError, Entry, Recording, Supervision, lies_inside, parse_entry, to_cut
 from manifests.readers.keyed import KeyedFile
 from manifests.readers.options import ReadOptions
-from manifests.text_files import TextFile
+from zipssl.data.cut import Cut, where
+from zipssl.data.json_files import decode, entries
+from zipssl.data.lhotse_format import AugmentedCutError, Entry, Recording, Supervision, lies_inside, parse_entry, to_cut
+from zipssl.data.text_files import TextFile
 
 _RECORDING = msgspec.json.Decoder(Recording, strict=False)
 _SUPERVISION = msgspec.json.Decoder(Supervision, strict=False)

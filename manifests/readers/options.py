@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
-from manifests.locate import AudioLocator
-from manifests.text_files import TextFile
+from zipssl.data.locate import AudioLocator
+from zipssl.data.text_files import TextFile
 
 
 class Source(NamedTuple):

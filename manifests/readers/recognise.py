@@ -5,8 +5,6 @@ from collections.abc import Iterator
 from enum import StrEnum
 from pathlib import Path
 
-from manifests.cut import AUDIO_SUFFIXES, Cut, has_audio_suffix
-from manifests.json_files import holds_entries
 from manifests.readers.columns import candidates
 from manifests.readers.fairseq import is_fairseq_list, read_fairseq
 from manifests.readers.json_rows import read_json_rows
@@ -15,7 +13,9 @@ from manifests.readers.lhotse_manifests import read_cuts, read_recordings
 from manifests.readers.options import ReadOptions
 from manifests.readers.table_rows import is_workbook
 from manifests.readers.tables import is_table, read_table
-from zipcore.errors import UserError
+from zipssl.data.cut import AUDIO_SUFFIXES, Cut, has_audio_suffix
+from zipssl.data.json_files import holds_entries
+from zipssl.errors import UserError
 
 _AUDIO_MAGIC = re.compile(rb"RIFF....WAVE|RF64|fLaC|OggS|NIST_1A|ID3[\2-\4]|FORM....AIF|....ftypM4A", re.DOTALL)
 _KEY = re.compile(r'"([^"\\]{1,40})"\s*:|^[ -]*(\w{1,40}):', re.MULTILINE)

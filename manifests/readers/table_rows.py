@@ -8,8 +8,8 @@ from collections import deque
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from manifests.text_files import MAX_LINE_CHARS, TextFile
-from zipcore.errors import UserError
+from zipssl.data.text_files import MAX_LINE_CHARS, TextFile
+from zipssl.errors import UserError
 
 DELIMITERS = "\t;|,"  # Of two that read a table equally well, the earlier is less likely to be part of its text.
 MAX_WORKBOOK_BYTES = 1 << 32  # Unpacked. A full sheet of a million rows takes about a tenth of this.

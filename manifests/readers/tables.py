@@ -7,13 +7,13 @@ from dataclasses import dataclass
 from itertools import chain, islice
 from pathlib import Path
 
-from manifests.cut import Cut, has_audio_suffix, where
-from manifests.locate import AudioLocator
 from manifests.readers.columns import RowReader, candidates, simplified
 from manifests.readers.options import ReadOptions
 from manifests.readers.table_rows import DELIMITERS, Row, delimited_rows, is_workbook, workbook_sheets
 from manifests.readers.transcripts import text_beside
-from manifests.text_files import TextFile
+from zipssl.data.cut import Cut, has_audio_suffix, where
+from zipssl.data.locate import AudioLocator
+from zipssl.data.text_files import TextFile
 
 _ROWS_SAMPLED = 40
 _NAME_THEM = "Add a header with the names path, text, speaker, start and end, or use --columns path=NAME,text=NAME."

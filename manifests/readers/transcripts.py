@@ -4,9 +4,9 @@ import os
 import re
 from pathlib import Path
 
-from manifests.cut import clean_text, file_stem, has_audio_suffix
 from manifests.readers.keyed import keyed_lines
 from manifests.readers.options import ReadOptions
+from zipssl.data.cut import clean_text, file_stem, has_audio_suffix
 
 SIDECAR_SUFFIXES = (".normalized.txt", ".txt", ".lab")
 _LIST_NAME = re.compile(r"(.*\.trans\.txt|(text|trans|transcripts?|transcriptions?)(\.txt)?)", re.IGNORECASE)

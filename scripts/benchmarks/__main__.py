@@ -8,9 +8,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
-from zipcore.cli import Command, say
-from zipcore.errors import UserError
-from zipcore.settings import option
+from zipssl.command import Command
+from zipssl.config import option
+from zipssl.errors import UserError
+from zipssl.messages import say
 
 TARGETS = {"encoder": 1.5, "step": 5.5, "step_waveform": 1.6, "optimizer": 4, "memory": 3, "tiny": 1.5}
 TARGETS |= {"loader": 0.9, "kmeans": 10, "loader_core": 3000}
@@ -62,7 +63,7 @@ def run(settings: BenchmarkSettings) -> dict[str, Any]:
 
     from scripts.benchmarks import model
     from scripts.benchmarks.workloads import Case
-    from zipcore.training.hardware import best_precision
+    from zipssl.train.hardware import best_precision
 
     on_gpu = settings.device == "cuda"
     if on_gpu and not torch.cuda.is_available():

@@ -7,7 +7,7 @@ import numpy as np
 
 from scripts.benchmarks import loader_core
 from scripts.benchmarks.apart import in_own_process
-from zipcore.messages import say
+from zipssl.messages import say
 
 # The cap is what `--max-duration auto` finds on a GPU with room to spare. One tick of the clock is one update.
 _FLAGS = "--model base --batch-duration 600 --max-duration 900 --ref-duration 600"

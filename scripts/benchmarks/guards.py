@@ -9,13 +9,13 @@ from unittest.mock import patch
 
 from scripts.benchmarks.apart import in_own_process
 from scripts.benchmarks.real_run import labelled_corpus, pretrain
-from zipcore.training.guards import Health
-from zipcore.training.learner import Learner
-from zipcore.training.loop import CHECKSUM_INTERVAL, Trainer
-from zipcore.training.ranks import weights_checksum
+from zipssl.train.distributed import weights_checksum
+from zipssl.train.divergence import LossMonitor
+from zipssl.train.loop import CHECKSUM_INTERVAL, Trainer
+from zipssl.train.state import TrainState
 
 _UPDATES, _WARMUP_UPDATES = 9, 4
-_GUARDS = ((Trainer, "_reduce"), (Health, "after_loading"), (Health, "after_update"))
+_GUARDS = ((Trainer, "_all_reduce"), (LossMonitor, "after_loading"), (LossMonitor, "after_update"))
 
 
 def measure() -> dict[str, list[float]]:
@@ -41,7 +41,7 @@ def _shares(corpus: Path, model: str) -> list[float]:
     def accounted(trainer: Trainer, *arguments: Any) -> Any:
         spent_s.clear()
         totals = timed(update)(trainer, *arguments)
-        timed(weights_checksum)(trainer.learner.flat.values)  # a single rank has no need of it, but several do
+        timed(weights_checksum)(trainer.state.flat.values)  # a single rank has no need of it, but several do
         *guards_s, update_s, checksum_s = spent_s
         shares.append((sum(guards_s) + checksum_s / CHECKSUM_INTERVAL) / update_s)
         return totals
@@ -49,8 +49,8 @@ def _shares(corpus: Path, model: str) -> list[float]:
     with ExitStack() as stack:
         for owner, name in _GUARDS:
             stack.enter_context(patch.object(owner, name, timed(getattr(owner, name))))
-        # This part of `_reduce` is the optimiser's own work. The finite check only looks at its result.
-        stack.enter_context(patch.object(Learner, "measure", timed(Learner.measure, sign=-1)))
+        # This part of `_all_reduce` is the optimiser's own work. The finite check only looks at its result.
+        stack.enter_context(patch.object(TrainState, "grad_norms", timed(TrainState.grad_norms, sign=-1)))
         stack.enter_context(patch.object(Trainer, "update", accounted))
         pretrain(corpus, f"--model {model} --batch-duration 55 --num-updates {_UPDATES}")
     return shares[_WARMUP_UPDATES:]

@@ -25,13 +25,13 @@ from kmeans.recipe import Fitting
 from kmeans.sample import Sample
 from kmeans.settings import KmeansSettings
 from kmeans.steps import dump
-from manifests.corpus import Corpus
 from manifests.prepare import COMMAND as PREPARE
 from manifests.prepare import PrepareSettings
-from zipcore.messages import say
+from zipssl.data.corpus import Corpus
+from zipssl.messages import say
 
 ROOT = Path(__file__).resolve().parents[2]
-SYNTHETIC_SPEECH = ROOT / "zipssl/demo_corpus/train.tsv"
+SYNTHETIC_SPEECH = ROOT / "zipssl/tools/demo_corpus/train.tsv"
 MAX_INERTIA_RATIO = 1.01
 FAIRSEQ_SETTINGS = {
     "init": "k-means++",

@@ -19,7 +19,7 @@ from kmeans.settings import KmeansSettings
 from manifests.prepare import COMMAND as PREPARE
 from manifests.prepare import PrepareSettings
 from scripts.benchmarks.apart import in_own_process
-from zipcore.rates import FRAME_RATE_HZ, SAMPLE_RATE
+from zipssl.audio.rates import FRAME_RATE_HZ, SAMPLE_RATE
 
 BUDGET_MB = 40
 CUT_S = 15

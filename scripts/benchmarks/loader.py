@@ -9,8 +9,8 @@ from unittest.mock import patch
 
 from scripts.benchmarks.apart import in_own_process
 from scripts.benchmarks.real_run import labelled_corpus, pretrain
-from zipcore.training.loader import Loader
-from zipcore.training.loop import Trainer
+from zipssl.data.loader import Loader
+from zipssl.train.loop import Trainer
 
 _TURNS, _UPDATES = 3, 90  # with `tiny`, which leaves the loader the least time
 # An epoch is 38 updates. The first decodes the audio; every later one reads the feature cache.
@@ -24,10 +24,10 @@ def measure() -> dict[str, list[float]]:
 
 
 def _seconds(corpus: Path, in_memory: bool) -> dict[str, float]:
-    ahead, update, ends = Loader.ahead, Trainer.update, []
+    prefetch, update, ends = Loader.prefetch, Trainer.update, []
 
     def all_at_once(*arguments: Any) -> Iterator[Any]:
-        shares = list(ahead(*arguments))
+        shares = list(prefetch(*arguments))
         return iter([(label, [(part, repeat(get()).__next__) for part, get in loaded]) for label, loaded in shares])
 
     def timed(*arguments: Any) -> dict[str, float]:
@@ -35,6 +35,9 @@ def _seconds(corpus: Path, in_memory: bool) -> dict[str, float]:
         ends.append(time.perf_counter())
         return totals
 
-    with patch.object(Loader, "ahead", all_at_once if in_memory else ahead), patch.object(Trainer, "update", timed):
+    with (
+        patch.object(Loader, "prefetch", all_at_once if in_memory else prefetch),
+        patch.object(Trainer, "update", timed),
+    ):
         pretrain(corpus, f"--model tiny --num-updates {_UPDATES} --save-every-n {_UPDATES}")
     return {key: ends[last - 1] - ends[first - 1] for key, (first, last) in _SPANS.items()}

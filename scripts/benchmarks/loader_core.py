@@ -11,28 +11,30 @@ from collections.abc import Iterator
 from contextlib import closing
 from itertools import islice
 from pathlib import Path
+from unittest.mock import patch
 
 import numpy as np
 import soundfile
 from threadpoolctl import threadpool_limits
 
-from manifests.corpus import Corpus
-from manifests.cut import AUDIO_SUFFIXES
-from manifests.labels.store import write_labels
-from pretraining.task import PretrainTask
-from pretraining.train import COMMAND
 from scripts.benchmarks.apart import in_own_process
-from zipcore.allocator import keep_freed_memory
-from zipcore.audio import read_audio
-from zipcore.errors import AudioError, UserError
-from zipcore.places import labels_in
-from zipcore.rates import FRAME_HOP_SAMPLES, SAMPLE_RATE
-from zipcore.training.loader import Loader
-from zipcore.training.microbatches import MicroBatch
-from zipcore.training.planner import Draws
-from zipcore.training.task import Batch, Split
-from zipssl.demo import CORPUS
-from zipssl.stages import run_stage
+from zipssl.audio.io import read_audio
+from zipssl.audio.rates import FRAME_HOP_SAMPLES, SAMPLE_RATE
+from zipssl.data.corpus import Corpus
+from zipssl.data.cut import AUDIO_SUFFIXES
+from zipssl.data.dataset import Batch, Dataset
+from zipssl.data.labels.store import write_labels
+from zipssl.data.loader import Loader
+from zipssl.data.microbatches import MicroBatch
+from zipssl.data.sampler import SampledItems
+from zipssl.errors import AudioError, UserError
+from zipssl.paths import labels_in
+from zipssl.pretrain.command import COMMAND
+from zipssl.pretrain.dataset import PretrainDataset
+from zipssl.pretrain.task import PretrainTask
+from zipssl.processes import tune_for_training
+from zipssl.tools.demo import CORPUS
+from zipssl.tools.stages import run_stage
 
 _CLIPS_S = (15.2, 12.9, 14.1, 16.0, 8.3, 14.8, 13.5, 3.6, 15.6, 11.4)  # as LibriSpeech's, which average 12.3
 _NUM_CLIPS, _NUM_CLASSES = 48, 500  # a micro-batch of about 600 s
@@ -46,23 +48,22 @@ def measure(source: Path | None = None) -> dict[str, list[float]]:
         return {"loader_core": [in_own_process(_audio_s_per_core_s, manifest_dir) for _ in range(_TURNS)]}
 
 
-class _TimedTask(PretrainTask):
-    def load(self, split: Split, draws: Draws) -> Batch:
-        batch = super().load(split, draws)
-        batch.arrays["worker_s"] = np.array(time.process_time())
-        return batch
+def _timed_load(dataset: PretrainDataset, sampled: SampledItems) -> Batch:
+    batch = Dataset.load(dataset, sampled)
+    batch.arrays["worker_s"] = np.array(time.process_time())
+    return batch
 
 
 def _audio_s_per_core_s(manifest_dir: Path) -> float:
     """The processor time is all that the worker and the rank take, once their memory has been faulted in."""
-    keep_freed_memory()
+    tune_for_training()
     threadpool_limits(1)
     flags = ["--manifest-dir", str(manifest_dir), "--model", "base", "--device", "cuda", "--on-the-fly-feats", "1"]
-    task = _TimedTask(COMMAND.parse(flags, "ssl.pretrain")[0], None)
-    items = task.items("train")
-    draws, times_s = Draws.of(items, np.arange(items.count(0))), []
-    with closing(Loader(task, 1)) as loader:
-        for _, loaded in loader.ahead("train", [(None, [MicroBatch((0,), draws)])] * (_WARM_UP + _BATCHES)):
+    task = PretrainTask(COMMAND.parse(flags, "ssl.pretrain")[0], None)
+    items = task.datasets["train"]
+    draws, times_s = SampledItems.of(items, np.arange(items.count(0))), []
+    with patch.object(PretrainDataset, "load", _timed_load), closing(Loader(task.datasets, 1)) as loader:
+        for _, loaded in loader.prefetch("train", [(None, [MicroBatch((0,), draws)])] * (_WARM_UP + _BATCHES)):
             times_s.append(float(loaded[0][1]().arrays["worker_s"]) + time.process_time())
     return _BATCHES * int(draws.lengths.sum()) / SAMPLE_RATE / (times_s[-1] - times_s[-1 - _BATCHES])
 

@@ -9,7 +9,7 @@ import torch
 from scripts.benchmarks import peer, workloads
 from scripts.benchmarks.turns import Measured, Side, start_workload, take_turns
 from scripts.benchmarks.workloads import Case
-from zipcore.optim.scaled_adam import SIZE_PERIOD
+from zipssl.optim.scaled_adam import SIZE_PERIOD
 
 Samples = dict[str, list[float]]
 

@@ -14,9 +14,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from zipcore.errors import UserError
-from zipcore.messages import say
-from zipcore.zipformer.config import WAVEFORM_KERNELS_AND_STRIDES, EncoderConfig
+from zipssl.errors import UserError
+from zipssl.messages import say
+from zipssl.models.frontends.waveform import WAVEFORM_KERNELS_AND_STRIDES
+from zipssl.models.zipformer.config import ZipformerConfig
 
 REQUIREMENT = "zipformer==0.1.3"
 # Off the import path, so that it is no dependency of ours.
@@ -70,7 +71,7 @@ def _on_device(decorator: Any, device: str, /, *args: Any, **options: Any) -> An
     return decorator(*args, **options | {"device_type": device})
 
 
-def build_encoder(config: EncoderConfig, clock: float, device_type: str) -> nn.Module:
+def build_encoder(config: ZipformerConfig, clock: float, device_type: str) -> nn.Module:
     sizes = {name: getattr(config, name) for name in _SIZES}
     encoder = load("zipformer", device_type).Zipformer(output_downsampling_factor=2, **sizes)
     for name, module in encoder.named_modules():
@@ -88,7 +89,7 @@ def build_optimizer(model: nn.Module, lr: float, device_type: str) -> torch.opti
 class BaselineModel(nn.Module):
     """The peer's encoder can only give 25 frames a second, so its classifier sees half as many frames as ours."""
 
-    def __init__(self, config: EncoderConfig, num_classes: int, clock: float, device_type: str) -> None:
+    def __init__(self, config: ZipformerConfig, num_classes: int, clock: float, device_type: str) -> None:
         super().__init__()
         self.config, dim = config, config.extractor_dim
         self.convs = nn.ModuleList()

@@ -6,9 +6,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from pretraining.train import COMMAND
-from zipssl.demo import CORPUS
-from zipssl.stages import run_stage
+from zipssl.pretrain.command import COMMAND
+from zipssl.tools.demo import CORPUS
+from zipssl.tools.stages import run_stage
 
 
 @contextmanager

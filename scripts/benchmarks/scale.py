@@ -18,19 +18,20 @@ from unittest.mock import patch
 import numpy as np
 import soundfile
 
-from manifests import corpus as corpus_module
 from manifests import prepare
-from manifests.corpus import Corpus
-from manifests.cut import Cut
-from manifests.labels.layout import Layout
-from manifests.labels.shard import write_shard_file
-from manifests.lhotse_format import encode_cut
 from scripts.benchmarks.apart import in_own_process
-from zipcore.audio import AudioInfo
-from zipcore.cli import Command, say
-from zipcore.places import SPLITS, labels_in
-from zipcore.rates import FRAME_HOP_SAMPLES, FRAME_RATE_HZ, SAMPLE_RATE
-from zipcore.settings import option
+from zipssl.audio.io import AudioInfo
+from zipssl.audio.rates import FRAME_HOP_SAMPLES, FRAME_RATE_HZ, SAMPLE_RATE
+from zipssl.command import Command
+from zipssl.config import option
+from zipssl.data import corpus as corpus_module
+from zipssl.data.corpus import Corpus
+from zipssl.data.cut import Cut
+from zipssl.data.labels.layout import LabelHeader
+from zipssl.data.labels.shard import write_shard_file
+from zipssl.data.lhotse_format import encode_cut
+from zipssl.messages import say
+from zipssl.paths import SPLITS, labels_in
 
 CUTS_PER_RECORDING = 100
 RECORDINGS_PER_SPEAKER = 10
@@ -120,7 +121,7 @@ def _write_labels(folder: Path) -> None:
     for split in SPLITS:
         corpus = Corpus.of_split(folder / "manifests", split)
         identity: dict[str, Any] = {"rate_hz": FRAME_RATE_HZ, "num_classes": NUM_CLASSES, "codebook_hash": "synthetic"}
-        layout = Layout.plan(labels_in(folder / "manifests") / split, corpus, **identity)
+        layout = LabelHeader.plan(labels_in(folder / "manifests") / split, corpus, **identity)
         layout.save()
         for shard in range(layout.num_shards):
             rows = np.asarray(layout.rows(shard))
@@ -131,29 +132,31 @@ def _write_labels(folder: Path) -> None:
 
 def _start(folder: Path, resume: bool) -> dict[str, float]:
     """What a rank does from its launch until it holds its model and its first micro-batch; then more planning."""
-    from pretraining.task import PretrainTask
-    from pretraining.train import COMMAND as PRETRAIN
-    from zipcore.training.account import account
-    from zipcore.training.folder import RunFolder
-    from zipcore.training.planner import Position
-    from zipcore.training.setup import set_up
+    from zipssl.data.sampler import SamplerState
+    from zipssl.pretrain.command import COMMAND as PRETRAIN
+    from zipssl.pretrain.task import PretrainTask
+    from zipssl.train.checkpointing import ExpDir
+    from zipssl.train.plan import make_plan
+    from zipssl.train.setup import set_up
 
     imports_s = time.process_time()
     settings, _ = PRETRAIN.parse(["--manifest-dir", str(folder / "manifests"), *TRAINING_FLAGS], "ssl.pretrain")
-    training = set_up(settings, PretrainTask, RunFolder(folder / "exp", PretrainTask.stage), WORLD_SIZE)
+    training = set_up(settings, PretrainTask, ExpDir(folder / "exp", "pretrain"), WORLD_SIZE)
     if resume:  # The position is all that a checkpoint says about the data.
-        training.state.position = Position(1000, epoch=7, offset=training.task.items("train").count(7) * 9 // 10)
-    account(training, "cpu", 1)
-    planner = training.planner()
-    update = planner.plan(training.state.position)
-    training.task.load("train", training.layout.share(update.draws, rank=0)[0].draws)
+        training.progress.position = SamplerState(
+            1000, epoch=7, offset=training.task.datasets["train"].count(7) * 9 // 10
+        )
+    make_plan(training, "cpu", 1)
+    sampler = training.sampler()
+    update = sampler.plan(training.progress.position)
+    training.task.datasets["train"].load(training.batcher.for_rank(update.sampled, rank=0)[0].sampled)
     figures = {"start_s": time.process_time(), "of_which_imports_s": imports_s}
 
     times_ms = []
     for _ in range(PLANNED_UPDATES if resume else 1):
         began = time.process_time()
-        update = planner.plan(update.after if not planner.is_finished(update.after) else Position())
-        training.layout.share(update.draws, rank=0)
+        update = sampler.plan(update.after if not sampler.is_finished(update.after) else SamplerState())
+        training.batcher.for_rank(update.sampled, rank=0)
         times_ms.append((time.process_time() - began) * 1000)
     figures |= {"plan_mean_ms": float(np.mean(times_ms)), "plan_worst_ms": max(times_ms)}
     return figures | {"private_mb": _memory_mb("RssAnon"), "peak_mb": _memory_mb("VmHWM")}

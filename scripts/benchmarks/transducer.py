@@ -11,16 +11,16 @@ from dataclasses import replace
 
 import torch
 
-from finetune.heads.pruned_loss import Targets
-from finetune.heads.transducer import TransducerHead
-from finetune.heads_config import HeadSettings
-from finetune.model import AsrModel
 from scripts.benchmarks.apart import in_own_process
-from zipcore.allocator import keep_freed_memory
-from zipcore.rates import FBANK_HOP_SAMPLES, FRAME_RATE_HZ, NUM_MEL_BINS, SAMPLE_RATE
-from zipcore.training.hardware import cpu_has_bf16
-from zipcore.zipformer.config import PRESETS
-from zipcore.zipformer.regularisers import Regularisation
+from zipssl.asr.config import HeadSettings
+from zipssl.asr.heads.pruned_loss import Targets
+from zipssl.asr.heads.transducer import TransducerHead
+from zipssl.asr.model import AsrModel
+from zipssl.audio.rates import FBANK_HOP_SAMPLES, FRAME_RATE_HZ, NUM_MEL_BINS, SAMPLE_RATE
+from zipssl.models.regularisers import Regularisation
+from zipssl.models.zipformer.config import PRESETS
+from zipssl.processes import tune_for_training
+from zipssl.train.hardware import cpu_has_bf16
 
 UTTERANCE_S = 15
 TOKENS_PER_S = 4
@@ -50,7 +50,7 @@ def peak_gigabytes(rate_hz: int, vocab_size: int = 6800, audio_s: int = 600) -> 
 def step_shares(rate_hz: int, repeats: int, vocab_size: int = 500, audio_s: int = 30) -> list[float]:
     """The head's part of the processor time of `base`'s two passes. The optimiser would only lower it."""
     torch.manual_seed(0)
-    keep_freed_memory()  # As training does.
+    tune_for_training()  # As training does.
     model = AsrModel(replace(PRESETS["base"], output_downsampling_factor=FRAME_RATE_HZ // rate_hz), HEADS, vocab_size)
     rows = audio_s // UTTERANCE_S
     fbank = torch.randn(rows, UTTERANCE_S * SAMPLE_RATE // FBANK_HOP_SAMPLES, NUM_MEL_BINS)

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from scripts.benchmarks.workloads import Case, Workload
-from zipcore.messages import say
+from zipssl.messages import say
 
 Side = tuple[Callable[[Case], Workload], Case]
 

@@ -2,26 +2,25 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from pretraining.model import PretrainModel
 from scripts.benchmarks import peer
-from zipcore.allocator import keep_freed_memory
-from zipcore.devices import autocast
-from zipcore.masking import span_mask
-from zipcore.optim.flat import FlatParameters
-from zipcore.rates import FBANK_HOP_SAMPLES, FRAME_RATE_HZ, NUM_MEL_BINS, SAMPLE_RATE
-from zipcore.training.hardware import DTYPES
-from zipcore.training.learner import Learner
-from zipcore.zipformer.compiled.path import CompiledPath
-from zipcore.zipformer.config import PRESETS, EncoderConfig
-from zipcore.zipformer.draws import Drawer
-from zipcore.zipformer.model import SpeechEncoder
-from zipcore.zipformer.regularisers import Regularisation
+from zipssl.audio.rates import FBANK_HOP_SAMPLES, FRAME_RATE_HZ, NUM_MEL_BINS, SAMPLE_RATE
+from zipssl.data.masking import span_mask
+from zipssl.devices import autocast
+from zipssl.models.encoder import Encoder
+from zipssl.models.regularisers import Regularisation
+from zipssl.models.zipformer.config import PRESETS, ZipformerConfig
+from zipssl.models.zipformer.draws import Drawer
+from zipssl.models.zipformer.model import Zipformer
+from zipssl.optim.flat import FlatParameters
+from zipssl.optim.scaled_adam import ScaledAdam
+from zipssl.pretrain.model import PretrainModel
+from zipssl.processes import tune_for_training
+from zipssl.train.hardware import DTYPES
 
 NUM_CLASSES = 500
 LEARNING_RATE = 0.01
@@ -54,12 +53,12 @@ class Case:
 @dataclass(frozen=True)
 class Workload:
     model: nn.Module
-    run: Callable[[int], Any]  # Takes a seed for the random draws.
+    run: Callable[[int], object]  # Takes a seed for the random draws.
 
 
 def our_encoder(case: Case, compiled: bool = False, fast: bool = True) -> Workload:
-    keep_freed_memory()
-    encoder = SpeechEncoder(replace(PRESETS[case.model], output_downsampling_factor=2)).to(case.device)
+    tune_for_training()
+    encoder = Zipformer(replace(PRESETS[case.model], output_downsampling_factor=2)).to(case.device)
     encoder.fast_path = fast
     flat = FlatParameters({"encoder": list(encoder.named_parameters())})
     frames, lengths = _frames(case)
@@ -72,23 +71,21 @@ def our_encoder(case: Case, compiled: bool = False, fast: bool = True) -> Worklo
 
 
 def _backpropagating(
-    loss: Callable[[Regularisation], Tensor], encoder: SpeechEncoder, flat: FlatParameters, case: Case, compiles: bool
+    loss: Callable[[Regularisation], Tensor], encoder: Encoder, flat: FlatParameters, case: Case, compiles: bool
 ) -> Callable[[int], None]:
     """What a rank does for an update of one micro-batch."""
-    path = CompiledPath(encoder.stacks, flat.values, flat.grads, DTYPES[case.precision]) if compiles else None
-    encoder.compiled_path = path
+    if compiles:
+        encoder.compile_layers(flat.values, flat.grads, DTYPES[case.precision])
 
     def run(seed: int, every_rule_fires: bool = False) -> None:
         flat.grads.zero_()
-        if path:
-            path.working.cast_weights()
+        encoder.weights_changed()
         with case.autocast():
             value = loss(Regularisation(case.clock, seed, every_rule_fires=every_rule_fires))
         value.backward()
-        if path:
-            path.working.collect_grads()
+        encoder.backward_finished()
 
-    if path:
+    if compiles:
         run(0, every_rule_fires=True)  # so that no rule is compiled in a timed turn
     return run
 
@@ -107,20 +104,18 @@ def peer_encoder(case: Case) -> Workload:
     return Workload(encoder, run)
 
 
-def our_step(case: Case, frontend: Any = "fbank", checkpointing: bool = False) -> Workload:
-    keep_freed_memory()
+def our_step(case: Case, frontend: str = "fbank", checkpointing: bool = False) -> Workload:
+    tune_for_training()
     config = replace(PRESETS[case.model], frontend=frontend)
     model = PretrainModel(config, NUM_CLASSES).to(case.device)
     model.encoder.activation_checkpointing = checkpointing
-    learner, batch = Learner(model, "scaled-adam", 0, case.compiles), _batch(case, config)
-    backpropagate = _backpropagating(
-        lambda now: model(batch, now)["loss"], model.encoder, learner.flat, case, case.compiles
-    )
+    (flat, optimizer), batch = _optimizer(model, case), _batch(case, config)
+    backpropagate = _backpropagating(lambda now: model(batch, now)["loss"], model.encoder, flat, case, case.compiles)
 
     def run(seed: int) -> None:
         backpropagate(seed)
         with torch.profiler.record_function("optimizer"):
-            learner.step(LEARNING_RATE, LEARNING_RATE)
+            optimizer.step(LEARNING_RATE)
 
     return Workload(model, run)
 
@@ -141,13 +136,13 @@ def baseline_step(case: Case) -> Workload:
 
 
 def our_optimizer(case: Case) -> Workload:
-    keep_freed_memory()
+    tune_for_training()
     model = PretrainModel(replace(PRESETS[case.model], frontend="waveform"), NUM_CLASSES).to(case.device)
-    learner = Learner(model, "scaled-adam", 0, case.compiles)
+    _, optimizer = _optimizer(model, case)
     for parameter in model.parameters():
         assert parameter.grad is not None
         parameter.grad.normal_()
-    return Workload(model, lambda _: learner.step(LEARNING_RATE, LEARNING_RATE))
+    return Workload(model, lambda _: optimizer.step(LEARNING_RATE))
 
 
 def peer_optimizer(case: Case) -> Workload:
@@ -158,6 +153,11 @@ def peer_optimizer(case: Case) -> Workload:
     return Workload(model, lambda _: optimizer.step())
 
 
+def _optimizer(model: nn.Module, case: Case) -> tuple[FlatParameters, ScaledAdam]:
+    flat = FlatParameters({"all": list(model.named_parameters())})
+    return flat, ScaledAdam(flat.groups["all"], case.compiles)
+
+
 def _frames(case: Case) -> tuple[Tensor, Tensor]:
     """What a front end would give."""
     shape = (case.batch_size, round(case.seconds * FRAME_RATE_HZ), PRESETS[case.model].encoder_dim[0])
@@ -165,14 +165,14 @@ def _frames(case: Case) -> tuple[Tensor, Tensor]:
     return frames, torch.full((case.batch_size,), shape[1], device=case.device)
 
 
-def _batch(case: Case, config: EncoderConfig) -> dict[str, Tensor]:
+def _batch(case: Case, config: ZipformerConfig) -> dict[str, Tensor]:
     """Noise, with half of its frames masked."""
     num_samples, rng = round(case.seconds * SAMPLE_RATE), np.random.default_rng(0)
     if config.frontend == "waveform":
         inputs = 0.1 * torch.randn(case.batch_size, num_samples)
     else:
         inputs = 4 * torch.randn(case.batch_size, num_samples // FBANK_HOP_SAMPLES, NUM_MEL_BINS) - 7
-    masks = [span_mask(config.num_frames(num_samples), 0.67, 10, rng) for _ in range(case.batch_size)]
+    masks = [span_mask(config.input_spec.frames_of_samples(num_samples), 0.67, 10, rng) for _ in range(case.batch_size)]
     frame_mask = torch.from_numpy(np.stack(masks))
     scored = frame_mask.flatten().nonzero()[:, 0]
     batch = {

@@ -4,7 +4,7 @@ import csv
 from collections.abc import Container, Iterable
 from pathlib import Path
 
-from zipssl.stages import run_stage
+from zipssl.tools.stages import run_stage
 
 DIGITS = ["zero", "one", "two", "three", "four", "five", "six", "seven", "eight", "nine"]
 TEST_TAKES, TUNING_TAKES, LABELLED_TAKES = range(5), range(45, 50), (5, 6)

@@ -17,12 +17,12 @@ from kmeans.alignments import read_ctm
 from kmeans.command import COMMAND as KMEANS
 from kmeans.quality import agreement, aligned_rows, count_pairs
 from kmeans.settings import KmeansSettings
-from manifests.corpus import Corpus
-from manifests.labels.store import LabelStore
 from manifests.prepare import COMMAND as PREPARE
 from manifests.prepare import PrepareSettings
-from zipcore.cli import Command
-from zipcore.settings import REQUIRED, option
+from zipssl.command import Command
+from zipssl.config import REQUIRED, option
+from zipssl.data.corpus import Corpus
+from zipssl.data.labels.store import LabelStore
 
 COLUMNS = ("pnmi", "pnmi_tuning", "pnmi_held_out", "phone_purity", "cluster_purity", "speaker_nmi")
 
@@ -53,6 +53,7 @@ def run(settings: Settings) -> dict[str, Any]:
             KMEANS.run(replace(steps, step="dump", max_frames=settings.max_frames))
             KMEANS.run(replace(steps, step="fit"))
             result = KMEANS.run(replace(steps, step="label", manifest_dir=scored))
+            assert result
             title = f"layer {result['layer']}" if settings.teacher else result["features"]
             table[title] = _score(Corpus.of_split(scored, "train"), steps.folder, ctm)
     return table

@@ -5,11 +5,12 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from matplotlib.figure import Figure
 
 from scripts.experiments import TINY_50HZ
-from zipcore.training.run_log import METRICS_NAME, read_lines
-from zipssl.stages import run_stage
+from zipssl.tools.stages import run_stage
+from zipssl.train.metrics import METRICS_NAME, read_lines
 
 PICTURE = Path(__file__).resolve().parents[2] / "docs" / "layouts.png"
 _SHARED = "--mask-length 10 --spectral-jitter 0 --precision fp32 --max-duration 10 --num-epochs 2 --base-lr 0.04"
@@ -29,7 +30,8 @@ def main(manifest_dir: str) -> None:
             places = ["--config", TINY_50HZ, "--manifest-dir", manifest_dir, "--exp-dir", folder]
             run_stage("pretrain", [*places, *f"{_SHARED} {flags}".split()])
             lines = read_lines(Path(folder, METRICS_NAME))[:-1]  # the last is a stub of an update
-        axes.plot([60 * line["hours"] for line in lines], [line["loss"] for line in lines], label=name, **style)
+        hours, losses = np.array([[line["hours"], line["loss"]] for line in lines]).T
+        axes.plot(60 * hours, losses, label=name, **style)
         print(f"{name}: loss {lines[-1]['loss']:.6f} at update {lines[-1]['update']}")
     axes.set(xlabel="minutes of audio", ylabel="loss per masked frame", title="The batch sets the run, not the layout")
     axes.spines[["top", "right"]].set_visible(False)

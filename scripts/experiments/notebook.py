@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from zipcore.files import file_lock, write_json
-from zipssl.stages import run_stage
+from zipssl.files import file_lock, write_json
+from zipssl.tools.stages import run_stage
 
 Result = dict[str, Any]
 

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from scripts.experiments import TINY_50HZ
 from scripts.experiments.corpora import digits
-from zipssl.stages import run_stage
+from zipssl.tools.stages import run_stage
 
 _SHARED = "--num-epochs 10 --crop-duration 2.56 --mask-length 10 --spectral-jitter 0 --auto-recover 0"
 _TRIALS = {

@@ -11,10 +11,10 @@ from scripts.gpu_check import bundle
 from scripts.gpu_check.parts import PARTS
 from scripts.gpu_check.settings import ROOT, CheckSettings, Part
 from scripts.gpu_check.steps import PartFailed, PartSkipped, Steps
-from zipcore.cli import JudgingCommand, say
-from zipcore.errors import UserError
-from zipcore.files import write_json
-from zipcore.messages import copying_messages_to
+from zipssl.command import Command
+from zipssl.errors import UserError
+from zipssl.files import write_json
+from zipssl.messages import copying_messages_to, say
 
 
 def run(settings: CheckSettings) -> dict[str, Any]:
@@ -68,7 +68,7 @@ def describe(result: dict[str, Any]) -> str:
     return "\n".join(["", *lines, f"The figures and the log are in {result['out']}."])
 
 
-COMMAND = JudgingCommand(CheckSettings, run, describe, has_failed=lambda result: not result["ok"])
+COMMAND = Command(CheckSettings, run, describe, has_failed=lambda result: not result["ok"])
 
 if __name__ == "__main__":
     if sys.argv[1:2] == ["gather"]:

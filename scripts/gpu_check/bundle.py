@@ -9,10 +9,10 @@ from pathlib import Path
 from typing import Any
 
 from scripts.gpu_check.settings import BUNDLE, ROOT
-from zipcore.cli import Command, say
-from zipcore.errors import UserError
-from zipcore.messages import format_bytes
-from zipcore.settings import option
+from zipssl.command import Command
+from zipssl.config import option
+from zipssl.errors import UserError
+from zipssl.messages import format_bytes, say
 
 WHEELS, PEERS, SHARED = Path("wheels"), Path("peers"), Path("shared")
 SPEECH, VECTORS = SHARED / "speech" / "librispeech", SHARED / "method" / "vectors"

@@ -12,19 +12,20 @@ import torch
 from torch.autograd import DeviceType
 from torch.profiler import ProfilerActivity
 
-from zipcore.allocator import keep_freed_memory
-from zipcore.cli import Command, say
-from zipcore.errors import UserError
-from zipcore.rates import SAMPLE_RATE
-from zipcore.settings import option
-from zipcore.training.loader import Loaded
-from zipcore.training.planner import Update
-from zipcore.training.ranks import Ranks
-from zipssl.selftest.context import Context
-from zipssl.selftest.outcome import Failed
-from zipssl.selftest.runs import new_run, open_trainer, train
-from zipssl.selftest.settings import SelftestSettings
-from zipssl.selftest.speed import timing_flags
+from zipssl.audio.rates import SAMPLE_RATE
+from zipssl.command import Command
+from zipssl.config import option
+from zipssl.data.loader import PendingBatches
+from zipssl.data.sampler import PlannedUpdate
+from zipssl.errors import UserError
+from zipssl.messages import say
+from zipssl.processes import tune_for_training
+from zipssl.tools.selftest.context import Context
+from zipssl.tools.selftest.outcome import Failed
+from zipssl.tools.selftest.runs import new_run, open_trainer, train
+from zipssl.tools.selftest.settings import SelftestSettings
+from zipssl.tools.selftest.speed import timing_flags
+from zipssl.train.distributed import RankGroup
 
 TARGET_AUDIO_S_PER_S = 10_000  # of `base` on an H100
 _UPDATES = {"cuda": (10, 50, 3), "cpu": (2, 4, 2)}  # to warm up, timed, and profiled
@@ -43,10 +44,10 @@ class ProfileSettings:
 
 
 def run(settings: ProfileSettings) -> dict[str, Any]:
-    keep_freed_memory()
+    tune_for_training()
     with tempfile.TemporaryDirectory() as folder:
         flags = SelftestSettings(device=settings.device, compile=settings.compile)
-        context = Context(flags, Ranks(), Path(folder), None)
+        context = Context(flags, RankGroup(), Path(folder), None)
         try:
             return _warm_up(context) if settings.warm_up else _profile(context, settings.out)
         except Failed as failure:
@@ -55,7 +56,7 @@ def run(settings: ProfileSettings) -> dict[str, Any]:
 
 def _warm_up(context: Context) -> dict[str, Any]:
     with open_trainer(context, new_run(context, "pretrain", "run", timing_flags(context, 3), "long")) as trainer:
-        return train(context, trainer)
+        return dict(train(context, trainer))
 
 
 def _profile(context: Context, out: Path) -> dict[str, Any]:
@@ -65,7 +66,9 @@ def _profile(context: Context, out: Path) -> dict[str, Any]:
     profiler = torch.profiler.profile(activities=[ProfilerActivity.CPU, *[ProfilerActivity.CUDA] * on_gpu])
     stop, marks = threading.Event(), {}
 
-    def around(update: Update, loaded: Loaded, proceed: Callable[[Loaded], dict[str, float]]) -> dict[str, float]:
+    def around(
+        update: PlannedUpdate, loaded: PendingBatches, proceed: Callable[[PendingBatches], dict[str, float]]
+    ) -> dict[str, float]:
         number = update.after.update
         if number == last:
             stop.set()

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-from zipcore.settings import option
+from zipssl.config import option
 
 ROOT = Path(__file__).resolve().parents[2]
 BUNDLE = ROOT / ".gpu-check"

@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import IO, Any
 
 from scripts.gpu_check.settings import ROOT
-from zipcore.messages import say
+from zipssl.messages import say
 
 _WIND_UP_SHARE = 0.03  # of the limit, between the request to stop and the kill
 

@@ -5,7 +5,7 @@ import torch
 
 import zipssl
 from tests.finetune import tones
-from zipcore.errors import UserError
+from zipssl.errors import UserError
 
 
 @pytest.mark.parametrize("frontend", ["fbank", "waveform"])

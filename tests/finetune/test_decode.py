@@ -5,12 +5,12 @@ import numpy as np
 import pytest
 import torch
 
-from finetune import scoring
 from finetune.decode import COMMAND
-from finetune.heads_config import HeadSettings
-from finetune.saved import load_model
 from tests.finetune import tones
 from tests.support import run_module
+from zipssl.asr import scoring
+from zipssl.asr.config import HeadSettings
+from zipssl.asr.loading import load_model
 
 SEARCHES = {
     "transducer-greedy_search": [],

@@ -4,15 +4,15 @@ import numpy as np
 import pytest
 import torch
 
-from finetune.recognizer import Recognizer
 from finetune.references import References
-from finetune.saved import load_model
-from finetune.search import attention
-from finetune.search.settings import SearchSettings
-from finetune.search.transducer import TransducerSearch
-from finetune.text import Normalisation
-from manifests.corpus import Corpus
 from tests.finetune import tones
+from zipssl.asr.loading import load_model
+from zipssl.asr.recognizer import Recognizer
+from zipssl.asr.search import attention
+from zipssl.asr.search.settings import SearchSettings
+from zipssl.asr.search.transducer import TransducerSearch
+from zipssl.asr.text import Normalisation
+from zipssl.data.corpus import Corpus
 
 
 @pytest.mark.parametrize(

@@ -9,14 +9,14 @@ import sys
 import onnx
 import pytest
 
-from finetune.deploy import graphs
-from finetune.deploy.plan import CTC, TRANSDUCER, WAVEFORM_CTC, plan_export
 from finetune.export import COMMAND
-from finetune.heads_config import HeadSettings
-from finetune.recognizer import Recognizer
-from finetune.saved import load_model
-from finetune.search.settings import SearchSettings
 from tests.finetune import tones
+from zipssl.asr.config import HeadSettings
+from zipssl.asr.loading import load_model
+from zipssl.asr.onnx import graphs
+from zipssl.asr.onnx.plan import CTC, TRANSDUCER, WAVEFORM_CTC, plan_export
+from zipssl.asr.recognizer import Recognizer
+from zipssl.asr.search.settings import SearchSettings
 
 # As a user would write it: all files in one unequal batch.
 USER_PROGRAM = """

@@ -6,13 +6,13 @@ import numpy as np
 import pytest
 import soundfile
 
-from finetune import scoring
-from finetune.pieces import pieces
-from finetune.search.hypothesis import Hypothesis
-from finetune.tokens import build_tokenizer
 from finetune.transcribe import COMMAND
-from finetune.transcript import Word, join_texts, timed_words, to_srt
 from tests.finetune import tones
+from zipssl.asr import scoring
+from zipssl.asr.search.hypothesis import Hypothesis
+from zipssl.asr.segmentation import pieces
+from zipssl.asr.tokens import build_tokenizer
+from zipssl.asr.transcript import Word, join_texts, timed_words, to_srt
 
 
 def record(path, text, rate=16000, channels=1):

@@ -8,14 +8,14 @@ import soundfile
 import torch
 from torch.nn.utils.rnn import pad_sequence
 
-from finetune.heads_config import HeadSettings
-from finetune.model import AsrModel
-from finetune.record import task_record
-from finetune.text import Normalisation
-from finetune.tokens import build_tokenizer
-from zipcore.checkpoint import save_checkpoint
-from zipcore.waveforms import encoder_inputs
-from zipcore.zipformer.config import EncoderConfig
+from zipssl.asr.config import HeadSettings
+from zipssl.asr.model import AsrModel
+from zipssl.asr.record import task_record
+from zipssl.asr.text import Normalisation
+from zipssl.asr.tokens import build_tokenizer
+from zipssl.checkpoint import save_checkpoint
+from zipssl.data.waveforms import encoder_inputs
+from zipssl.models.zipformer.config import ZipformerConfig
 
 # The last letter would make sherpa-onnx take the token table for byte-level BPE.
 PITCH_HZ = {"▁": 5000, "a": 400, "b": 900, "c": 1700, "ƒ": 2900}
@@ -23,7 +23,7 @@ WORDS = ["ab", "ba", "cab", "ƒa", "bcƒ", "c"]
 LETTER_S, GAP_S = 0.12, 0.16
 TOKENIZER = build_tokenizer(WORDS)
 JOINT = HeadSettings(use_ctc=True, use_transducer=True, use_attention_decoder=True, attention_decoder_num_layers=1)
-CONFIG = EncoderConfig(
+CONFIG = ZipformerConfig(
     downsampling_factor=(2,),
     num_encoder_layers=(1,),
     encoder_dim=(32,),

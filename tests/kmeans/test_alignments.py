@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 
 from kmeans.alignments import read_ctm
 from kmeans.quality import agreement
-from zipcore.errors import UserError
+from zipssl.errors import UserError
 
 CLEAN = "a 1 0.00 0.05 SIL\na 1 0.05 0.03 ʃ\na 1 0.12 0.04 SIL\n"
 

@@ -7,12 +7,12 @@ import soundfile
 from sklearn.metrics import homogeneity_score
 
 from kmeans.command import COMMAND, describe
-from manifests.corpus import Corpus
-from manifests.labels.store import LabelStore, write_labels
 from manifests.prepare import COMMAND as PREPARE
 from tests.kmeans.tones import prepare, read_labels, rewrite_cuts
 from tests.support import refusal
-from zipcore.zipformer.config import EncoderConfig
+from zipssl.data.corpus import Corpus
+from zipssl.data.labels.store import LabelStore, write_labels
+from zipssl.models.zipformer.config import ZipformerConfig
 
 
 @pytest.mark.parametrize(
@@ -41,7 +41,7 @@ def test_the_report_describes_the_stored_labels(kmeans, tones, folder):
     assert (result["clusters_used"], result["commonest_share"]) == (12, shares.max())
     assert json.loads((folder / "report.json").read_text()) == result
     corpus = Corpus.of_split(tones / "manifests", "train")
-    assert [len(each) for each in labels.values()] == EncoderConfig().num_frames(corpus.num_samples).tolist()
+    assert [len(each) for each in labels.values()] == ZipformerConfig().num_frames(corpus.num_samples).tolist()
 
 
 def test_the_default_beats_its_target_on_real_speech(shared, kmeans, tmp_path):

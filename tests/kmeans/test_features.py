@@ -12,8 +12,8 @@ from kmeans.extractor import Extractor, map_frames
 from kmeans.projection import discriminants
 from kmeans.recipe import Sampling, Source
 from kmeans.sample import draw_sample
-from manifests.corpus import Corpus
 from tests.kmeans.tones import prepare, speak, write_tones
+from zipssl.data.corpus import Corpus
 
 
 @pytest.mark.filterwarnings("ignore")

@@ -13,7 +13,7 @@ import pytest
 from kmeans.workers import gather
 from tests.kmeans.tones import prepare, read_labels, write_tones
 from tests.support import environment, run_module
-from zipcore.errors import UserError
+from zipssl.errors import UserError
 
 
 @pytest.fixture(scope="module")

@@ -3,11 +3,11 @@ import shutil
 import numpy as np
 import pytest
 
-from manifests.corpus import Corpus
-from manifests.labels.layout import Layout
-from manifests.labels.store import LabelStore, write_labels
 from tests.kmeans.tones import read_labels, rewrite_cuts
-from zipcore.errors import AudioError, UserError
+from zipssl.data.corpus import Corpus
+from zipssl.data.labels.layout import LabelHeader
+from zipssl.data.labels.store import LabelStore, write_labels
+from zipssl.errors import AudioError, UserError
 
 pytestmark = pytest.mark.usefixtures("small_shards")
 
@@ -89,7 +89,7 @@ def test_a_stored_label_out_of_range_is_refused_on_opening(tones, folder):
     with open(folder / "train/shard-0001.labels", "r+b") as file:
         file.seek(2 * len(planted(corpus, 1)))
         file.write((300).to_bytes(2, "little"))
-    second_of_shard = corpus.cut_id(1 + Layout.read(folder / "train").num_shards)
+    second_of_shard = corpus.cut_id(1 + LabelHeader.read(folder / "train").num_shards)
     with pytest.raises(UserError, match=f"cut {second_of_shard} has label 300"):
         LabelStore.open(folder, "train", corpus)
 

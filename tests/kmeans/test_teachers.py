@@ -9,20 +9,20 @@ import torch
 from kmeans.codebook import Codebook
 from kmeans.settings import KmeansSettings
 from kmeans.sources import open_extractor
-from manifests.corpus import Corpus
 from tests.kmeans.tones import prepare, read_labels, speak, write_tones
-from zipcore.checkpoint import save_checkpoint
-from zipcore.features import fbank
-from zipcore.zipformer.config import EncoderConfig
-from zipcore.zipformer.model import SpeechEncoder
+from zipssl.audio.fbank import fbank
+from zipssl.checkpoint import save_checkpoint
+from zipssl.data.corpus import Corpus
+from zipssl.models.zipformer.config import ZipformerConfig
+from zipssl.models.zipformer.model import Zipformer
 
-CONFIG = EncoderConfig("fbank", (1, 2), (1, 2), (16, 24), (16, 16), (16, 16), (1, 1), (3, 3), extractor_dim=8)
+CONFIG = ZipformerConfig("fbank", (1, 2), (1, 2), (16, 24), (16, 16), (16, 16), (1, 1), (3, 3), extractor_dim=8)
 FP32_ON_CPU = ["--precision", "fp32", "--device", "cpu"]
 
 
 def save_teacher(path, config=CONFIG, seed=0, spoil=False):
     torch.manual_seed(seed)
-    encoder = SpeechEncoder(config).eval()
+    encoder = Zipformer(config).eval()
     if spoil:
         encoder.frontend.projection.bias.data[0] = torch.nan
     model = {f"encoder.{name}": tensor for name, tensor in encoder.state_dict().items()}

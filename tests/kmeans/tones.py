@@ -5,9 +5,9 @@ import gzip
 import numpy as np
 import soundfile
 
-from manifests.corpus import Corpus
-from manifests.labels.store import LabelStore
 from manifests.prepare import COMMAND as PREPARE
+from zipssl.data.corpus import Corpus
+from zipssl.data.labels.store import LabelStore
 
 TONES_HZ = [(300, 2300), (700, 1100), (450, 1700), (900, 3200), (1400, 5000)]
 PHONE_SAMPLES = 3200

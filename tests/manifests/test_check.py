@@ -3,8 +3,6 @@ import gzip
 import numpy as np
 import pytest
 
-from manifests.corpus import Corpus
-from manifests.labels.store import write_labels
 from tests.manifests.corpora import (
     entries,
     lhotse_cut,
@@ -16,6 +14,8 @@ from tests.manifests.corpora import (
     write_audio,
     write_lines,
 )
+from zipssl.data.corpus import Corpus
+from zipssl.data.labels.store import write_labels
 
 
 def test_every_fault_is_listed_and_the_clean_copy_has_none(tmp_path):

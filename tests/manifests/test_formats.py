@@ -12,8 +12,6 @@ import openpyxl
 import pytest
 import yaml
 
-from manifests.corpus import Corpus
-from manifests.labels.store import LabelStore
 from tests.manifests.corpora import (
     Seen,
     cuts_of,
@@ -29,6 +27,8 @@ from tests.manifests.corpora import (
     write_audio,
     write_lines,
 )
+from zipssl.data.corpus import Corpus
+from zipssl.data.labels.store import LabelStore
 
 TEXTS = {"a1": "Hello, world", "b2": 'Café "crème"; 3.5', "c3": "广州市 Straße"}
 WHOLE = {name: Seen(f"{name}.wav", 0.0, 2.0, text, None) for name, text in TEXTS.items()}

@@ -5,9 +5,6 @@ import pickle
 
 import pytest
 
-from manifests.corpus import Corpus
-from manifests.json_files import MAX_NESTING
-from manifests.text_files import MAX_LINE_CHARS
 from tests.manifests.corpora import (
     lhotse_cut,
     prepared,
@@ -18,7 +15,10 @@ from tests.manifests.corpora import (
     write_audio,
     write_lines,
 )
-from zipcore.errors import UserError
+from zipssl.data.corpus import Corpus
+from zipssl.data.json_files import MAX_NESTING
+from zipssl.data.text_files import MAX_LINE_CHARS
+from zipssl.errors import UserError
 
 
 @pytest.fixture

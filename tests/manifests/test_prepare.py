@@ -8,7 +8,6 @@ import subprocess
 import numpy as np
 import pytest
 
-from manifests.corpus import Corpus
 from tests.manifests.corpora import (
     cuts_of,
     entries,
@@ -23,6 +22,7 @@ from tests.manifests.corpora import (
     write_lines,
 )
 from tests.support import run_json
+from zipssl.data.corpus import Corpus
 
 
 def segments(folder, speaker_of, text_of=lambda r, c: "", recordings=40, cuts=4):

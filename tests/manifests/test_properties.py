@@ -13,13 +13,14 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from manifests import json_files, prepare, sorting, text_files
+from manifests import prepare
 from manifests.readers.columns import Times
 from manifests.readers.folders import read_source
 from manifests.readers.options import ReadOptions
-from manifests.text_files import TextFile
 from tests.manifests.corpora import lhotse_cut, recording, run, write, write_audio
-from zipcore.pauses import split_at_pauses
+from zipssl.audio.vad import split_at_pauses
+from zipssl.data import json_files, sorting, text_files
+from zipssl.data.text_files import TextFile
 
 seeded = settings(derandomize=True, deadline=None, database=None, max_examples=60)
 ALPHABET = "ab Z09,;|\t\"'\\#{}[]é广\u2028😀"

@@ -6,8 +6,8 @@ import pytest
 
 from finetune.decode import COMMAND as DECODE
 from finetune.train import COMMAND as FINETUNE
-from pretraining.train import COMMAND as PRETRAIN
-from tests.training.kit import flags_for, make_corpus
+from tests.train.kit import flags_for, make_corpus
+from zipssl.pretrain.command import COMMAND as PRETRAIN
 
 HEADS = "--use-ctc 1 --use-transducer 1 --use-attention-decoder 1 --attention-decoder-num-layers 1"
 

@@ -7,14 +7,14 @@ import numpy as np
 import pytest
 import torch
 
-from pretraining.model import PretrainModel
-from pretraining.train import COMMAND as PRETRAIN
 from tests.tools.calls import output_of, refusal_of, result_of
-from tests.training.kit import flags_for, label
-from zipcore.augmentation import make_inputs
-from zipssl.diagnose.sample import draw_sample
-from zipssl.diagnose.sizes import judge_sizes
-from zipssl.diagnose.subject import load_subject
+from tests.train.kit import flags_for, label
+from zipssl.data.augmentation import make_inputs
+from zipssl.pretrain.command import COMMAND as PRETRAIN
+from zipssl.pretrain.model import PretrainModel
+from zipssl.tools.diagnose.sample import draw_sample
+from zipssl.tools.diagnose.sizes import judge_sizes
+from zipssl.tools.diagnose.subject import load_subject
 
 PRETRAINED, FINETUNED = "pretrain/pretrain.pt", "finetune/finetune.pt"
 FRESH = "pretrain/checkpoints/update-000000000.pt"

@@ -10,9 +10,9 @@ from pathlib import Path
 import pytest
 
 from kmeans.command import COMMAND as KMEANS
-from pretraining.train import COMMAND as PRETRAIN
 from tests.tools.calls import output_of, refusal_of, result_of
-from tests.training.kit import flags_for, read_lines
+from tests.train.kit import flags_for, read_lines
+from zipssl.pretrain.command import COMMAND as PRETRAIN
 
 AWKWARD = "<script>x<b>&amp;\"'$\\frac$ {{7*7}} 中文 שלום"
 

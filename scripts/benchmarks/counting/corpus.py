@@ -6,11 +6,11 @@ from pathlib import Path
 import numpy as np
 import soundfile
 
-from manifests.corpus import Corpus, cuts_path_of
-from manifests.labels.store import write_labels
 from manifests.output import cuts_writer
-from zipcore.places import labels_in
-from zipcore.rates import FRAME_HOP_SAMPLES, FRAME_RATE_HZ, SAMPLE_RATE
+from zipssl.audio.rates import FRAME_HOP_SAMPLES, FRAME_RATE_HZ, SAMPLE_RATE
+from zipssl.data.corpus import Corpus, cuts_path_of
+from zipssl.data.labels.store import write_labels
+from zipssl.paths import labels_in
 
 # Every twentieth quantile of the lengths in train-clean-5.
 _QUANTILES_S = (

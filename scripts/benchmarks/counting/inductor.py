@@ -28,7 +28,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_map
 
 from scripts.benchmarks.counting.tally import PRODUCTS, Counting
-from zipcore.zipformer.compiled import rules
+from zipssl.models.zipformer.compiled import rules
 
 _H100 = DeviceProperties("cuda", 0, 132, 90, 9, 65536, 2048, 1024, 32)
 _RULE_OPERATORS: dict[Any, Callable[..., Any]] = {

@@ -10,22 +10,22 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from finetune.task import FinetuneTask
 from finetune.train import COMMAND as FINETUNE
-from finetune.training.task import FinetuneTask
-from pretraining.task import PretrainTask
-from pretraining.train import COMMAND as PRETRAIN
 from scripts.benchmarks.counting.meta_device import like_a_gpu
 from scripts.benchmarks.counting.tally import Counting, Tally
-from zipcore.rates import SAMPLE_RATE
-from zipcore.training.folder import RunFolder
-from zipcore.training.hardware import Hardware
-from zipcore.training.loader import Loader
-from zipcore.training.loop import Trainer
-from zipcore.training.planner import Position
-from zipcore.training.ranks import Ranks
-from zipcore.training.setup import set_up
-from zipcore.training.task import Step
-from zipcore.zipformer.regularisers import Regularisation
+from zipssl.audio.rates import SAMPLE_RATE
+from zipssl.data.loader import Loader
+from zipssl.data.sampler import SamplerState
+from zipssl.models.regularisers import Regularisation
+from zipssl.pretrain.command import COMMAND as PRETRAIN
+from zipssl.pretrain.task import PretrainTask
+from zipssl.train.checkpointing import ExpDir
+from zipssl.train.distributed import RankGroup
+from zipssl.train.hardware import Hardware
+from zipssl.train.loop import Trainer
+from zipssl.train.setup import set_up
+from zipssl.train.task import StepContext
 
 _STAGES: dict[str, Any] = {"pretrain": (PRETRAIN, PretrainTask), "finetune": (FINETUNE, FinetuneTask)}
 
@@ -40,22 +40,26 @@ class UpdateCounter:
         command, task_class = _STAGES[stage]
         flags += f" --compile 1 --device cpu --precision bf16 --on-the-fly-feats 1 --num-updates {10**7}"
         settings = command.parse([*flags.split(), "--manifest-dir", str(corpus)], stage)[0]
-        run = set_up(settings, task_class, RunFolder(corpus / "never-written", stage), 1)
+        run = set_up(settings, task_class, ExpDir(corpus / "never-written", stage), 1)
         self._num_sums = len(run.task.sum_names)
-        hardware = Hardware(run.settings, "cpu", Ranks(), 1)
+        hardware = Hardware(run.settings, "cpu", RankGroup(), 1)
         hardware.device = torch.device("meta")
         counted = []
-        with like_a_gpu(), closing(Loader(run.task, 0)) as loader:
-            trainer = Trainer(run, Ranks(), hardware, loader, None, threading.Event())
-            runner, updates = trainer.runner, run.planner().updates(Position())
+        with like_a_gpu(), closing(Loader(run.task.datasets, 0)) as loader:
+            trainer = Trainer(run, RankGroup(), hardware, loader, None, threading.Event())
+            accumulator, updates = trainer.accumulator, run.sampler().updates(SamplerState())
             for clock, update in zip([None, *clocks], updates, strict=False):
-                loaded = [(part, loader.request("train", part.draws)) for part in runner.share(update.draws)]
-                samples = round((clock or 0) * run.state.schedule.regulariser_tick_s * SAMPLE_RATE)
-                run.state.position = replace(run.state.position, samples=samples)
-                self.counting.tally = Tally(audio_s=float(update.draws.lengths.sum()) / SAMPLE_RATE)
+                loaded = [
+                    (part, loader.request("train", part.sampled)) for part in accumulator.micro_batches(update.sampled)
+                ]
+                samples = round((clock or 0) * run.progress.schedule.regulariser_tick_s * SAMPLE_RATE)
+                run.progress.position = replace(run.progress.position, samples=samples)
+                self.counting.tally = Tally(audio_s=float(update.sampled.lengths.sum()) / SAMPLE_RATE)
                 with self.counting:
                     if clock is None:  # what a run's check of its first batch does on the compiled path
-                        runner.run("train", loaded, Step(Regularisation(0, 0, every_rule_fires=True)), 1.0, 0)
+                        accumulator.run(
+                            "train", loaded, StepContext(Regularisation(0, 0, every_rule_fires=True)), 1.0, 0
+                        )
                     trainer.update(update, loaded)
                 counted.append(self.counting.tally)
         return counted[1:]

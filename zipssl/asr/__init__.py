@@ -1,0 +1,1 @@
+"""Speech recognition on an encoder: text, tokens, heads, search and ONNX export."""

@@ -1,0 +1,84 @@
+"""Read a fine-tuned checkpoint, alone or averaged with those before it."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import cast
+
+from torch import Tensor
+
+from zipssl.asr.model import AsrModel
+from zipssl.asr.record import read_record
+from zipssl.asr.text import Normalisation
+from zipssl.asr.tokens import Tokenizer
+from zipssl.checkpoint import Checkpoint, load_checkpoint
+from zipssl.errors import UserError
+from zipssl.messages import say
+from zipssl.models.pretrained import read_encoder
+from zipssl.train.checkpointing import ExpDir
+
+
+@dataclass(frozen=True)
+class SavedModel:
+    path: Path
+    model: AsrModel  # On the CPU, in eval mode.
+    tokenizer: Tokenizer
+    normalisation: Normalisation
+    typical_duration_s: float | None  # Of its longer training examples.
+    trained_on: frozenset[int] = frozenset()  # See `cut_marks`.
+
+
+def load_model(name: Path, avg: int = 1) -> SavedModel:
+    if avg < 1:
+        raise UserError(f"{avg} checkpoints cannot be averaged.", "Give 1 or more.")
+    saved = read_encoder(name)
+    path, checkpoint = saved.path, saved.checkpoint
+    if checkpoint is None or checkpoint.stage != "finetune":
+        raise UserError(
+            f"{path} was not fine-tuned by zipssl, so it has no head and tokens to recognise speech with.",
+            f"Run `python -m finetune.train --init {name}`, and give the finetune.pt that it writes.",
+        )
+    weights = checkpoint.model if avg == 1 else _averaged(path, checkpoint, avg)
+    try:
+        heads, tokenizer, normalisation = read_record(checkpoint.task)
+        model = AsrModel(saved.config, heads, tokenizer.vocab_size)
+        model.load_state_dict(weights)
+    except (KeyError, TypeError, RuntimeError) as error:
+        raise UserError(
+            f"{path} does not hold the model that it describes ({' '.join(str(error).split())[:200]}).",
+            "Use the file as fine-tuning wrote it, with the version of zipssl that wrote it.",
+        ) from error
+    if not all(tensor.isfinite().all() for tensor in weights.values()):
+        raise UserError(f"{path} holds weights that are NaN or infinite.", "Use an earlier checkpoint.")
+    typical_duration_s = cast(float | None, checkpoint.task.get("typical_duration_s"))
+    trained_on = frozenset(cast(list[int], checkpoint.task.get("trained_on", [])))
+    return SavedModel(
+        path, model.eval().requires_grad_(False), tokenizer, normalisation, typical_duration_s, trained_on
+    )
+
+
+def _averaged(path: Path, last: Checkpoint, count: int) -> dict[str, Tensor]:
+    """The mean of its weights and those of its run's latest earlier checkpoints, read one at a time."""
+    folder = ExpDir.containing(path, "finetune")
+    updates = [update for update in folder.saved_updates() if update < last.update][1 - count :]
+    if len(updates) < count - 1:
+        raise UserError(
+            f"--avg {count} needs {count - 1} checkpoint(s) from before update {last.update}, "
+            f"and the run in {folder.path} has {len(updates)}.",
+            f"Give --avg {len(updates) + 1} or less, or save and keep more checkpoints when fine-tuning.",
+        )
+    sums = {key: tensor.double() for key, tensor in last.model.items()}
+    for update in updates:
+        earlier = load_checkpoint(folder.checkpoint_path(update))
+        if _identity(earlier) != _identity(last):
+            raise UserError(
+                f"{folder.checkpoint_path(update)} is of another model than {path}, so they cannot be averaged.",
+                "Keep each run in a folder of its own, or leave out --avg.",
+            )
+        sums = {key: total + earlier.model[key] for key, total in sums.items()}
+    say(f"Averaging the weights of updates {', '.join(map(str, [*updates, last.update]))}")
+    return {key: (total / count).to(last.model[key].dtype) for key, total in sums.items()}
+
+
+def _identity(checkpoint: Checkpoint) -> tuple[object, ...]:
+    shapes = {key: tensor.shape for key, tensor in checkpoint.model.items()}
+    return shapes, checkpoint.encoder, checkpoint.task.get("tokenizer")

@@ -1,0 +1,84 @@
+"""Which of a model's heads sherpa-onnx can run, and from which files. Nothing here imports torch."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+from zipssl.asr.config import Head
+from zipssl.asr.text import WORD_START
+from zipssl.errors import UserError
+from zipssl.models.config import EncoderConfig
+
+Precision = Literal["fp32", "int8"]
+PRECISIONS: tuple[Precision, ...] = ("fp32", "int8")
+TOKENS_FILE = "tokens.txt"
+_BYTE_LEVEL_MARK = 0xC6
+
+
+@dataclass(frozen=True)
+class Bundle:
+    """The graphs of one head. `loader` is the method of sherpa_onnx.OfflineRecognizer that takes them."""
+
+    head: Head
+    loader: str
+    graphs: tuple[str, ...]  # The stems of the files, which are also the loader's argument names.
+
+    def files(self, precision: Precision) -> dict[str, str]:
+        return {graph: file_name(graph, precision) for graph in self.graphs}
+
+
+CTC = Bundle("ctc", "from_zipformer_ctc", ("model",))
+WAVEFORM_CTC = Bundle("ctc", "from_omnilingual_asr_ctc", ("model",))
+TRANSDUCER = Bundle("transducer", "from_transducer", ("encoder", "decoder", "joiner"))
+
+
+def file_name(graph: str, precision: Precision) -> str:
+    return f"{graph}.int8.onnx" if precision == "int8" else f"{graph}.onnx"
+
+
+def plan_export(config: EncoderConfig, heads: Sequence[Head]) -> tuple[list[Bundle], list[str]]:
+    """The bundles to write, and what the user should know about them and about the heads left out."""
+    obstacles = {head: reason for head in heads if (reason := _obstacle(config, head))}
+    if len(obstacles) == len(heads):
+        raise UserError(
+            f"sherpa-onnx cannot run this model: {'; '.join(obstacles.values())}.",
+            "Fine-tune a CTC or transducer head on an encoder with --frontend fbank, the default, "
+            "or deploy this one with zipssl.load_recognizer.",
+        )
+    ctc = CTC if config.input_spec.takes_fbank else WAVEFORM_CTC
+    bundles = [TRANSDUCER if head == "transducer" else ctc for head in heads if head not in obstacles]
+    notes = [f"The {head} head is left out: {reason}." for head, reason in obstacles.items()]
+    is_25_hz = config.output_downsampling_factor == 2
+    if TRANSDUCER in bundles and not is_25_hz:
+        notes.append(
+            "sherpa-onnx takes every transducer for 25 Hz, and this one runs at 50. Its text is right; "
+            "halve its timestamps, or fine-tune with --output-rate 25."
+        )
+    if WAVEFORM_CTC in bundles and is_25_hz:
+        notes.append(
+            "sherpa-onnx takes every waveform model for 50 Hz, and this one runs at 25. Its text is right; "
+            "double its timestamps, or fine-tune with --output-rate 50."
+        )
+    return bundles, notes
+
+
+def _obstacle(config: EncoderConfig, head: Head) -> str | None:
+    if head == "attention":
+        return "sherpa-onnx has no search for an attention decoder of this kind"
+    if config.input_spec.takes_fbank:
+        return None
+    if head == "transducer":
+        return "sherpa-onnx feeds a transducer filterbanks, and this encoder takes waveforms"
+    if not config.do_normalize:
+        return (
+            "sherpa-onnx standardises every waveform that it feeds to a CTC model, "
+            "and this waveform encoder was trained without that (do_normalize is off)"
+        )
+    return None
+
+
+def token_table(symbols: Sequence[str]) -> str:
+    """The text of tokens.txt."""
+    # sherpa-onnx takes a table whose largest byte is this one for byte-level BPE. An unused symbol prevents that.
+    is_mistaken = max(b"".join(symbol.lstrip(WORD_START).encode() for symbol in symbols)) == _BYTE_LEVEL_MARK
+    return "".join(f"{symbol} {index}\n" for index, symbol in enumerate([*symbols, *["\ufffd"] * is_mistaken]))

@@ -1,0 +1,64 @@
+"""Word, character and mixed error rates, with bootstrap intervals and aligned errors."""
+
+from collections import Counter
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import kaldialign
+import numpy as np
+
+from zipssl.asr.text import mixed_units
+
+UNITS: dict[str, Callable[[str], list[str]]] = {
+    "wer": str.split,
+    "cer": lambda text: list("".join(text.split())),  # Without spaces, as icefall counts.
+    "mer": mixed_units,
+}
+COUNTS = ("substitutions", "deletions", "insertions", "reference_length")
+BOOTSTRAP_SAMPLES = 1000
+GAP = ""  # No unit is empty, so this cannot be mistaken for one.
+
+
+def count_errors(reference: Sequence[str], hypothesis: Sequence[str]) -> tuple[int, int, int, int]:
+    """The figures that COUNTS names."""
+    if not reference:
+        return 0, 0, len(hypothesis), 0
+    edits = kaldialign.edit_distance(reference, hypothesis)
+    return edits["sub"], edits["del"], edits["ins"], len(reference)
+
+
+def score(references: Sequence[str], hypotheses: Sequence[str]) -> dict[str, Any]:
+    """Each rate in percent under its name, and its interval and counts under NAME_details."""
+    scores: dict[str, Any] = {}
+    for name, split in UNITS.items():
+        counts = np.array([count_errors(*map(split, pair)) for pair in zip(references, hypotheses, strict=True)])
+        errors, lengths = counts[:, :3].sum(axis=1), counts[:, 3]
+        scores[name] = _percent(errors, lengths)
+        totals = dict(zip(COUNTS, counts.sum(axis=0).tolist(), strict=True))
+        scores[f"{name}_details"] = {"interval": _bootstrap_interval(errors, lengths), **totals}
+    return scores
+
+
+def _percent(errors: np.ndarray, lengths: np.ndarray) -> float:
+    return 100 * int(errors.sum()) / max(int(lengths.sum()), 1)
+
+
+def _bootstrap_interval(errors: np.ndarray, lengths: np.ndarray) -> list[float]:
+    """The middle 95% of the rate, over sets of utterances drawn with replacement."""
+    generator, order = np.random.default_rng(0), np.lexsort((errors, lengths))
+    draws = (order[generator.integers(len(order), size=len(order))] for _ in range(BOOTSTRAP_SAMPLES))
+    return np.percentile([_percent(errors[drawn], lengths[drawn]) for drawn in draws], [2.5, 97.5]).tolist()
+
+
+def align(reference: str, hypothesis: str) -> list[tuple[str, str]]:
+    """Pairs of mixed units, with GAP opposite an insertion or a deletion."""
+    return [tuple(pair) for pair in kaldialign.align(mixed_units(reference), mixed_units(hypothesis), GAP)]
+
+
+def show_pair(said: str, heard: str) -> str:
+    return said if said == heard else f"({said or '*'}->{heard or '*'})"
+
+
+def commonest_errors(alignments: Sequence[list[tuple[str, str]]]) -> list[tuple[str, int]]:
+    counts = Counter(show_pair(said, heard) for pairs in alignments for said, heard in pairs if said != heard)
+    return sorted(counts.items(), key=lambda item: (-item[1], item[0]))

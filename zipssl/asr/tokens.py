@@ -1,0 +1,230 @@
+"""Tokenizers: characters, SentencePiece, or a user's own table. Blank is always id 0."""
+
+import base64
+import io
+import re
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any, Literal
+
+import sentencepiece
+
+from zipssl.asr.text import WORD_START
+from zipssl.data.text_files import TextFile
+from zipssl.errors import UserError
+
+BLANK_ID = 0
+BLANK, UNKNOWN = "<blk>", "<unk>"
+DEFAULT_SUBWORDS = 500
+
+_BLANK_NAMES = (BLANK, "<blank>", "<eps>", "<pad>")
+WORD_START_NAMES = ("|", "<space>")
+_BYTE_SYMBOLS = tuple(f"<0x{value:02X}>" for value in range(256))
+_BYTE_OF_SYMBOL = {symbol: bytes([value]) for value, symbol in enumerate(_BYTE_SYMBOLS)}
+_SPECIAL = re.compile(r"<.+>|\[.+\]")
+_DISAMBIGUATION = re.compile(r"#\d+")
+
+_SUBWORDS_FROM_CHARACTERS = 600_000  # About 11 hours of English; with less, rare pieces are seen too seldom.
+_LARGEST_ALPHABET = 250  # Beyond it (Chinese, Japanese, Korean) a character is already a syllable.
+_LARGEST_CLOSED_VOCABULARY, _LEAST_WORDS_TO_JUDGE = 100, 100
+_TRAINING_SENTENCES = 300_000
+
+
+class Tokenizer:
+    """A table of symbols, applied by longest match. Each word starts with ▁, where the table has that mark."""
+
+    def __init__(self, symbols: Sequence[str]) -> None:
+        self.symbols = tuple(symbols)
+        self.unknown_id = self.symbols.index(UNKNOWN) if UNKNOWN in self.symbols else None
+        self._ids = {symbol: index for index, symbol in enumerate(self.symbols) if not _SPECIAL.fullmatch(symbol)}
+        self._longest = max(map(len, self._ids), default=1)
+        self._prefix = WORD_START if any(symbol.startswith(WORD_START) for symbol in self._ids) else ""
+        has_bytes = set(_BYTE_SYMBOLS) <= set(self.symbols)
+        self._byte_ids = [self.symbols.index(symbol) for symbol in _BYTE_SYMBOLS] if has_bytes else []
+        self.spellings = tuple(
+            _BYTE_OF_SYMBOL.get(symbol) or symbol.replace(WORD_START, " ").encode() for symbol in self.symbols
+        )
+
+    @property
+    def vocab_size(self) -> int:
+        return len(self.symbols)
+
+    @property
+    def is_subword(self) -> bool:
+        return any(len(symbol.lstrip(WORD_START)) > 1 for symbol in self._ids)
+
+    @property
+    def has_word_tokens(self) -> bool:
+        """Whether its longer symbols are all whole words, as in a closed vocabulary."""
+        return self.is_subword and all(symbol.startswith(WORD_START) for symbol in self._ids if len(symbol) > 1)
+
+    @property
+    def case(self) -> Literal["lower", "upper", "keep"]:
+        """The case that text must be in for this table to spell it."""
+        letters = "".join(self._ids)
+        has_upper, has_lower = letters != letters.lower(), any(map(str.islower, letters))
+        return "lower" if not has_upper else "keep" if has_lower else "upper"
+
+    def encode(self, text: str) -> list[int]:
+        """Words are encoded one by one, so joining two texts joins their tokens."""
+        return [token for word in text.split() for token in self._encode_word(word)]
+
+    def decode(self, tokens: Iterable[int]) -> str:
+        spelling = b"".join(self.spellings[token] for token in tokens if token != BLANK_ID)
+        return " ".join(spelling.decode(errors="replace").split())
+
+    def to_dict(self) -> dict[str, Any]:
+        return {"symbols": list(self.symbols)}
+
+    def _encode_word(self, word: str) -> list[int]:
+        rest, tokens = self._prefix + word, []
+        while rest:
+            length = next((size for size in range(min(self._longest, len(rest)), 0, -1) if rest[:size] in self._ids), 0)
+            if length:
+                tokens.append(self._ids[rest[:length]])
+            elif self._byte_ids:
+                tokens += [self._byte_ids[value] for value in rest[0].replace(WORD_START, " ").encode()]
+            elif self.unknown_id is not None:
+                tokens.append(self.unknown_id)
+            rest = rest[max(length, 1) :]
+        return tokens
+
+
+class SentencePieceTokenizer(Tokenizer):
+    """A SentencePiece model. One that does not reserve id 0 for the blank has every id raised by one."""
+
+    def __init__(self, model: bytes) -> None:
+        self._model = model
+        self._processor = sentencepiece.SentencePieceProcessor(model_proto=model)
+        pieces = [self._processor.id_to_piece(index) for index in range(self._processor.get_piece_size())]
+        pieces[self._processor.unk_id()] = UNKNOWN
+        self._shift = 0 if pieces[0] in _BLANK_NAMES else 1
+        super().__init__([BLANK, *pieces[1 - self._shift :]])
+
+    def to_dict(self) -> dict[str, Any]:
+        return {"sentencepiece": base64.b64encode(self._model).decode()}
+
+    def _encode_word(self, word: str) -> list[int]:
+        # A transcript may spell out the blank's name, which icefall's models would encode as the blank.
+        return [token + self._shift for token in self._processor.encode(word) if token + self._shift != BLANK_ID]
+
+
+def tokenizer_from_dict(values: Mapping[str, Any]) -> Tokenizer:
+    if "sentencepiece" in values:
+        return SentencePieceTokenizer(base64.b64decode(values["sentencepiece"]))
+    return Tokenizer(values["symbols"])
+
+
+def build_tokenizer(
+    normalised_texts: Iterable[str],
+    kind: Literal["auto", "char", "bpe"] = "auto",
+    vocab_size: int | None = None,
+    byte_fallback: bool = False,
+) -> Tokenizer:
+    """The same texts, in any order, give the same tokenizer. `vocab_size` is an upper limit, and implies subwords."""
+    texts = sorted(text for text in normalised_texts if text.strip())
+    alphabet = sorted({character for text in texts for character in set(text) if not character.isspace()})
+    if not alphabet:
+        raise UserError("The transcripts hold no text once normalised.", "Transcribe some of the training audio.")
+    characters = [BLANK, UNKNOWN, *(_BYTE_SYMBOLS if byte_fallback else ()), WORD_START, *alphabet]
+    if kind == "auto" and vocab_size is None and (words := _closed_vocabulary(texts)):
+        return Tokenizer([*characters, *(WORD_START + word for word in words)])
+    if kind == "auto":
+        suits_subwords = sum(map(len, texts)) >= _SUBWORDS_FROM_CHARACTERS and len(alphabet) <= _LARGEST_ALPHABET
+        kind = "bpe" if suits_subwords or vocab_size is not None else "char"
+    if vocab_size is not None and vocab_size < len(characters):
+        raise UserError(
+            f"A vocabulary of {vocab_size} is too small: the characters and special tokens take {len(characters)}.",
+            f"Give --vocab-size {len(characters)} or more, or leave it out.",
+        )
+    if kind == "char":
+        return Tokenizer(characters)
+    size = vocab_size or max(DEFAULT_SUBWORDS + 256 * byte_fallback, 2 * len(alphabet) + len(characters))
+    return SentencePieceTokenizer(_train_sentencepiece(texts, alphabet, size, byte_fallback))
+
+
+def _closed_vocabulary(texts: list[str]) -> list[str]:
+    """The words, if they are few and a new one is unlikely, as with digits or commands. Nothing needs spelling then."""
+    counts: Counter[str] = Counter()
+    for text in texts:
+        counts.update(text.split())
+        if len(counts) > _LARGEST_CLOSED_VOCABULARY:
+            return []
+    # Good and Turing: the chance of a new word is the share of those seen once.
+    seen_once = sum(count == 1 for count in counts.values())
+    is_closed = counts.total() >= _LEAST_WORDS_TO_JUDGE and seen_once <= 0.01 * counts.total()
+    return sorted(counts) if is_closed else []
+
+
+def _train_sentencepiece(texts: list[str], alphabet: list[str], vocab_size: int, byte_fallback: bool) -> bytes:
+    stride = -(-len(texts) // _TRAINING_SENTENCES)
+    model = io.BytesIO()
+    sentencepiece.SentencePieceTrainer.train(
+        sentence_iterator=iter([*texts[::stride], *alphabet]),  # No character is lost to the sampling.
+        model_writer=model,
+        model_type="unigram",
+        vocab_size=vocab_size,
+        hard_vocab_limit=False,
+        character_coverage=1.0,
+        byte_fallback=byte_fallback,
+        normalization_rule_name="identity",
+        max_sentence_length=1 << 20,
+        pad_id=BLANK_ID,
+        pad_piece=BLANK,
+        unk_id=1,
+        bos_id=-1,
+        eos_id=-1,
+        num_threads=1,  # The order of its sums depends on the thread count.
+        minloglevel=2,
+    )
+    return model.getvalue()
+
+
+def read_tokenizer(path: Path | str) -> Tokenizer:
+    """Read a SentencePiece model, a tokens.txt, or an icefall language folder that holds either."""
+    path = Path(path)
+    if path.is_dir():
+        found = [path / name for name in ("bpe.model", "tokens.txt") if (path / name).is_file()]
+        if not found:
+            raise UserError(f"{path} holds neither bpe.model nor tokens.txt.", "Give a folder with one of them.")
+        path = found[0]
+    if not path.is_file():
+        raise UserError(f"{path} does not exist.", "Give a SentencePiece model, or a folder with a tokens.txt.")
+    if path.suffix.lower() == ".txt":
+        return Tokenizer(_usable_symbols(_read_table(path), path))
+    try:
+        return SentencePieceTokenizer(path.read_bytes())
+    except (RuntimeError, OSError, IndexError, ValueError) as error:
+        raise UserError(
+            f"{path} is not a SentencePiece model.", "Give the .model file that SentencePiece wrote."
+        ) from error
+
+
+def _read_table(path: Path) -> list[str]:
+    """The symbols of a `symbol id` table, in the order of their ids."""
+    symbols: dict[int, str] = {}
+    seen: set[str] = set()
+    for number, line in TextFile(path).lines():
+        fields = line.split()
+        if len(fields) > 2 or not fields[-1].isdecimal():
+            raise UserError(f"{path}:{number} reads {line[:60]!r}.", "Write one symbol and its whole-number id a line.")
+        symbol, index = fields[0] if len(fields) == 2 else WORD_START, int(fields[-1])  # An id alone is the space.
+        if index in symbols or symbol in seen:
+            raise UserError(f"{path}:{number} repeats a symbol or an id: {line!r}.", "List each of them once.")
+        symbols[index] = symbol
+        seen.add(symbol)
+    return [symbols[index] for index in sorted(symbols)]
+
+
+def _usable_symbols(listed: list[str], path: Path) -> list[str]:
+    blank = next((name for name in _BLANK_NAMES if name in listed), None)
+    symbols = [symbol for symbol in listed if symbol != blank and not _DISAMBIGUATION.fullmatch(symbol)]
+    if not any(symbol.startswith(WORD_START) for symbol in symbols):
+        space = next((name for name in WORD_START_NAMES if name in symbols), None)
+        symbols = [WORD_START if symbol == space else symbol for symbol in symbols]
+    if all(map(_SPECIAL.fullmatch, symbols)):
+        raise UserError(f"{path} lists no tokens to spell with.", "Write one symbol and its id a line.")
+    if UNKNOWN not in symbols:
+        symbols = [UNKNOWN if symbol in ("<UNK>", "[UNK]") else symbol for symbol in symbols]
+    return [BLANK, *symbols, *([] if UNKNOWN in symbols else [UNKNOWN])]

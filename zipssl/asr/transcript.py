@@ -1,0 +1,93 @@
+"""Recognised text with its word times, and subtitles made from it."""
+
+import codecs
+import textwrap
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+
+from zipssl.asr.search.hypothesis import Hypothesis
+from zipssl.asr.text import is_unspaced
+from zipssl.asr.tokens import Tokenizer
+
+_LINE_CHARACTERS = 42  # The usual limits for subtitles: two such lines, for at most seven seconds.
+_CUE_DURATION_S = 7.0
+_CUE_PAUSE_S = 0.8
+_CUE_LINGER_S = 0.4  # A word's last token comes before its sound has ended.
+
+
+@dataclass(frozen=True)
+class Word:
+    """A word, or one Chinese or Japanese character, from the frame of its first token to the end of its last."""
+
+    word: str
+    start: float
+    end: float
+
+
+@dataclass(frozen=True)
+class Transcript:
+    text: str
+    words: tuple[Word, ...]  # Empty from the attention head, which has no times.
+    duration: float
+
+
+def timed_words(
+    hypothesis: Hypothesis, tokenizer: Tokenizer, frame_s: float, start_s: float, end_s: float
+) -> Iterator[Word]:
+    characters = codecs.getincrementaldecoder("utf-8")(errors="replace")  # A byte token is part of a character.
+    spelled = [
+        (character, frame)
+        for token, frame in zip(hypothesis.tokens, hypothesis.frames, strict=False)
+        for character in characters.decode(tokenizer.spellings[token])
+    ]
+    word, first, last = "", 0, 0
+    for character, frame in [*spelled, (" ", 0)]:
+        if word and (character.isspace() or is_unspaced(character) or is_unspaced(word[-1])):
+            yield Word(word, round(start_s + first * frame_s, 3), round(min(start_s + (last + 1) * frame_s, end_s), 3))
+            word = ""
+        if not character.isspace():
+            word, first, last = word + character, first if word else frame, frame
+
+
+def join_texts(texts: Iterable[str]) -> str:
+    """With spaces between, except between two characters of a script that has none."""
+    parts: list[str] = []
+    for text in filter(None, texts):
+        is_spaced = parts and not (is_unspaced(parts[-1][-1]) and is_unspaced(text[0]))
+        parts.append(f" {text}" if is_spaced else text)
+    return "".join(parts)
+
+
+def to_srt(words: Sequence[Word], duration_s: float) -> str:
+    cues = list(_cues(words))
+    limits = [*(cue[0].start for cue in cues[1:]), duration_s]
+    blocks = []
+    for number, (cue, limit) in enumerate(zip(cues, limits, strict=False), 1):
+        start, end = cue[0].start, min(cue[-1].end + _CUE_LINGER_S, limit)
+        blocks.append(f"{number}\n{_clock(start)} --> {_clock(end)}\n" + "\n".join(_lines(cue)) + "\n")
+    return "\n".join(blocks)
+
+
+def _cues(words: Sequence[Word]) -> Iterator[list[Word]]:
+    cue: list[Word] = []
+    for word in words:
+        if cue and (
+            word.start - cue[-1].end > _CUE_PAUSE_S
+            or word.end + _CUE_LINGER_S - cue[0].start > _CUE_DURATION_S
+            or len(_lines([*cue, word])) > 2
+        ):
+            yield cue
+            cue = []
+        cue.append(word)
+    if cue:
+        yield cue
+
+
+def _lines(cue: Sequence[Word]) -> list[str]:
+    text = join_texts(word.word for word in cue)
+    return textwrap.wrap(text, _LINE_CHARACTERS // 2 if is_unspaced(text[0]) else _LINE_CHARACTERS)
+
+
+def _clock(seconds: float) -> str:
+    minutes, milliseconds = divmod(round(seconds * 1000), 60_000)
+    return f"{minutes // 60:02}:{minutes % 60:02}:{milliseconds // 1000:02},{milliseconds % 1000:03}"

@@ -1,0 +1,1 @@
+"""Decoding, resampling, the filterbank and pause detection."""

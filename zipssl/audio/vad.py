@@ -1,0 +1,70 @@
+"""Cut a long recording at its pauses, and drop its silence."""
+
+from collections.abc import Iterable, Iterator
+
+import numpy as np
+
+from zipssl.audio.rates import FRAME_HOP_SAMPLES, FRAME_RATE_HZ
+
+_MARGIN_FRAMES = 10  # Kept on both sides of speech, for soft onsets and endings.
+_SILENCE_FRAMES = FRAME_RATE_HZ
+_PAUSE_FRAMES = 11  # A cut goes in the middle of the quietest stretch of this length: longer than a stop's closure.
+_ALWAYS_SILENT_DB = -70.0
+_LOUDEST_ROOM_TONE_DB = -45.0
+
+
+def split_at_pauses(blocks: Iterable[np.ndarray], max_duration_s: float) -> Iterator[tuple[int, np.ndarray]]:
+    """Yield (start sample, samples) for pieces of at most `max_duration_s` that hold all the sound in 16 kHz blocks.
+
+    A silence of a second ends a piece and is dropped. Longer speech is cut where it is quietest.
+    Pieces start on frame boundaries, and do not depend on the sizes of the blocks.
+    """
+    max_frames = max(2 * _MARGIN_FRAMES, int(max_duration_s * FRAME_RATE_HZ))
+    window_samples = (max_frames + _SILENCE_FRAMES) * FRAME_HOP_SAMPLES
+    remaining = iter(blocks)
+    buffer, position = np.zeros(0, np.float32), 0
+    while True:
+        parts, size = [buffer], len(buffer)
+        while size < window_samples and (block := next(remaining, None)) is not None:
+            parts.append(block)
+            size += len(block)
+        if size == 0:
+            return
+        buffer = np.concatenate(parts) if len(parts) > 1 else buffer
+        num_frames, keep = _next_stretch(_frame_power(buffer[:window_samples]), max_frames)
+        stretch, buffer = np.split(buffer, [num_frames * FRAME_HOP_SAMPLES])
+        if keep:
+            yield position, stretch
+        position += len(stretch)
+
+
+def _frame_power(samples: np.ndarray) -> np.ndarray:
+    whole_frames = np.pad(samples, (0, -len(samples) % FRAME_HOP_SAMPLES), mode="edge")
+    return whole_frames.reshape(-1, FRAME_HOP_SAMPLES).var(axis=1) + 1e-12
+
+
+def _sounding_frames(power: np.ndarray) -> np.ndarray:
+    """The frames that stand out from the window's own noise, so that the recording's gain hardly matters."""
+    level_db = 10 * np.log10(power)
+    noise_db, speech_db = np.percentile(level_db, [5, 95])
+    above_noise_db = min(noise_db + 6, max(speech_db - 15, _LOUDEST_ROOM_TONE_DB))
+    return np.flatnonzero(level_db > max(_ALWAYS_SILENT_DB, speech_db - 45, above_noise_db))
+
+
+def _next_stretch(power: np.ndarray, max_frames: int) -> tuple[int, bool]:
+    """How many frames to take from the start of the window, and whether they are speech."""
+    sounding = _sounding_frames(power)
+    if len(sounding) == 0:
+        is_last = len(power) < max_frames + _SILENCE_FRAMES
+        return (len(power) if is_last else len(power) - _MARGIN_FRAMES), False
+    if sounding[0] > _MARGIN_FRAMES:
+        return int(sounding[0]) - _MARGIN_FRAMES, False
+    before_silence = sounding[:-1][np.diff(sounding) > _SILENCE_FRAMES]
+    last = int(before_silence[0] if len(before_silence) else sounding[-1])
+    if last < max_frames:
+        return min(last + 1 + _MARGIN_FRAMES, max_frames, len(power)), True
+    smoothed = np.convolve(power, np.hanning(_PAUSE_FRAMES + 2), mode="same")
+    # Neither this piece nor what is left of the speech should be a scrap.
+    earliest = max_frames // 3
+    latest = max_frames if last >= len(power) - _MARGIN_FRAMES else min(max_frames, last - earliest)
+    return latest - int(np.argmin(smoothed[earliest : latest + 1][::-1])), True

@@ -1,0 +1,157 @@
+"""A `zipssl.Task` as the loop's `LoopTask`."""
+
+import hashlib
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from zipssl.audio.rates import SAMPLE_RATE
+from zipssl.checkpoint import Checkpoint
+from zipssl.custom.task import CutInfo, EncodedBatch, Task
+from zipssl.data.corpus import Corpus
+from zipssl.data.dataset import Batch, Split
+from zipssl.data.epoch_order import epoch_duration_s
+from zipssl.data.inputs import InputReader
+from zipssl.data.masking import AugmentConfig
+from zipssl.data.utterance_builder import UtteranceBuilder
+from zipssl.data.utterance_dataset import UtteranceDataset
+from zipssl.data.utterances import Utterances, describe_rows, rows_within, total_duration_s
+from zipssl.devices import upload
+from zipssl.errors import UserError
+from zipssl.limits import LONGEST_TRANSCRIBED_S
+from zipssl.models.encoder import EncoderModel
+from zipssl.models.registry import build_encoder
+from zipssl.models.settings import EncoderSettings
+from zipssl.models.shapes import valid_frames
+from zipssl.rng import keyed_rng
+from zipssl.train.hardware import takes_gpu_path
+from zipssl.train.presets import FINETUNE_PRESETS, FinetunePreset
+from zipssl.train.settings import DurationSettings, FreezeSettings, MaskSettings, TrainingSettings
+from zipssl.train.task import LoopTask, StepContext
+
+
+@dataclass(frozen=True)
+class TaskSettings:
+    """Train a head of your own on an encoder. Repeat the command to resume."""
+
+    training: TrainingSettings = field(default_factory=TrainingSettings)
+    freeze: FreezeSettings = field(default_factory=FreezeSettings)
+    durations: DurationSettings = field(default_factory=DurationSettings)
+    masks: MaskSettings = field(default_factory=MaskSettings)
+    encoder: EncoderSettings = field(default_factory=EncoderSettings)
+
+
+def _target_of(task: Task, corpus: Corpus, row: int) -> np.ndarray | None:
+    cut = corpus.cut(row)
+    target = task.target(CutInfo(cut.id, int(corpus.num_samples[row]) / SAMPLE_RATE, cut.text, cut.speaker, cut.audio))
+    if target is None:
+        return None
+    array = np.asarray(target)
+    if array.ndim > 1 or array.dtype.kind not in "biuf" or not np.isfinite(array).all():
+        raise UserError(f"the target of cut {cut.id} is {target!r}", "Return a finite number, a list of them, or None")
+    # An empty list is float by default, which would make floats of a whole batch of token ids.
+    return array.astype(np.float32 if array.dtype.kind == "f" and array.size else np.int64)
+
+
+@dataclass(frozen=True)
+class _TargetDataset(UtteranceDataset):
+    task: Task
+
+    def load_item(self, epoch: int, item: int) -> Batch:
+        corpus, (row,), batch = self.inputs.corpus, self.utterances.rows_of(epoch, item), Batch({}, [])
+        frames, target = self.read(row, batch), _target_of(self.task, corpus, row)
+        if frames is None or target is None:
+            return batch
+        builder = UtteranceBuilder(self.inputs)
+        builder.add(frames, 0, len(frames))
+        rng = keyed_rng(self.seed, "augment", epoch, int(corpus.id_hashes[row]))
+        arrays = builder.build(self.augment, self.num_channels, rng)
+        return replace(batch, arrays=arrays | {"targets": target[None], "target_lengths": np.array([target.size])})
+
+
+class TaskAdapter(LoopTask):
+    frame_name = "encoder frames"
+    preset: FinetunePreset
+
+    def __init__(self, task: Task, settings: TaskSettings, resumed: Checkpoint | None) -> None:
+        corpus = Corpus.of_split(settings.training.manifest_dir, "train")
+        super().__init__(settings, resumed)
+        self._task, self._settings = task, settings
+        config, self.preset = self.choose_model(
+            settings, resumed, total_duration_s(corpus, range(len(corpus))), FINETUNE_PRESETS
+        )
+        self.encoder_config = replace(config, output_downsampling_factor=1)
+        train, checksum = self._dataset(corpus, "train", settings.masks.over(self.preset.augment))
+        dev, _ = self._dataset(Corpus.of_split(settings.training.manifest_dir, "dev"), "dev", AugmentConfig(0))
+        self.datasets = {"train": train, "dev": dev}
+        self.defaults = self.preset.schedule_defaults(epoch_duration_s(train), self.is_pretrained, settings.freeze)
+        self.sum_names, self.frames_per_s = ("loss", "frames", *task.metrics), config.input_spec.rate_hz
+        self.record, self.identity_flags = {"name": task.name}, {}
+        head = [f"{key} {tuple(value.shape)}" for key, value in self._head().state_dict().items()]
+        self.identity_data = {
+            "cuts": corpus.fingerprint,
+            "cuts_in_use": train.count(0),
+            "targets": checksum,
+            "head": head,
+        }
+        self.notes += [f"data: {describe_rows(corpus, train.utterances.rows)}", train.inputs.note]
+
+    def _dataset(self, corpus: Corpus, split: Split, augment: AugmentConfig) -> tuple[_TargetDataset, str]:
+        """With the checksum of its targets."""
+        training, config = self._settings.training, self.encoder_config
+        limits_s = self._settings.durations.limits_s(2 / config.input_spec.rate_hz, LONGEST_TRANSCRIBED_S)
+        kept, digest, ndims = [], hashlib.blake2b(digest_size=8), set()
+        for row in rows_within(corpus, range(len(corpus)), limits_s, split, self.notes):
+            if (target := _target_of(self._task, corpus, row)) is not None:
+                kept.append(row)
+                ndims.add(target.ndim)
+                digest.update(target.tobytes() + b"\n")
+        if len(ndims) > 1:
+            raise UserError("some targets are numbers and others sequences", "Return one kind from `target`")
+        if not kept and split == "train":
+            raise UserError(f"`target` gave None for every cut in {corpus.cuts_path}", "Give some of them a target")
+        if not kept:
+            self.notes.append("warning: no dev cut has a target, so there is no validation")
+        rows = np.array(kept, np.int64)
+        inputs = InputReader(
+            corpus, rows, config.input_spec, training.cache_bytes, on_gpu_path=takes_gpu_path(training)
+        )
+        utterances = Utterances(corpus, rows, training.seed, join=False)
+        return _TargetDataset(
+            utterances, inputs, augment, config.input_dim, training.seed, self._task
+        ), digest.hexdigest()
+
+    def _head(self) -> nn.Module:
+        head = self._task.build_head(self.encoder_config.output_dim)
+        if not isinstance(head, nn.Module) or not list(head.parameters()):
+            raise UserError("`build_head` gave no module with parameters", "Return one, such as a torch.nn.Linear")
+        # Buffers are not all-reduced, so each rank's running statistics would drift apart and change the run.
+        if any(getattr(module, "track_running_stats", False) for module in head.modules()):
+            raise UserError("the head keeps running statistics, as BatchNorm does", "Use LayerNorm in its place")
+        return head
+
+    def build_model(self) -> EncoderModel:
+        model = EncoderModel(build_encoder(self.encoder_config))
+        model.head = self._head()
+        return model
+
+    def losses(self, model: EncoderModel, tensors: Mapping[str, Tensor], step: StepContext) -> dict[str, Tensor]:
+        frames, lengths, _ = self.encode(model, tensors, step)
+        frames = frames.masked_fill(~valid_frames(lengths, frames.shape[1]), 0.0)
+        batch = EncodedBatch(frames, lengths, tensors["targets"], tensors["target_lengths"], tensors["frame_mask"])
+        given = self._task.losses(model.get_submodule("head"), batch)
+        sums = {}
+        for name in ("loss", "count", *self._task.metrics):
+            if name not in given or (value := torch.as_tensor(given[name])).ndim:
+                raise UserError(f"`losses` gave no single number for {name!r}", "Return its sum over the batch")
+            sums["frames" if name == "count" else name] = upload(value, frames.device)
+        return sums
+
+    def metrics(self, sums: Mapping[str, float]) -> dict[str, float]:
+        return {name: sums[name] / sums["frames"] for name in self._task.metrics}
+
+    def loss_over_guessing(self, sums: Mapping[str, float]) -> float:
+        return sums["loss"] / sums["frames"] / self._task.chance_loss

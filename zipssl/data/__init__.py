@@ -1,0 +1,1 @@
+"""From cuts on disk to batches: the index, labels, sampler, micro-batches, loader and augmentation."""

@@ -1,0 +1,120 @@
+"""A cuts file as the stages read it: memory-mapped columns, and any cut's text and audio by row."""
+
+import json
+import os
+import shutil
+import weakref
+from pathlib import Path
+
+import numpy as np
+
+from zipssl.audio.io import read_audio
+from zipssl.data.cut import Cut, hash_text
+from zipssl.data.index import COLUMNS, FORMAT_VERSION, HEADER_FILE, RECORDS_FILE, build_index, read_record
+from zipssl.data.locate import AudioLocator
+from zipssl.errors import UserError
+from zipssl.files import file_lock
+
+
+def cuts_path_of(manifest_dir: Path | str, split: str) -> Path:
+    return Path(manifest_dir) / f"cuts_{split}.jsonl.gz"
+
+
+class Corpus:
+    """Rows are sorted by (length, hash of id), so the order of the manifest changes nothing."""
+
+    def __init__(self, cuts_path: Path, index_dir: Path) -> None:
+        self.cuts_path = cuts_path
+        self.index_dir = index_dir
+        header = json.loads((index_dir / HEADER_FILE).read_text())
+        self.fingerprint: str = header["fingerprint"]
+
+        def column(name: str) -> np.ndarray:
+            # A plain view: indexing the np.memmap subclass is several times slower.
+            return np.asarray(np.memmap(index_dir / f"{name}.bin", COLUMNS[name], "r", shape=(header["num_cuts"],)))
+
+        self.num_samples = column("num_samples")
+        self.id_hashes = column("id_hashes")
+        self.speakers = column("speakers")
+        self.has_text = column("has_text")
+        self._offsets = column("offsets")
+        self._sizes = column("sizes")
+        if (index_dir / RECORDS_FILE).stat().st_size != header["records_bytes"]:
+            raise ValueError("the index is damaged")
+        self._records = os.open(index_dir / RECORDS_FILE, os.O_RDONLY)
+        weakref.finalize(self, os.close, self._records)
+        self._locator = AudioLocator(cuts_path)
+
+    @classmethod
+    def open(cls, cuts_path: Path | str) -> "Corpus":
+        """Open a lhotse cuts file. The first process to do so builds the index, while any others wait."""
+        if not os.path.isfile(cuts_path):
+            raise UserError(f"The cuts file {cuts_path} does not exist.", "Make it with `python -m manifests.prepare`.")
+        cuts_path = Path(cuts_path).absolute()
+        index_dir = _index_dir(cuts_path)
+        try:
+            return cls(cuts_path, index_dir)
+        except (OSError, ValueError, KeyError):  # Absent or damaged: either way it can be made again.
+            index_dir.parent.mkdir(parents=True, exist_ok=True)
+        with file_lock(index_dir.parent / "lock"):
+            try:
+                return cls(cuts_path, index_dir)
+            except (OSError, ValueError, KeyError):
+                _replace_index(cuts_path, index_dir)
+            return cls(cuts_path, index_dir)
+
+    @classmethod
+    def of_split(cls, manifest_dir: Path | str, split: str) -> "Corpus":
+        path = cuts_path_of(manifest_dir, split)
+        if not path.is_file():
+            raise UserError(
+                f"There are no {split} cuts in {manifest_dir}: {path.name} is missing.",
+                "Run `python -m manifests.prepare YOUR_CORPUS` first, or point --manifest-dir at its output.",
+            )
+        return cls.open(path)
+
+    def __len__(self) -> int:
+        return len(self.num_samples)
+
+    def cut_id(self, row: int) -> str:
+        return self.cut(row).id
+
+    def text(self, row: int) -> str | None:
+        return self.cut(row).text
+
+    def audio_path(self, row: int) -> Path:
+        return Path(self._locator.find(self.cut(row).audio))
+
+    def load_audio(self, row: int, *, keep_int16: bool = False) -> np.ndarray:
+        """Exactly `num_samples[row]` float32 samples at 16 kHz. `keep_int16` is `read_audio`'s."""
+        cut = self.cut(row)
+        return read_audio(
+            self._locator.find(cut.audio), cut.start_s, cut.duration_s, cut.channel, keep_int16=keep_int16
+        )
+
+    def cut(self, row: int) -> Cut:
+        return read_record(self._records, int(self._offsets[row]), int(self._sizes[row]))
+
+
+def _index_dir(cuts_path: Path) -> Path:
+    """Named after the file's size and time, so that a changed manifest never meets an old index."""
+    status = cuts_path.stat()
+    name = f"v{FORMAT_VERSION}-{status.st_size}-{status.st_mtime_ns}"
+    beside = cuts_path.with_name(f".{cuts_path.name}.index")
+    if (beside / name).is_dir() or os.access(beside if beside.exists() else cuts_path.parent, os.W_OK):
+        return beside / name
+    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+    return cache / "zipssl" / "index" / f"{hash_text(str(cuts_path)):016x}" / name
+
+
+def _replace_index(cuts_path: Path, index_dir: Path) -> None:
+    for stale in index_dir.parent.iterdir():
+        if stale.is_dir():
+            shutil.rmtree(stale)
+    unfinished = index_dir.with_name("unfinished")
+    unfinished.mkdir()
+    try:
+        build_index(cuts_path, unfinished)
+        unfinished.rename(index_dir)
+    finally:
+        shutil.rmtree(unfinished, ignore_errors=True)

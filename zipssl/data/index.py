@@ -1,0 +1,96 @@
+"""Build the index of a cuts file in one streaming pass and an external sort."""
+
+import hashlib
+import os
+from contextlib import ExitStack
+from pathlib import Path
+from typing import IO
+
+import msgspec
+import numpy as np
+
+from zipssl.audio.io import to_samples
+from zipssl.data.cut import Cut, folder_of, hash_text
+from zipssl.data.json_files import entries
+from zipssl.data.lhotse_format import parse_entry, to_cut
+from zipssl.data.sorting import DiskTable
+from zipssl.data.text_files import TextFile
+from zipssl.errors import UserError
+from zipssl.files import write_json
+from zipssl.messages import progress
+
+FORMAT_VERSION = 1
+HEADER_FILE = "index.json"
+RECORDS_FILE = "records.bin"
+COLUMNS = {
+    "num_samples": "<i8",
+    "id_hashes": "<u8",
+    "speakers": "<u8",
+    "has_text": "?",
+    "offsets": "<u8",
+    "sizes": "<u4",
+}
+_DECODER = msgspec.msgpack.Decoder(Cut)
+
+
+def build_index(cuts_path: Path, folder: Path) -> None:
+    """Fill the empty `folder`. Paths are stored as written, so the index stays right when the corpus moves."""
+    file = TextFile(cuts_path)
+    with DiskTable(folder, *COLUMNS) as rows, (folder / RECORDS_FILE).open("w+b", buffering=1 << 20) as records:
+        encode, offset = msgspec.msgpack.Encoder().encode, 0
+        speaker, speaker_hash = "", 0
+        for line, text in progress(entries(file), f"Indexing {cuts_path.name}", None):
+            cut = to_cut(parse_entry(text, file, line), file, line)
+            cut.info = cut.labels = None
+            if speaker != (speaker := cut.speaker or "folder:" + folder_of(cut.audio)):
+                speaker_hash = hash_text(speaker)
+            size = records.write(encode(cut))
+            rows.append(
+                to_samples(cut.duration_s or 0.0), hash_text(cut.id), speaker_hash, bool(cut.text), offset, size
+            )
+            offset += size
+        _make_durable(records)
+        if len(rows) == 0:
+            raise UserError(
+                f"{cuts_path} holds no cuts.",
+                "Run `python -m manifests.prepare`; training needs a dev set, from --dev or a --dev-fraction above 0.",
+            )
+        _refuse_duplicate_ids(rows, records, file, folder)
+        fingerprint = _write_columns(rows, folder)
+        header = {"format_version": FORMAT_VERSION, "num_cuts": len(rows), "fingerprint": fingerprint}
+        write_json(folder / HEADER_FILE, header | {"records_bytes": offset})
+
+
+def read_record(descriptor: int, offset: int, size: int) -> Cut:
+    return _DECODER.decode(os.pread(descriptor, size, offset))
+
+
+def _refuse_duplicate_ids(rows: DiskTable, records: IO[bytes], file: TextFile, folder: Path) -> None:
+    with DiskTable(folder, "id_hash", "offset", "size") as ids:
+        for block in rows.blocks():
+            ids.extend(block["id_hashes"], block["offsets"], block["sizes"])
+        for pair in ids.sorted_repeats():
+            first, second = (read_record(records.fileno(), *side[0].item()[1:]) for side in pair)
+            raise file.error(
+                second.line,
+                f"the cut id {second.id} is a duplicate of {first.id} on line {first.line}.",
+                "Give each cut its own id. `python -m manifests.check` lists all faults and can write a clean copy.",
+            )
+
+
+def _write_columns(rows: DiskTable, folder: Path) -> str:
+    digest = hashlib.blake2b(digest_size=16)
+    with ExitStack() as stack:
+        files = {name: stack.enter_context((folder / f"{name}.bin").open("wb")) for name in COLUMNS}
+        for block in rows.sorted_blocks():
+            for name, dtype in COLUMNS.items():
+                files[name].write(block[name].astype(dtype).tobytes())
+            digest.update(np.stack([block["num_samples"], block["id_hashes"]], axis=1).astype("<u8").tobytes())
+        for column in files.values():
+            _make_durable(column)
+    return digest.hexdigest()
+
+
+def _make_durable(file: IO[bytes]) -> None:
+    file.flush()
+    os.fsync(file.fileno())

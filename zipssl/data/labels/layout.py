@@ -1,0 +1,166 @@
+"""How the labels of a split lie on disk, and how each shard of them is written."""
+
+import json
+import math
+from collections.abc import Iterable, Iterator
+from contextlib import AbstractContextManager
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from zipssl.audio.rates import SAMPLE_RATE
+from zipssl.data.corpus import Corpus
+from zipssl.data.labels.shard import (
+    FORMAT_VERSION,
+    LABEL_TYPE,
+    MAX_CLASSES,
+    DamagedShard,
+    Footer,
+    map_shard,
+    read_footer,
+    write_shard_file,
+)
+from zipssl.errors import UserError
+from zipssl.files import PARTIAL_SUFFIX, check_version, file_lock, write_json
+
+RATES_HZ = (50, 100)
+LENGTH_TOLERANCE_FRAMES = 5  # windows that need whole frames lose up to three at the end
+RELABEL = "Run `python -m ssl.kmeans --overwrite`, or give the --label-dir that belongs to these cuts"
+SHARD_DURATION_S = 400  # what a killed worker loses, until MAX_SHARDS makes shards longer
+MAX_SHARDS = 1024
+CODEBOOK_NAME = "codebook.npz"
+REPORT_NAME = "report.json"
+_LAYOUT_NAME = "labels.json"
+
+
+@dataclass(frozen=True)
+class LabelHeader:
+    """Shard s holds rows s, s + num_shards, ... of the corpus. Rows are sorted by length, so shards cost alike."""
+
+    folder: Path = field(compare=False)
+    codebook_hash: str
+    rate_hz: int
+    num_classes: int
+    fingerprint: str
+    num_cuts: int
+    num_shards: int
+
+    @classmethod
+    def plan(cls, folder: Path, corpus: Corpus, *, rate_hz: int, num_classes: int, codebook_hash: str) -> "LabelHeader":
+        """The corpus alone decides the shards, so any number of workers can finish what another number began."""
+        if rate_hz not in RATES_HZ:
+            raise UserError(f"labels at {rate_hz} Hz are not supported", "Give labels at 50 or 100 Hz")
+        if not 1 <= num_classes <= MAX_CLASSES:
+            raise UserError(f"labels cannot have {num_classes} classes", f"Use 1 to {MAX_CLASSES}")
+        num_shards = _count_shards(corpus)
+        return cls(folder, codebook_hash, int(rate_hz), int(num_classes), corpus.fingerprint, len(corpus), num_shards)
+
+    @classmethod
+    def read(cls, folder: Path) -> "LabelHeader | None":
+        path = folder / _LAYOUT_NAME
+        if not path.exists():
+            return None
+        try:
+            fields = dict(json.loads(path.read_bytes()))
+            check_version(fields.pop("format_version", None), FORMAT_VERSION, path)
+            return cls(folder, **fields)
+        except (ValueError, TypeError) as error:
+            raise UserError(f"{path} is damaged", "Delete it, and repeat the labelling command") from error
+
+    def save(self) -> None:
+        fields = {name: value for name, value in asdict(self).items() if name != "folder"}
+        write_json(self.folder / _LAYOUT_NAME, {"format_version": FORMAT_VERSION, **fields})
+
+    def shard_path(self, shard: int) -> Path:
+        return self.folder / f"shard-{shard:04d}.labels"
+
+    def rows(self, shard: int) -> range:
+        return range(shard, self.num_cuts, self.num_shards)
+
+    def identity(self, shard: int) -> dict[str, Any]:
+        """What a shard's footer must say to belong here."""
+        names = ("codebook_hash", "rate_hz", "fingerprint", "num_shards")
+        return {name: getattr(self, name) for name in names} | {"shard": shard}
+
+    def owns(self, shard: int, footer: Footer) -> bool:
+        return all(getattr(footer, name) == value for name, value in self.identity(shard).items())
+
+    def finished_footer(self, shard: int) -> Footer | None:
+        """None unless the shard is there, whole, and made for this layout."""
+        try:
+            footer = read_footer(self.shard_path(shard))
+        except (FileNotFoundError, DamagedShard):
+            return None
+        return footer if self.owns(shard, footer) else None
+
+    def unlabelled_rows(self, footer: Footer) -> NDArray[np.intp]:
+        if not footer.num_skipped:
+            return np.zeros(0, dtype=np.intp)
+        offsets = map_shard(self.shard_path(footer.shard), footer.num_cuts, footer.num_labels).offsets
+        return footer.shard + self.num_shards * np.flatnonzero(np.diff(offsets) == 0)
+
+    @staticmethod
+    def estimate_bytes(corpus: Corpus, rate_hz: int, num_classes: int) -> int:
+        label_bytes = int(_duration_s(corpus) * rate_hz) * LABEL_TYPE.itemsize
+        return label_bytes + 16 * len(corpus) + _count_shards(corpus) * (6 * num_classes + 512)
+
+    def write_shard(self, shard: int, corpus: Corpus, labelled: Iterable[tuple[int, NDArray[np.integer]]]) -> None:
+        """`labelled` yields the shard's rows in order, with their labels. A row that it leaves out gets none."""
+
+        def cuts() -> Iterator[tuple[int, NDArray[np.integer]]]:
+            remaining = iter(labelled)
+            upcoming = next(remaining, None)
+            for row in self.rows(shard):
+                labels: NDArray[np.integer] = np.zeros(0, dtype=LABEL_TYPE)
+                if upcoming and upcoming[0] == row:
+                    labels, upcoming = upcoming[1], next(remaining, None)
+                    self.check_labels(corpus, row, labels)
+                yield int(corpus.id_hashes[row]), labels
+
+        path = self.shard_path(shard)
+        for abandoned in self.folder.glob(f".{path.name}.*{PARTIAL_SUFFIX}"):
+            abandoned.unlink(missing_ok=True)
+        write_shard_file(path, cuts(), self.num_classes, self.identity(shard))
+
+    def fits(self, num_labels: Any, num_samples: Any) -> Any:
+        """Whether so many labels describe so many samples; for numbers or arrays."""
+        return abs(num_labels - num_samples / SAMPLE_RATE * self.rate_hz) <= LENGTH_TOLERANCE_FRAMES
+
+    def check_labels(self, corpus: Corpus, row: int, labels: NDArray[np.integer]) -> None:
+        num_samples = int(corpus.num_samples[row])
+        if not self.fits(len(labels), num_samples):
+            duration_s = num_samples / SAMPLE_RATE
+            raise UserError(
+                f"cut {corpus.cut_id(row)} has {len(labels)} labels, but {duration_s:.2f} s at {self.rate_hz} Hz "
+                f"needs about {round(duration_s * self.rate_hz)}: they are of other audio, or at another rate",
+                RELABEL,
+            )
+        if len(labels) and not (labels.min() >= 0 and labels.max() < self.num_classes):
+            wrong = labels.min() if labels.min() < 0 else labels.max()
+            raise UserError(
+                f"cut {corpus.cut_id(row)} has label {wrong}, outside 0 to {self.num_classes - 1}",
+                "Delete these labels, and make or import them again",
+            )
+
+
+def lock_labels(label_dir: Path) -> AbstractContextManager[None]:
+    """Held while the codebook or a layout is decided or replaced."""
+    return file_lock(label_dir / ".lock")
+
+
+def remove_labels(folder: Path) -> None:
+    """Delete the labels of a split, and nothing else that the folder may hold."""
+    if (folder / _LAYOUT_NAME).exists():
+        for path in [*folder.glob("shard-*.labels"), *folder.glob(".shard-*"), folder / _LAYOUT_NAME]:
+            path.unlink(missing_ok=True)
+
+
+def _duration_s(corpus: Corpus) -> float:
+    return int(corpus.num_samples.sum(dtype=np.int64)) / SAMPLE_RATE
+
+
+def _count_shards(corpus: Corpus) -> int:
+    return max(1, min(math.ceil(_duration_s(corpus) / SHARD_DURATION_S), MAX_SHARDS, len(corpus)))

@@ -1,0 +1,1 @@
+"""The encoder and front-end interfaces, and their implementations."""

@@ -1,0 +1,7 @@
+"""The front ends, by the name that `--frontend` and checkpoints use."""
+
+from zipssl.models.frontends.base import Frontend
+from zipssl.models.frontends.fbank import FbankFrontend
+from zipssl.models.frontends.waveform import WaveformFrontend
+
+FRONTENDS: dict[str, type[Frontend]] = {"fbank": FbankFrontend, "waveform": WaveformFrontend}

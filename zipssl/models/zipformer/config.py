@@ -1,0 +1,128 @@
+"""The Zipformer's sizes and presets."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Literal, Self
+
+from zipssl.models.config import EncoderConfig, is_size
+
+_PER_STACK = (
+    "downsampling_factor",
+    "num_encoder_layers",
+    "encoder_dim",
+    "encoder_unmasked_dim",
+    "feedforward_dim",
+    "num_heads",
+    "cnn_module_kernel",
+)
+_SHARED = ("query_head_dim", "value_head_dim", "pos_head_dim", "pos_dim")
+
+
+@dataclass(frozen=True)
+class ZipformerConfig(EncoderConfig):
+    """Under icefall's names. The defaults are k2SSL's Base."""
+
+    family = "zipformer"
+    training_only = (*EncoderConfig.training_only, "encoder_unmasked_dim", "first_weights")
+
+    # One entry per stack.
+    downsampling_factor: tuple[int, ...] = (1, 2, 4, 8, 4, 2)
+    num_encoder_layers: tuple[int, ...] = (2, 2, 3, 4, 3, 2)
+    encoder_dim: tuple[int, ...] = (192, 256, 448, 768, 448, 192)
+    encoder_unmasked_dim: tuple[int, ...] = (192, 192, 256, 256, 256, 192)
+    feedforward_dim: tuple[int, ...] = (512, 768, 1024, 1536, 1024, 768)
+    num_heads: tuple[int, ...] = (4, 4, 4, 8, 4, 4)
+    cnn_module_kernel: tuple[int, ...] = (31, 31, 15, 15, 15, 31)
+
+    query_head_dim: int = 32
+    value_head_dim: int = 12
+    pos_head_dim: int = 4
+    pos_dim: int = 48
+
+    first_weights: Literal["published", "quick"] = "published"
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._require_one_of("first_weights", "published", "quick")
+        for name in _PER_STACK:
+            sizes = getattr(self, name)
+            self._require(name, isinstance(sizes, tuple) and len(sizes) > 0, "one size per stack")
+            self._require(name, all(is_size(size) for size in sizes), "positive whole numbers")
+            stacks = len(self.downsampling_factor)
+            self._require(name, len(sizes) == stacks, f"{stacks} sizes, one per entry of downsampling_factor")
+        for name in _SHARED:
+            self._require(name, is_size(getattr(self, name)), "a positive whole number")
+        fits = all(kept <= width for kept, width in zip(self.encoder_unmasked_dim, self.encoder_dim, strict=True))
+        self._require("encoder_unmasked_dim", fits, f"sizes no larger than encoder_dim {self.encoder_dim}")
+        self._require("encoder_dim", min(self.encoder_dim) >= 2, "sizes of at least 2")
+        self._require("feedforward_dim", min(self.feedforward_dim) >= 2, "sizes of at least 2")
+        self._require("cnn_module_kernel", all(kernel % 2 for kernel in self.cnn_module_kernel), "odd sizes")
+        self._require("pos_dim", self.pos_dim % 2 == 0, "an even size")
+
+    @property
+    def input_dim(self) -> int:
+        return self.encoder_dim[0]
+
+    @property
+    def output_dim(self) -> int:
+        return max(self.encoder_dim)
+
+    @property
+    def num_layers(self) -> int:
+        return sum(self.num_encoder_layers)
+
+    def layer_dim(self, layer: int) -> int:
+        stacks = zip(self.encoder_dim, self.num_encoder_layers, strict=True)
+        return [self.input_dim, *(dim for dim, count in stacks for _ in range(count))][layer]
+
+    def layer_flops_per_frame(self) -> float:
+        head_dim = 2 * self.query_head_dim + self.pos_head_dim + 4 * self.value_head_dim
+        sizes = self.num_encoder_layers, self.encoder_dim, self.feedforward_dim, self.num_heads
+        return sum(
+            2 * layers * dim * (6 * feedforward + 9 * dim + heads * head_dim) / factor
+            for layers, dim, feedforward, heads, factor in zip(*sizes, self.downsampling_factor, strict=True)
+        )
+
+    def with_flags(self, given: Mapping[str, object]) -> Self:
+        sizes = {name: value for name, value in given.items() if isinstance(value, tuple)}
+        num_stacks = len(sizes.get("downsampling_factor", self.downsampling_factor))
+        # As in icefall, one number stands for every stack.
+        sizes |= {name: value * num_stacks for name, value in sizes.items() if len(value) == 1}
+        if "encoder_dim" in sizes and "encoder_unmasked_dim" not in sizes:
+            unmasked, dims = self.encoder_unmasked_dim, sizes["encoder_dim"]
+            sizes["encoder_unmasked_dim"] = tuple(map(min, unmasked, dims)) if len(unmasked) == len(dims) else dims
+        return super().with_flags({**given, **sizes})
+
+
+PRESETS = {
+    # No stack runs at 50 Hz: on a CPU the cost follows frames x width more than parameters.
+    "tiny": ZipformerConfig(
+        downsampling_factor=(2, 4, 2),
+        num_encoder_layers=(1, 2, 1),
+        encoder_dim=(128, 128, 128),
+        encoder_unmasked_dim=(96, 96, 96),
+        feedforward_dim=(256, 384, 256),
+        num_heads=(2, 4, 2),
+        cnn_module_kernel=(15, 15, 15),
+        first_weights="quick",
+        query_head_dim=16,
+        value_head_dim=16,
+        pos_dim=24,
+        extractor_dim=64,
+    ),
+    "small": ZipformerConfig(
+        num_encoder_layers=(2, 2, 2, 2, 2, 2),
+        encoder_dim=(192, 256, 256, 256, 256, 256),
+        encoder_unmasked_dim=(192, 192, 192, 192, 192, 192),
+        feedforward_dim=(512, 768, 768, 768, 768, 768),
+        extractor_dim=256,
+    ),
+    "base": ZipformerConfig(feature_grad_mult=0.1, dropout_input=0.1),
+    "large": ZipformerConfig(
+        num_encoder_layers=(2, 2, 4, 5, 4, 2),
+        encoder_dim=(256, 512, 768, 1024, 768, 512),
+        encoder_unmasked_dim=(256, 256, 256, 320, 256, 256),
+        feedforward_dim=(768, 1536, 2048, 3072, 2048, 1536),
+        do_normalize=True,
+    ),
+}

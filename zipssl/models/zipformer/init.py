@@ -1,0 +1,35 @@
+"""First weights for a run of thousands of updates, where the published ones suit hundreds of thousands.
+
+Those leave every branch small and nearly linear, and ScaledAdam changes a tensor's size only slowly. These start near
+the sizes that training arrives at.
+"""
+
+import torch
+from torch import nn
+
+from zipssl.models.frontends.fbank import FbankFrontend
+from zipssl.models.zipformer.layer import Bypass, Convolution, FeedForward, NonlinAttention, SelfAttention
+
+_INPUT_GAINS = {FeedForward: 4.0, Convolution: 2.0}
+_OUTPUT_GAINS = {FeedForward: 3.0, Convolution: 6.0, NonlinAttention: 3.0, SelfAttention: 3.0}
+_FRONTEND_GAIN = 1.5
+_BYPASS_SCALE = 0.9  # the least that the regularisers allow at first
+_FILTER_NORM, _FILTER_REACH_FRAMES = 3.0, 1.5
+
+
+@torch.no_grad()
+def apply_quick_init(encoder: nn.Module) -> None:
+    for module in encoder.modules():
+        for gains, name in ((_INPUT_GAINS, "in_proj.weight"), (_OUTPUT_GAINS, "out_proj.weight")):
+            if gain := gains.get(type(module)):
+                module.get_parameter(name).mul_(gain)
+        if isinstance(module, FbankFrontend):
+            module.projection.weight.mul_(_FRONTEND_GAIN)
+        elif isinstance(module, Bypass):
+            module.bypass_scale.fill_(_BYPASS_SCALE)
+        elif isinstance(module, Convolution):
+            # A sound is told by the frames next to it, so the filters start narrow.
+            filters = module.depthwise_conv.weight
+            distances = (torch.arange(filters.shape[2]) - filters.shape[2] // 2).abs()
+            filters.normal_().mul_(torch.exp(-distances / _FILTER_REACH_FRAMES))
+            filters.mul_(_FILTER_NORM / filters.norm(dim=2, keepdim=True))

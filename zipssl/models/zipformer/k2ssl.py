@@ -1,0 +1,104 @@
+"""k2SSL's names for the encoder's tensors, and the sizes that follow from their shapes."""
+
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from torch import Tensor
+
+from zipssl.errors import UserError
+from zipssl.models.zipformer.config import PRESETS, ZipformerConfig
+
+_FIRST_CONVOLUTION = "feature_extractor.conv_layers.0.0.weight"
+_RENAMES = (
+    (r"mask_emb$", "mask_emb"),
+    (r"feature_extractor\.conv_layers\.(\d+)\.0\.", r"frontend.convs.\1."),
+    (r"feature_extractor\.conv_layers\.(\d+)\.2\.(?:1\.)?", r"frontend.norms.\1."),
+    (r"layer_norm\.", "frontend.layer_norm."),
+    (r"post_extract_proj\.", "frontend.projection."),
+    (r"encoder\.encoders\.(\d+)\.(?:encoder\.)?", r"stacks.\1."),
+    (r"encoder\.downsample_output\.", "downsample_output."),
+)
+_USUAL_POS_HEAD_DIM = 4
+
+
+def split_state(reference: Mapping[str, Tensor]) -> tuple[dict[str, Tensor], dict[str, Tensor]] | None:
+    """Return the encoder's live tensors under our names, and all the others. None if this is no k2SSL model."""
+    # A fine-tuned model holds the pretrained one as its `encoder`.
+    prefix = next((prefix for prefix in ("", "encoder.") if prefix + _FIRST_CONVOLUTION in reference), None)
+    if prefix is None:
+        return None
+    encoder, rest = {}, {}
+    for key, tensor in reference.items():
+        name = rename(key.removeprefix(prefix)) if key.startswith(prefix) else None
+        if name is None:
+            rest[key.removeprefix(prefix)] = tensor
+        elif not _is_dead(name, tensor):
+            encoder[name] = tensor
+    return encoder, rest
+
+
+def rename(key: str) -> str | None:
+    for pattern, replacement in _RENAMES:
+        if re.match(pattern, key):
+            return re.sub(pattern, replacement, key, count=1)
+    return None
+
+
+def infer_config(state: Mapping[str, Tensor], flags: Mapping[str, Any]) -> ZipformerConfig:
+    """`state` has our names. The training flags saved beside it give what no shape can."""
+    layers = {
+        (int(found[1]), int(found[2])) for key in state if (found := re.match(r"stacks\.(\d+)\.layers\.(\d+)", key))
+    }
+    stacks = range(len({stack for stack, _ in layers}))
+
+    def sizes(name: str, axis: int = 0) -> tuple[int, ...]:
+        return tuple(state[f"stacks.{stack}.layers.0.{name}.weight"].shape[axis] for stack in stacks)
+
+    widths, position_dims = sizes("feed_forward2.in_proj", 1), sizes("self_attn_weights.linear_pos")
+    num_heads = _per_stack(flags, "num_heads", len(stacks))
+    if num_heads is None:
+        pos_head_dim = (_per_stack(flags, "pos_head_dim", len(stacks)) or (_USUAL_POS_HEAD_DIM,))[0]
+        if any(size % pos_head_dim for size in position_dims):
+            raise UserError(
+                "This k2SSL checkpoint does not say how many attention heads it has",
+                "Give the file that training wrote, which holds its flags, or save num_heads beside 'model'",
+            )
+        num_heads = tuple(size // pos_head_dim for size in position_dims)
+    preset_unmasked = {preset.encoder_dim: preset.encoder_unmasked_dim for preset in PRESETS.values()}
+    return ZipformerConfig(
+        frontend="waveform",
+        downsampling_factor=tuple(len(state.get(f"stacks.{stack}.downsample.bias", [1])) for stack in stacks),
+        num_encoder_layers=tuple(sum(owner == stack for owner, _ in layers) for stack in stacks),
+        encoder_dim=widths,
+        encoder_unmasked_dim=_per_stack(flags, "encoder_unmasked_dim", len(stacks))
+        or preset_unmasked.get(widths, widths),
+        feedforward_dim=sizes("feed_forward2.in_proj"),
+        num_heads=num_heads,
+        cnn_module_kernel=sizes("conv_module1.depthwise_conv", 2),
+        query_head_dim=(sizes("self_attn_weights.in_proj")[0] - position_dims[0]) // (2 * num_heads[0]),
+        value_head_dim=sizes("self_attn1.in_proj")[0] // num_heads[0],
+        pos_head_dim=position_dims[0] // num_heads[0],
+        pos_dim=sizes("self_attn_weights.linear_pos", 1)[0],
+        extractor_dim=len(state["frontend.convs.0.weight"]),
+        extractor_mode="layer_norm" if "frontend.norms.1.weight" in state else "default",
+        conv_bias="frontend.convs.0.bias" in state,
+        do_normalize=bool(flags.get("do_normalize", False)),
+        feature_grad_mult=float(flags.get("feature_grad_mult", 1.0)),
+        dropout_input=float(flags.get("dropout_input", 0.0)),
+        output_downsampling_factor=len(state.get("downsample_output.bias", [1])),
+    )
+
+
+def _is_dead(name: str, tensor: Tensor) -> bool:
+    """The reference never reads a layer's own `bypass_scale`, and a mean over one frame needs no weight."""
+    unused_scale = re.fullmatch(r"stacks\.\d+\.layers\.\d+\.bypass_scale", name) is not None
+    return unused_scale or (name == "downsample_output.bias" and tensor.numel() == 1)
+
+
+def _per_stack(flags: Mapping[str, Any], name: str, num_stacks: int) -> tuple[int, ...] | None:
+    """icefall keeps these as text, such as "4,4,8", where one number stands for every stack."""
+    if name not in flags:
+        return None
+    sizes = tuple(map(int, re.findall(r"\d+", str(flags[name]))))
+    return sizes * num_stacks if len(sizes) == 1 else sizes

@@ -1,0 +1,116 @@
+"""The Zipformer2 encoder."""
+
+import math
+from collections.abc import Callable
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from zipssl.models.encoder import Encoder, PathName
+from zipssl.models.regularisers import Regularisation
+from zipssl.models.shapes import round_up_frames
+from zipssl.models.zipformer.compiled.path import CompiledPath
+from zipssl.models.zipformer.config import PRESETS, ZipformerConfig
+from zipssl.models.zipformer.draws import Drawer
+from zipssl.models.zipformer.fast.layer import HandWrittenPath
+from zipssl.models.zipformer.init import apply_quick_init
+from zipssl.models.zipformer.stack import Downsample, LayerPath, Stack
+
+
+class Zipformer(Encoder):
+    """Equal to icefall's encoder on unpadded input. With `layer`, it stops as if that layer ended its stack.
+
+    Its fast path is the compiled one after `compile_layers`, and otherwise, on a CPU, the hand-written one.
+    """
+
+    config: ZipformerConfig
+    presets = PRESETS
+
+    def __init__(self, config: ZipformerConfig) -> None:
+        super().__init__(config)
+        self.compiled_path: CompiledPath | None = None
+        self.stacks = nn.ModuleList(Stack(config, index) for index in range(len(config.encoder_dim)))
+        if config.output_downsampling_factor > 1:
+            self.downsample_output = Downsample(config.output_downsampling_factor)
+        # On the meta device this arithmetic would import torch._dynamo, which takes seconds.
+        if config.first_weights == "quick" and not self.mask_emb.is_meta:
+            apply_quick_init(self)
+
+    @property
+    def path_name(self) -> PathName:
+        if self.fast_path and self.compiled_path:
+            return "compiled"
+        return "hand-written" if self.fast_path and self.mask_emb.is_cpu else "plain"
+
+    def compile_layers(self, values: Tensor, grads: Tensor, dtype: torch.dtype) -> None:
+        self.compiled_path = CompiledPath(self.stacks, values, grads, dtype)
+
+    def take_plain_path(self) -> None:
+        self.fast_path, self.compiled_path = False, None
+
+    def weights_changed(self) -> None:
+        if self.compiled_path:
+            self.compiled_path.working.cast_weights()
+
+    def backward_finished(self) -> None:
+        if self.compiled_path:
+            self.compiled_path.working.collect_grads()
+
+    def encode(
+        self,
+        x: Tensor,
+        lengths: Tensor,
+        apply_masks: Callable[[Tensor], Tensor],
+        regularisation: Regularisation | None,
+        layer: int | None,
+    ) -> tuple[Tensor, Tensor]:
+        drawer = None if regularisation is None else Drawer(regularisation, x.shape[0], x.device, x.dtype)
+        if drawer and self.config.dropout_input > 0:
+            x = x * drawer.dropout_scale(self.config.dropout_input, *x.shape)
+        x = apply_masks(x)
+        return (x, lengths) if layer == 0 else self.run_stacks(x, lengths, drawer, layer)
+
+    def run_stacks(
+        self, x: Tensor, lengths: Tensor, drawer: Drawer | None = None, layer: int | None = None
+    ) -> tuple[Tensor, Tensor]:
+        """The Zipformer itself: from the front end's frames and lengths to the encoder's."""
+        num_frames = x.shape[1]
+        x = functional.pad(x, (0, 0, 0, self._padded_length(num_frames) - num_frames))
+        layers_left = layer or self.config.num_layers
+        path, recompute = self._choose_path(x), self.activation_checkpointing and torch.is_grad_enabled()
+        outputs = []
+        for stack, num_layers in zip(self.stacks, self.config.num_encoder_layers, strict=True):
+            x = stack(x, lengths, drawer, path, layers_left, recompute)
+            outputs.append(x)
+            layers_left -= num_layers
+            if layer and layers_left <= 0:
+                return x[:, :num_frames], lengths
+
+        # Each channel comes from the last stack that has it.
+        pieces, width = [], 0
+        for output in reversed(outputs):
+            if output.shape[2] > width:
+                pieces.append(output[:, :, width:])
+                width = output.shape[2]
+        x = torch.cat(pieces, dim=2) if len(pieces) > 1 else x
+        factor = self.config.output_downsampling_factor
+        if factor > 1:
+            x, lengths = self.downsample_output(x, lengths)
+        return x[:, : (num_frames + factor - 1) // factor], lengths
+
+    def _padded_length(self, num_frames: int) -> int:
+        """A length that every stack can divide exactly."""
+        step = math.lcm(self.config.output_downsampling_factor, *self.config.downsampling_factor)
+        if torch.compiler.is_exporting():  # No branch on the length, and no stack left with a single frame.
+            return (num_frames // step + 2) * step
+        return round_up_frames(num_frames, step)
+
+    def _choose_path(self, x: Tensor) -> LayerPath:
+        if not self._is_fast():
+            return LayerPath()
+        if self.compiled_path:
+            # Validation, a held encoder and a lone utterance or frame are rare, and each would be compiled apart.
+            is_usual = torch.is_grad_enabled() and len(x) > 1 and x.shape[1] > max(self.config.downsampling_factor)
+            return self.compiled_path if is_usual else LayerPath()
+        return HandWrittenPath() if x.is_cpu else LayerPath()

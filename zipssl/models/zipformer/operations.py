@@ -1,0 +1,141 @@
+"""The operations of a layer that take another form under the compiler. Each gives the same result in both."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from zipssl.models.shapes import TENSOR_CORE_STEP, round_up
+from zipssl.models.zipformer.opaque import opaque_operator
+
+
+def content_scores(queries: Tensor, keys: Tensor, is_compiled: bool) -> Tensor:
+    """(B, H, T, size) twice -> (B, H, T, T)"""
+    if is_compiled:  # One kernel then brings the heads of both to the front.
+        queries, keys = torch.cat([queries, keys], dim=3).chunk(2, dim=3)
+    return queries @ keys.transpose(2, 3)
+
+
+def position_scores(queries: Tensor, linear: nn.Linear, positions: Tensor, is_ignored: bool | Tensor) -> Tensor:
+    """(B, H, T, T): each of the queries (B, H, T, size) against the key that `linear` gives each frame's offset."""
+    num_heads = queries.shape[1]
+    if isinstance(is_ignored, Tensor):  # which only compiled code has
+        keys = (linear.weight @ positions.T).unflatten(0, (num_heads, -1)).transpose(0, 1)
+        return _PositionScores.apply(queries, keys, is_ignored)
+    by_offset = queries @ linear(positions).unflatten(1, (num_heads, -1)).permute(1, 2, 0)
+    frames = torch.arange(queries.shape[2], device=queries.device)
+    offset_index = frames - frames[:, None] + (queries.shape[2] - 1)
+    return by_offset.gather(3, offset_index.expand(*queries.shape[:3], -1))
+
+
+class Attention(NamedTuple):
+    """A layer's attention weights. Under the compiler their users take a slot each: see `_SharedGrad`."""
+
+    weights: Tensor  # (B, H, T, T), queries by keys
+    slots: list[Tensor]
+
+    @classmethod
+    def of(cls, weights: Tensor, value_dim: int, is_compiled: bool) -> "Attention":
+        if not is_compiled:
+            return cls(weights, [])
+        weights, *slots = _SharedGrad.apply(weights, round_up(value_dim, TENSOR_CORE_STEP))
+        return cls(weights, slots)
+
+    def mix(self, values: Tensor) -> Tensor:
+        """(B, H, T, size) -> (B, H, T, size)"""
+        if not self.slots:
+            return self.weights @ values
+        aligned = functional.pad(values, (0, -values.shape[3] % TENSOR_CORE_STEP))
+        return _Mix.apply(self.weights.detach(), aligned, self.slots.pop(), self.slots.pop())[..., : values.shape[3]]
+
+
+def convolve(conv: nn.Conv1d, x: Tensor, is_compiled: bool) -> Tensor:
+    """Depthwise, (B, T, D) -> (B, T, D)"""
+    if not is_compiled:
+        return conv(x.transpose(1, 2)).transpose(1, 2)
+    return _Depthwise.apply(x.transpose(1, 2).contiguous(), conv.weight, conv.bias).transpose(1, 2)
+
+
+class _SharedGrad(torch.autograd.Function):
+    """Each of the two mixes adds `output_grad @ values.mT` to the weights' gradient. They hand back those thin factors
+    as the gradients of their slots, so that the T x T gradient is written once, and not twice and then summed."""
+
+    @staticmethod
+    def forward(ctx: Any, weights: Tensor, size: int) -> tuple[Tensor, ...]:
+        return weights.view_as(weights), *(weights.new_zeros(*weights.shape[:3], size) for _ in range(4))
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor, *factors: Tensor) -> tuple[Tensor, None]:
+        output_grads, values = torch.cat([*factors[1::2], *factors[::2]], dim=3).chunk(2, dim=3)
+        return grad + output_grads @ values.mT, None
+
+
+class _Mix(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, weights: Tensor, values: Tensor, grad_slot: Tensor, values_slot: Tensor) -> Tensor:
+        values = values.contiguous()
+        ctx.save_for_backward(weights, values)
+        return weights @ values
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        weights, values = ctx.saved_tensors
+        grad = grad.contiguous()
+        return None, weights.mT @ grad, grad, values
+
+
+class _PositionScores(torch.autograd.Function):
+    """Their size is 4, so written out they fuse into the softmax, and no tensor of T x 2T scores exists.
+
+    `keys` are (size, H, 2T offsets). Autograd's own gradient of them would add in no fixed order on a GPU.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, queries: Tensor, keys: Tensor, is_ignored: Tensor) -> Tensor:
+        num_frames = queries.shape[2]
+        keys = keys.as_strided((*keys.shape[:2], num_frames, num_frames), (*keys.stride()[:2], 1, 1))
+        keys = keys.flip(2).masked_fill(is_ignored[0], 0.0)  # (size, H, queries, keys)
+        ctx.save_for_backward(queries, keys, is_ignored)
+        terms = [query[..., None] * key for query, key in zip(queries.unbind(3), keys, strict=True)]
+        return sum(terms[1:], start=terms[0])
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, None]:
+        queries, keys, is_ignored = ctx.saved_tensors
+        queries_grad = torch.stack([(grad * key).sum(3) for key in keys], dim=3)
+        pairs_grad = (grad[:, :, None] * queries.mT[..., None]).sum(0)
+        # Rows that are padded and then read one element shorter each start one place later, which lines up the offsets.
+        num_frames = grad.shape[2]
+        rows = functional.pad(pairs_grad.flip(2), (0, num_frames + 1)).flatten(2)[..., : 2 * num_frames**2]
+        keys_grad = rows.unflatten(2, (num_frames, 2 * num_frames)).sum(2).masked_fill(is_ignored[0], 0.0)
+        return queries_grad, keys_grad.transpose(0, 1), None
+
+
+class _Depthwise(torch.autograd.Function):
+    """torch picks a convolution's kernel by the batch size and length. A compiler that saw this would compile again."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+        ctx.save_for_backward(x, weight)
+        return torch.ops.zipssl.depthwise(x, weight, bias)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        return torch.ops.zipssl.depthwise_backward(grad.contiguous(), *ctx.saved_tensors)
+
+
+@opaque_operator("(Tensor x, Tensor weight, Tensor bias) -> Tensor", lambda x, *_: x.new_empty(x.shape))
+def depthwise(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+    return functional.conv1d(x, weight, bias, padding=weight.shape[2] // 2, groups=len(weight)).contiguous()
+
+
+@opaque_operator(
+    "(Tensor grad, Tensor x, Tensor weight) -> (Tensor, Tensor, Tensor)",
+    lambda _, x, weight: (x.new_empty(x.shape), weight.new_empty(weight.shape), weight.new_empty(weight.shape[0])),
+)
+def depthwise_backward(grad: Tensor, x: Tensor, weight: Tensor) -> tuple[Tensor, ...]:
+    grads = torch.ops.aten.convolution_backward.default(
+        grad, x, weight, [len(weight)], [1], [weight.shape[2] // 2], [1], False, [0], len(weight), [True] * 3
+    )
+    return tuple(each.contiguous() for each in grads)

@@ -1,0 +1,120 @@
+"""A stack: layers of one width that run at a fraction of 50 Hz."""
+
+import copy
+from collections.abc import Callable
+from functools import partial
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+from torch.utils.checkpoint import checkpoint
+
+from zipssl.models.shapes import valid_frames
+from zipssl.models.zipformer.config import ZipformerConfig
+from zipssl.models.zipformer.draws import (
+    BYPASS_LIMIT,
+    NO_DRAWS,
+    POSITION_DROPOUT,
+    Drawer,
+    LayerDraws,
+    ModuleDraws,
+    layer_skip_schedule,
+)
+from zipssl.models.zipformer.layer import PADDED_KEY_SCORE, Bypass, Layer, Timeline, encode_positions
+
+
+class LayerPath:
+    """How a stack's parts are run. This is the plain path, which the tuned ones derive from."""
+
+    def downsample(self, stack: "Stack", x: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:
+        return stack.downsample(stack.at_own_width(x), lengths)
+
+    def positions(self, num_frames: int, size: int, device: torch.device, dtype: torch.dtype) -> Tensor:
+        return encode_positions(num_frames, size, device).to(dtype)
+
+    def pad(self, stack: "Stack", x: Tensor, positions: Tensor) -> tuple[Tensor, Tensor]:
+        return x, positions
+
+    def layer(self, layer: Layer, x: Tensor, timeline: Timeline, draws: LayerDraws, mask: Tensor | None) -> Tensor:
+        x = layer(x, timeline, draws)
+        return x if mask is None else x * mask
+
+    def combine(self, stack: "Stack", x: Tensor, slow: Tensor, draws: ModuleDraws) -> Tensor:
+        groups = stack.at_own_width(x).unflatten(1, (-1, stack.factor))
+        return stack.out_combiner(groups, slow[:, :, None], draws).flatten(1, 2)
+
+
+class Downsample(nn.Module):
+    """A learnt weighted mean of each `factor` frames. T must be a multiple of the factor."""
+
+    def __init__(self, factor: int) -> None:
+        super().__init__()
+        self.factor = factor
+        self.bias = nn.Parameter(torch.zeros(factor))
+
+    def forward(self, x: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:
+        groups = x.unflatten(1, (-1, self.factor))
+        frames = torch.arange(x.shape[1], device=x.device).view(-1, self.factor)
+        last = lengths[:, None, None] - 1
+        # An utterance's last frame stands in for the padding in its group, so it takes over that weight.
+        weights = self.bias.softmax(dim=0) * (frames <= last)
+        weights = weights + (frames == last) * (1 - weights.sum(dim=2, keepdim=True))
+        means = (groups * weights.to(x.dtype)[..., None]).sum(dim=2, dtype=x.dtype)
+        return means, (lengths + self.factor - 1) // self.factor
+
+
+class Stack(nn.Module):
+    def __init__(self, config: ZipformerConfig, index: int) -> None:
+        super().__init__()
+        self.dim, self.unmasked_dim = config.encoder_dim[index], config.encoder_unmasked_dim[index]
+        self.factor, self.num_heads = config.downsampling_factor[index], config.num_heads[index]
+        self.pos_dim = config.pos_dim
+        num_layers, num_stacks = config.num_encoder_layers[index], len(config.encoder_dim)
+        self.layer_skips = [
+            layer_skip_schedule(index, num_stacks, layer, num_layers, self.factor) for layer in range(num_layers)
+        ]
+        first = Layer(config, index)
+        self.hidden_dims = first.hidden_dims
+        # As in icefall, a stack's layers start out equal.
+        self.layers = nn.ModuleList([first, *(copy.deepcopy(first) for _ in range(num_layers - 1))])
+        if self.factor > 1:
+            self.downsample = Downsample(self.factor)
+            self.out_combiner = Bypass(self.dim)
+
+    def at_own_width(self, x: Tensor) -> Tensor:
+        return x if x.shape[2] == self.dim else functional.pad(x, (0, self.dim - x.shape[2]))
+
+    def forward(
+        self, x: Tensor, lengths: Tensor, drawer: Drawer | None, path: LayerPath, num_layers: int, recompute: bool
+    ) -> Tensor:
+        """Map 50 Hz frames of any width to this stack's output, through at most `num_layers` of its layers."""
+        if self.factor == 1:
+            return self._run_layers(self.at_own_width(x), lengths, drawer, path, num_layers, recompute)
+        slow, lengths = path.downsample(self, x, lengths)
+        slow = self._run_layers(slow, lengths, drawer, path, num_layers, recompute)
+        draws = drawer.module({"scale": [BYPASS_LIMIT]}, None) if drawer else ModuleDraws()
+        return path.combine(self, x, slow, draws)
+
+    def _run_layers(
+        self, x: Tensor, lengths: Tensor, drawer: Drawer | None, path: LayerPath, num_layers: int, recompute: bool
+    ) -> Tensor:
+        num_frames = x.shape[1]
+        positions = path.positions(num_frames, self.pos_dim, x.device, x.dtype)
+        channel_mask = None
+        if drawer:
+            positions = positions * drawer.dropout_scale(POSITION_DROPOUT, *positions.shape)
+            channel_mask = drawer.channel_mask(self.dim, self.unmasked_dim)
+        x, positions = path.pad(self, x, positions)
+        valid = valid_frames(lengths, x.shape[1])
+        key_bias = x.new_full(valid.shape, PADDED_KEY_SCORE).masked_fill_(valid, 0.0).transpose(1, 2)[:, None]
+        timeline = Timeline(valid, key_bias, key_bias[:, 0].softmax(dim=2, dtype=x.dtype).mT, positions)
+
+        run: Callable[..., Tensor] = path.layer
+        if recompute:
+            run = partial(checkpoint, run, use_reentrant=False, preserve_rng_state=False)
+        x = x if channel_mask is None else x * channel_mask
+        skips = self.layer_skips[:num_layers]
+        drawn = drawer.layers(valid, self.num_heads, self.hidden_dims, skips) if drawer else [NO_DRAWS] * len(skips)
+        for layer, draws in zip(self.layers, drawn, strict=False):
+            x = run(layer, x, timeline, draws, channel_mask)
+        return x[:, :num_frames]

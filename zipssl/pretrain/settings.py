@@ -1,0 +1,30 @@
+"""The flags of `ssl.pretrain`."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from zipssl.config import option
+from zipssl.errors import UserError
+from zipssl.models.settings import EncoderSettings
+from zipssl.train.settings import DurationSettings, MaskSettings, TrainingSettings
+
+
+@dataclass(frozen=True)
+class PretrainSettings:
+    """Pretrain an encoder to predict the k-means labels of masked frames. Repeat the command to resume."""
+
+    training: TrainingSettings = field(default_factory=TrainingSettings)
+    label_dir: Path | None = option(None, "where ssl.kmeans wrote the labels (default: MANIFEST_DIR/labels)")
+    durations: DurationSettings = field(default_factory=DurationSettings)
+    crop_duration: float | None = option(None, "longer cuts are cropped at random to this", "data", at_least=0.5)
+    max_sample_size: int | None = option(None, "--crop-duration in samples", "data", at_least=8000)
+    masks: MaskSettings = field(default_factory=MaskSettings)
+    logit_temp: float = option(0.1, "the logits are divided by this", "loss", above=0)
+    pred_masked_weight: float = option(1.0, "weight of masked frames", "loss", above=0)
+    pred_nomask_weight: float = option(0.0, "weight of the other frames", "loss", at_least=0)
+    loss_weights: float = option(10.0, "weight of the waveform front end's feature penalty", "loss", at_least=0)
+    encoder: EncoderSettings = field(default_factory=EncoderSettings)
+
+    def __post_init__(self) -> None:
+        if self.masks.mask_prob == 0:
+            raise UserError("--mask-prob 0 leaves nothing to predict", "Give a share such as 0.65")

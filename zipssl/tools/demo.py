@@ -1,0 +1,37 @@
+"""`zipssl demo`: the whole pipeline, offline, on the bundled synthetic speech."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from zipssl.command import Command
+from zipssl.config import option
+from zipssl.messages import say
+from zipssl.tools.run import RunSettings, describe, run
+
+CORPUS = Path(__file__).parent / "demo_corpus"
+
+
+@dataclass(frozen=True)
+class DemoSettings:
+    """Train a recogniser on 22 minutes of synthetic speech, a third of it transcribed, and score new sentences."""
+
+    out: Path = option(Path("exp/demo"), "the folder for everything that is made")
+    seed: int | None = option(None, "for the labels and both trainings", at_least=0)
+
+
+def run_demo(settings: DemoSettings) -> dict[str, Any]:
+    say("The demo's speech is synthetic, with 30 words: it shows the path, not the accuracy to expect of real speech.")
+    return run(
+        RunSettings(
+            source=(CORPUS / "train.tsv",),
+            dev=CORPUS / "dev.tsv",
+            out=settings.out,
+            seed=settings.seed,
+            pretrain_flags="--num-updates 300 --batch-duration 30",
+            finetune_flags="--num-updates 400 --batch-duration 20",
+        )
+    )
+
+
+COMMAND = Command(DemoSettings, run_demo, describe)

@@ -1,0 +1,173 @@
+"""Charts as inline SVG. matplotlib draws only numbers: it would read a name as mathematics, and lacks most scripts."""
+
+import io
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+from xml.etree import ElementTree
+
+import matplotlib
+import numpy as np
+from markupsafe import Markup
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullLocator
+from numpy.typing import NDArray
+
+from zipssl.tools.report.reading import Run
+from zipssl.tools.report.records import Line
+
+# These stay apart for most colour-blind readers, on a light or a dark page.
+COLOURS = ("#2f7ed8", "#e8861c", "#14a085", "#c75fa8", "#8a6fdf", "#a39200", "#4fb6d6", "#9a6b4f")
+_ALARM, _GREY = "#e0453a", "#8a919c"
+_MAX_POINTS = 400
+_LOG_FROM_RATIO = 12
+_STYLE: Any = {
+    "svg.fonttype": "none",
+    "font.size": 9.5,
+    "axes.grid": True,
+    "axes.axisbelow": True,
+    "axes.edgecolor": _GREY,
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "axes.spines.left": False,
+    "grid.color": _GREY,
+    "grid.alpha": 0.2,
+    "xtick.major.size": 0,
+    "ytick.major.size": 0,
+    "lines.solid_capstyle": "round",
+}
+Curve = tuple[NDArray[np.float64], NDArray[np.float64]]
+
+
+@dataclass(frozen=True)
+class Plot:
+    title: str
+    metric: str
+    note: str = ""
+    baseline: str | None = None  # another metric, drawn dotted
+    is_share: bool = False
+    from_zero: bool = False
+
+
+def draw_metric(plot: Plot, runs: Sequence[tuple[Run, str]], salt: str) -> Markup | None:
+    """Each run in its colour, against hours of audio. None if no run has logged the metric."""
+    names = (plot.metric, f"valid_{plot.metric}")
+    values = np.concatenate([_curve(run.metrics, name)[1] for run, _ in runs for name in names])
+    values = values[np.isfinite(values)]
+    if not len(values):
+        return None
+    with matplotlib.rc_context(_STYLE | {"svg.hashsalt": salt}):
+        axes, tips = _new_axes("hours of audio"), dict[str, str]()
+        if not plot.from_zero and 0 < _LOG_FROM_RATIO * values.min() < values.max():
+            axes.set_yscale("log")
+            decades = math.log10(values.max() / values.min())
+            axes.yaxis.set_major_locator(LogLocator(subs=(1, 2, 5) if decades < 3 else (1,), numticks=12))
+            axes.yaxis.set_minor_locator(NullLocator())
+        for run, colour in runs:
+            _draw_kept(axes, plot, run, colour)
+        low, high = (0, 1.08 * axes.dataLim.y1 or 1) if plot.from_zero else axes.get_ylim()
+        for run, colour in runs:
+            _draw_events(axes, plot, run, colour, tips)
+        # An abandoned stretch may reach any height, and must not flatten the rest.
+        axes.set_ylim(low, min(max(high, axes.dataLim.y1), high + (high - low) / 2))
+        axes.set_xlim(0, 1.02 * max(axes.dataLim.x1, 1e-9))
+        axes.yaxis.set_major_formatter(FuncFormatter(lambda y, _: f"{100 * y:.3g}%" if plot.is_share else _tick(y)))
+        return _svg(axes, plot.title, tips)
+
+
+def draw_cluster_use(counts: Sequence[int], salt: str) -> Markup:
+    shares = np.sort(counts)[::-1] / sum(counts)
+    with matplotlib.rc_context(_STYLE | {"svg.hashsalt": salt}):
+        axes = _new_axes("clusters, commonest first")
+        axes.stairs(shares, fill=True, color=COLOURS[0], alpha=0.75)
+        axes.axhline(1 / len(shares), color=_GREY, linestyle=":", linewidth=1.4)
+        axes.set_xlim(0, len(shares))
+        axes.xaxis.set_major_locator(MaxNLocator(6, integer=True, steps=[1, 2, 5, 10]))
+        axes.yaxis.set_major_formatter(FuncFormatter(lambda y, _: f"{100 * y:.3g}%"))
+        return _svg(axes, "Each cluster's share of the frames", {})
+
+
+def _draw_kept(axes: Axes, plot: Plot, run: Run, colour: str) -> None:
+    hours, values = _curve(run.metrics, plot.metric)
+    if len(hours) > _MAX_POINTS:
+        # A long run is drawn as means, over a band that keeps every spike.
+        starts = np.linspace(0, len(hours), _MAX_POINTS, endpoint=False).astype(int)
+        lows, highs = np.fmin.reduceat(values, starts), np.fmax.reduceat(values, starts)
+        axes.fill_between(_means(hours), lows, highs, color=colour, alpha=0.22, linewidth=0)
+    is_sparse = np.isfinite(values).sum() < 3
+    axes.plot(_means(hours), _means(values), color=colour, linewidth=1.5, marker="." if is_sparse else None)
+    if plot.baseline:
+        axes.plot(*map(_means, _curve(run.metrics, plot.baseline)), color=colour, linewidth=1.1, linestyle=":")
+    hours, values = _curve(run.metrics, f"valid_{plot.metric}")
+    size = 6.5 if len(hours) < 40 else 3.5
+    axes.plot(
+        hours, values, "o", color=colour, markersize=size, markeredgecolor="white", markeredgewidth=size / 7, zorder=4
+    )
+
+
+def _draw_events(axes: Axes, plot: Plot, run: Run, colour: str, tips: dict[str, str]) -> None:
+    top = axes.get_xaxis_transform()
+    for event in run.rollbacks:
+        start = [line for line in run.metrics if (line["hours"] or 0) <= event.to_hours][-1:]
+        abandoned = map(_means, _curve([*start, *event.abandoned], plot.metric))
+        axes.plot(*abandoned, color=colour, linewidth=1.2, linestyle="--", alpha=0.6)
+        axes.axvspan(event.to_hours, event.hours, color=_ALARM, alpha=0.08, linewidth=0)
+        axes.axvline(event.hours, color=_ALARM, linewidth=0.9, alpha=0.7)
+        tips[name := f"tip{len(tips)}"] = f"{run.name}: {event.text}"
+        marker: Any = {"markersize": 9, "markeredgecolor": _ALARM, "markerfacecolor": colour, "markeredgewidth": 1.4}
+        axes.plot([event.hours], [1], "v", transform=top, clip_on=False, gid=name, zorder=5, **marker)
+    skipped = [event.hours for event in run.events if event.kind == "skipped_update"]
+    if skipped and plot.metric == "loss":
+        axes.plot(skipped, [0] * len(skipped), "x", color=_ALARM, markersize=5, transform=top, clip_on=False)
+
+
+def _curve(lines: Sequence[Line], metric: str) -> Curve:
+    """A value that was not finite leaves a gap."""
+    points = np.array([(line.get("hours"), line[metric]) for line in lines if metric in line], float).reshape(-1, 2)
+    points[np.isinf(points)] = np.nan
+    return points[:, 0], points[:, 1]
+
+
+def _means(values: NDArray[np.float64]) -> NDArray[np.float64]:
+    if len(values) <= _MAX_POINTS:
+        return values
+    starts = np.linspace(0, len(values), _MAX_POINTS, endpoint=False).astype(int)
+    with np.errstate(invalid="ignore"):
+        return np.add.reduceat(np.nan_to_num(values), starts) / np.add.reduceat(np.isfinite(values) * 1.0, starts)
+
+
+def _tick(value: float) -> str:
+    for size, suffix in ((1e6, "M"), (1e3, "k")):
+        if 10 * size <= abs(value) < 1e10:
+            return f"{value / size:.4g}{suffix}"
+    return f"{value:,.5g}"
+
+
+def _new_axes(x_label: str) -> Axes:
+    axes = Figure(figsize=(5.6, 3.1)).add_axes((0.115, 0.145, 0.86, 0.815))
+    axes.set_xlabel(x_label)
+    axes.locator_params(nbins=6)
+    axes.xaxis.set_major_formatter(FuncFormatter(lambda x, _: _tick(x)))
+    return axes
+
+
+def _svg(axes: Axes, label: str, tips: Mapping[str, str]) -> Markup:
+    """The figure as an element that can share a page: no size, fonts, metadata or clashing ids of its own."""
+    figure, buffer = axes.figure, io.BytesIO()
+    assert isinstance(figure, Figure)
+    figure.savefig(buffer, format="svg", transparent=True)
+    root = ElementTree.fromstring(buffer.getvalue())
+    for element in list(root.iter()):
+        element.tag = element.tag.rpartition("}")[2]
+        element.attrib = {name.rpartition("}")[2]: value for name, value in element.attrib.items()}
+        element[:] = [child for child in element if not child.tag.endswith(("}metadata", "}style"))]
+        if element.tag == "text":
+            anchors = (rule for rule in element.get("style", "").split(";") if "text-anchor" in rule)
+            element.set("style", next(anchors, "").strip())
+        if element.tag == "g" and (name := element.attrib.pop("id", "")) in tips:
+            element.set("class", "recovery")
+            ElementTree.SubElement(element, "title").text = tips[name]
+    root.attrib = {"viewBox": root.attrib["viewBox"], "role": "img", "aria-label": label}
+    return Markup(ElementTree.tostring(root, encoding="unicode"))

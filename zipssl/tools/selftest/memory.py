@@ -1,0 +1,96 @@
+"""Recovery from an out-of-memory error that the allocator itself raises."""
+
+import resource
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from zipssl.data.loader import PendingBatches
+from zipssl.data.sampler import PlannedUpdate
+from zipssl.tools.selftest.context import Context
+from zipssl.tools.selftest.outcome import Failed, Figures, Skipped
+from zipssl.tools.selftest.runs import SMALL_MODEL, WatchedTrainer, events, new_run, open_trainer, ready, train
+
+# A rank's share of an update needs several times the memory that is left, and a tenth of it fits easily.
+_SHARE_S = {"cpu": 80, "cuda": 640}
+_LEFT_BYTES_PER_S = 500_000
+_PIECES = 10
+_TOLERANCES = {"fp32": 1e-2, "fp16": 0.1, "bf16": 0.1}  # a GPU's fp32 convolutions are in TF32
+_PROCESS_SIZE = Path("/proc/self/statm")
+
+
+def recovers(context: Context) -> Figures:
+    """The update that ran out of memory must have the gradient of a run that never did."""
+    if context.device_type == "cpu" and not _PROCESS_SIZE.exists():
+        raise Skipped("only Linux lets a process limit its own memory")
+    share_s = _SHARE_S[context.device_type]
+    # The waveform front end makes large activations of small inputs. The regularisers depend on the micro-batches.
+    flags = f"{SMALL_MODEL} --frontend waveform --regularisers 0 --num-updates 2 --num-workers 0"
+    flags += f" --batch-duration {share_s * context.ranks.world_size} --max-duration {share_s / _PIECES}"
+    gradients: list[Tensor] = []
+    for is_limited in (False, True):
+        run = new_run(context, "pretrain", f"memory-{len(gradients)}", flags)
+        with open_trainer(context, run) as trainer:
+            if is_limited:
+                _overload_second_update(context, trainer, share_s)
+            train(context, trainer)
+            gradients.append(trainer.state.flat.grads.clone())
+    expected, found = gradients
+    error = float((found - expected).norm() / expected.norm())
+    if not error <= _TOLERANCES[context.hardware.precision]:
+        raise Failed(f"after running out of memory, the update's gradient is off by {error:.2g} of its size")
+    retries = sum("out of memory" in event["text"] for event in events(run))
+    if context.ranks.is_first and not retries:
+        raise Failed(f"{share_s} s of audio went through a memory limit that should have stopped it")
+    return {"retries": retries, "gradient_error": error}
+
+
+def _overload_second_update(context: Context, trainer: WatchedTrainer, share_s: float) -> None:
+    """The first update goes in small pieces, and makes whatever is made once. The second goes whole, with less room."""
+    limit, forward_backward = ExitStack(), trainer.accumulator.forward_backward
+
+    def around(
+        update: PlannedUpdate, loaded: PendingBatches, proceed: Callable[[PendingBatches], dict[str, float]]
+    ) -> dict[str, float]:
+        if update.after.update == 1:
+            totals = proceed(loaded)
+            trainer.accumulator.batcher = replace(trainer.accumulator.batcher, max_duration_s=2 * share_s)
+            return totals
+        loaded = ready(loaded)
+        with limit:
+            limit.enter_context(_memory_left(context.hardware.device, int(_LEFT_BYTES_PER_S * share_s)))
+            return proceed(loaded)
+
+    def then_lift_limit(*arguments: Any) -> Tensor:
+        with limit:
+            return forward_backward(*arguments)
+
+    trainer.around_update = around
+    # A host's limit also binds libraries that cannot report reaching it, so there it holds for the first try alone.
+    if context.device_type == "cpu":
+        vars(trainer.accumulator).update(forward_backward=then_lift_limit)
+
+
+@contextmanager
+def _memory_left(device: torch.device, left_bytes: int) -> Iterator[None]:
+    if device.type == "cuda":
+        torch.cuda.empty_cache()
+        limit_bytes = torch.cuda.memory_reserved(device) + left_bytes
+        torch.cuda.set_per_process_memory_fraction(limit_bytes / torch.cuda.mem_get_info(device)[1], device)
+        try:
+            yield
+        finally:
+            torch.cuda.set_per_process_memory_fraction(1.0, device)
+    else:
+        limits = resource.getrlimit(resource.RLIMIT_AS)
+        size_bytes = int(_PROCESS_SIZE.read_text().split()[0]) * resource.getpagesize()
+        resource.setrlimit(resource.RLIMIT_AS, (size_bytes + left_bytes, limits[1]))
+        try:
+            yield
+        finally:
+            resource.setrlimit(resource.RLIMIT_AS, limits)

@@ -1,0 +1,33 @@
+"""The flags of `zipssl selftest`."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+from zipssl.config import option
+from zipssl.models.settings import ModelSize
+from zipssl.tools.selftest.catalogue import FAMILIES
+
+TIMEOUT_S, COMPILING_TIMEOUT_S = 120.0, 900.0
+
+
+@dataclass(frozen=True)
+class SelftestSettings:
+    """Check on synthetic audio that this machine or cluster trains rightly, and how fast. Status 1 if a check fails."""
+
+    device: Literal["auto", "cpu", "cuda"] = option("auto", "`auto` takes CUDA if there is a GPU")
+    world_size: int | None = option(None, "ranks, one per GPU (default: 1, or torchrun's count)", at_least=1)
+    precision: Literal["auto", "fp32", "bf16", "fp16"] = option("auto", "`auto` takes what training would")
+    compile: bool | None = option(None, "train under torch.compile (default: 1 on a GPU, 0 on a CPU)")
+    model: ModelSize | None = option(None, "the size whose speed is measured (default: base on a GPU, tiny on a CPU)")
+    num_workers: int | None = option(None, "loader processes per rank (default: as in training)", at_least=0)
+    checks: tuple[str, ...] = option((), f"run only these, or those that start so: {', '.join(FAMILIES)}")
+    skip: tuple[str, ...] = option((), "leave these out")
+    scratch_dir: Path | None = option(
+        None, "where the temporary files go; on several hosts, a folder that all share (default: the system's)"
+    )
+    timeout: float | None = option(
+        None,
+        f"seconds until a check counts as hung (default: {TIMEOUT_S:g}, or {COMPILING_TIMEOUT_S:g} if it compiles)",
+        above=0,
+    )

@@ -1,0 +1,102 @@
+"""The process in which one rank's checks run, and the cause when it dies or hangs."""
+
+import faulthandler
+import importlib
+import multiprocessing
+import os
+import re
+import signal
+import sys
+import time
+import traceback
+from multiprocessing.connection import Connection
+from pathlib import Path
+
+from zipssl.errors import UserError
+from zipssl.processes import exit_with_parent
+from zipssl.tools.selftest.catalogue import Check
+from zipssl.tools.selftest.context import Context
+from zipssl.tools.selftest.outcome import Failed, Outcome, Skipped
+from zipssl.tools.selftest.settings import COMPILING_TIMEOUT_S, TIMEOUT_S
+
+_DUMP_STACK = signal.SIGUSR2
+_EXIT_S = 30.0  # a process that is stuck in a driver may never end
+_LINES_SHOWN, _LONGEST_CAUSE = 30, 400
+_INNERMOST_FRAME = re.compile(r'most recent call first\):\n  File "(.*)", line (\d+) in (.*)')
+
+
+class Worker:
+    def __init__(self, name: str, context: Context) -> None:
+        self.name = name
+        self._given_timeout_s = context.settings.timeout
+        context.own_folder.mkdir(exist_ok=True)
+        self._log_path = context.own_folder / "worker.log"
+        # Keeping the far end open here too means that a dead worker never breaks the pipe.
+        self._pipe, self._far_end = multiprocessing.Pipe()
+        # This process has not touched CUDA, so a fork can, and it need not import torch again.
+        arguments = (context, self._far_end, self._log_path, os.getpid())
+        self._process = multiprocessing.get_context("fork").Process(target=_serve, args=arguments)
+        self._process.start()
+
+    def start(self, check: Check) -> None:
+        self._log_path.write_bytes(b"")
+        self._started_at, self._timeout_s = time.monotonic(), TIMEOUT_S
+        self._pipe.send(check)
+
+    def poll(self, wait_s: float) -> Outcome | None:
+        is_alive = self._process.is_alive()
+        if self._pipe.poll(wait_s):
+            message = self._pipe.recv()
+            if isinstance(message, Outcome):
+                return message
+            self._timeout_s = message
+        elif not is_alive:
+            status = self._process.exitcode or 0
+            how = f"was killed by {signal.Signals(-status).name}" if status < 0 else f"ended with status {status}"
+            hint = "; the host may be out of memory" * (status == -signal.SIGKILL)
+            return Outcome("failed", f"the process {how}{self._last_place()}{hint}")
+        elif time.monotonic() - self._started_at > (timeout_s := self._given_timeout_s or self._timeout_s):
+            assert self._process.pid
+            os.kill(self._process.pid, _DUMP_STACK)
+            time.sleep(0.5)
+            return Outcome("failed", f"no end after {timeout_s:g} s (see --timeout){self._last_place()}")
+        return None
+
+    def log_tail(self) -> str:
+        return "\n".join(self._log_path.read_text("utf-8", "replace").splitlines()[-_LINES_SHOWN:])
+
+    def close(self) -> None:
+        self._process.kill()
+        self._process.join(_EXIT_S)
+
+    def _last_place(self) -> str:
+        frames = _INNERMOST_FRAME.findall(self._log_path.read_text("utf-8", "replace"))
+        return ", at {}:{} in {}".format(*frames[-1]) if frames else ""
+
+
+def _serve(context: Context, pipe: Connection, log_path: Path, supervisor_pid: int) -> None:
+    exit_with_parent(supervisor_pid)
+    log = open(log_path, "a", buffering=1, encoding="utf-8", errors="backslashreplace")  # noqa: SIM115
+    for descriptor in (1, 2):
+        os.dup2(log.fileno(), descriptor)
+    sys.stdout = sys.stderr = log
+    faulthandler.enable(log, all_threads=False)
+    faulthandler.register(_DUMP_STACK, log, all_threads=False)
+    while True:
+        pipe.send(_run(pipe.recv(), context, pipe))
+
+
+def _run(check: Check, context: Context, pipe: Connection) -> Outcome:
+    module, function = check.function.split(":")
+    try:
+        if check.compiles and context.is_compiled:
+            pipe.send(COMPILING_TIMEOUT_S)
+        run = getattr(importlib.import_module(f"zipssl.tools.selftest.{module}"), function)
+        return Outcome("passed", figures=run(context, *check.arguments))
+    except Skipped as reason:
+        return Outcome("skipped", str(reason))
+    except (Failed, UserError) as failure:
+        return Outcome("failed", str(failure))
+    except Exception as error:
+        traceback.print_exc()
+        return Outcome("failed", " ".join(f"{type(error).__name__}: {error}".split())[:_LONGEST_CAUSE])

@@ -1,0 +1,1 @@
+"""The one training loop. `zipssl.train(...)` calls it with a user's task; see `zipssl.custom`."""

@@ -1,0 +1,187 @@
+"""The plan of a run: its batch, length, rate and cost, which `zipssl plan` and every run's start print."""
+
+import math
+from itertools import islice
+from typing import Literal, TypedDict
+
+import numpy as np
+import torch
+
+from zipssl.audio.rates import SAMPLE_RATE
+from zipssl.data.sampler import PlannedUpdate, SamplerState
+from zipssl.messages import format_bytes, format_count, format_duration
+from zipssl.train.checkpointing import ExpDir, thinned
+from zipssl.train.hardware import choose_device_type
+from zipssl.train.setup import Run, Settings, TaskBuilder, set_up
+
+_SAMPLED_UPDATES = 12
+_LONG_WARMUP_SHARE = 0.3
+_HIGH_FOR_BATCH = 1.4
+_WARMUP_NAMES = {"encoder_hold": "frozen encoder"}
+# Model arithmetic per second: a core's as measured with `base` in bf16, a GPU's from k2SSL's published V100 hours.
+_CORE_FLOPS, _GPU_FLOPS = 1.5e11, 1.1e13
+_OVERHEAD_FLOPS_PER_FRAME = 5e6  # what `tiny` spends outside its matrix products
+
+
+class Plan(TypedDict):
+    stage: str
+    notes: list[str]
+    warnings: list[str]
+    parameters: int
+    batch_duration: float
+    real_batch_duration: float
+    frames_per_update: int
+    frame_name: str
+    loss_reduction: str
+    world_size: int
+    max_duration: float | Literal["auto"]
+    micro_batches_per_rank: float
+    idle_ranks: int
+    padding: float
+    epoch_hours: float
+    updates_per_epoch: float
+    epochs: float
+    updates: int
+    optimizer: str
+    base_lr: float
+    default_lr: float
+    warmup_updates: dict[str, int]
+    device: str
+    estimated_seconds: float
+    estimated_bytes: int
+
+
+def plan_stage(stage: str, stage_settings: Settings, build_task: TaskBuilder[Settings]) -> Plan:
+    """Needs no GPU, so that a run can be planned on a login node."""
+    settings = stage_settings.training
+    run = set_up(stage_settings, build_task, ExpDir(settings.run_dir(stage), stage), settings.world_size or 1)
+    device_type = "cuda" if settings.device == "cuda" else choose_device_type(settings, local_ranks=0)
+    return make_plan(run, device_type, torch.get_num_threads())
+
+
+def make_plan(run: Run, device_type: str, host_threads: int) -> Plan:
+    task, schedule, batcher, position = run.task, run.progress.schedule, run.batcher, run.progress.position
+    count = min(_SAMPLED_UPDATES, math.ceil(3 * schedule.epoch_s / schedule.real_batch_s))
+    is_finished = run.sampler().is_finished(position)
+    # A finished run has no next updates to describe, so its first ones stand in.
+    sample = list(islice(run.sampler().updates(SamplerState() if is_finished else position), count))
+    parts = [batcher.split(update.sampled) for update in sample]
+    padded = sum(len(part) * int(part.lengths.max()) for each in parts for part in each)
+    # The first updates are of one length band, so their mean is used only if utterances are longer than the batch.
+    real_batch_s = max(schedule.real_batch_s, _mean_s(sample) if all(len(u.sampled) == 1 for u in sample) else 0)
+    total_updates, total_s = schedule.total_updates(position), schedule.total_s(position)
+    parameters = sum(weight.numel() for weight in run.model.parameters())
+    num_saves = total_updates // (run.settings.save_every_n or schedule.save_interval) + 1
+    num_kept = len(thinned(range(num_saves), run.settings.keep_last_k)) + 1
+    ends_s = {
+        "rate": schedule.warmup_s,
+        "regularisers": schedule.regularisers_settle_s if run.settings.regularisers else 0,
+        "loss": schedule.loss_warmup_s,
+        "encoder_hold": schedule.freeze_s,
+    }
+    notes = [*task.notes, *run.notes]
+    if is_finished:
+        notes.append(f"the run in {run.exp_dir.path} has no update left; give another --exp-dir for a new one")
+    plan: Plan = {
+        "stage": run.exp_dir.stage,
+        "notes": notes,
+        "warnings": [],
+        "parameters": parameters,
+        "batch_duration": schedule.batch_s,
+        "real_batch_duration": real_batch_s,
+        "frames_per_update": round(real_batch_s * task.frames_per_s),
+        "frame_name": task.frame_name,
+        "loss_reduction": run.settings.loss_reduction,
+        "world_size": batcher.world_size,
+        "max_duration": "auto" if run.settings.finds_max_duration(device_type) else batcher.max_duration_s,
+        "micro_batches_per_rank": float(np.mean([len(each) for each in parts] or 0)) / batcher.world_size,
+        "idle_ranks": max((batcher.world_size - len(each) for each in parts[:-1] or parts), default=0),
+        "padding": 1 - sum(int(update.sampled.lengths.sum()) for update in sample) / padded if padded else 0.0,
+        "epoch_hours": schedule.epoch_s / 3600,
+        "updates_per_epoch": schedule.epoch_s / real_batch_s,
+        "epochs": total_s / schedule.epoch_s,
+        "updates": total_updates,
+        "optimizer": schedule.optimizer,
+        "base_lr": schedule.base_lr,
+        "default_lr": run.default_lr,
+        "warmup_updates": {name: max(1, round(end_s / real_batch_s)) for name, end_s in ends_s.items() if end_s},
+        "device": device_type,
+        "estimated_seconds": (total_s - position.audio_s) / _speed(run, device_type, host_threads),
+        "estimated_bytes": 4 * parameters * (4 * num_kept + 2),  # with moments and average; final and best without
+    }
+    plan["warnings"] = _warnings(run, plan)
+    return plan
+
+
+def describe_plan(plan: Plan) -> str:
+    per_epoch = plan["updates_per_epoch"]
+    warmups = ", ".join(
+        f"{_WARMUP_NAMES.get(name, name)} at update {update:,} (epoch {update / per_epoch:.3g})"
+        for name, update in plan["warmup_updates"].items()
+    )
+    cap = "a size to be found" if plan["max_duration"] == "auto" else f"at most {plan['max_duration']:g} s"
+    ranks = format_count(plan["world_size"], f"{plan['device']} rank")
+    micro_batches = format_count(plan["micro_batches_per_rank"], "micro-batch", "micro-batches")
+    lines = [
+        *plan["notes"],
+        f"effective batch: {plan['batch_duration']:g} s nominal, {plan['real_batch_duration']:.4g} s of audio, "
+        f"about {plan['frames_per_update']:,} {plan['frame_name']}, reduced by {plan['loss_reduction']}",
+        f"layout: {ranks} x {micro_batches} of {cap}, {plan['padding']:.0%} padding",
+        f"length: {format_count(plan['updates'], 'update')}, {format_count(plan['epochs'], 'epoch')} of "
+        f"{format_duration(plan['epoch_hours'] * 3600)} and {format_count(per_epoch, 'update')} each",
+        f"rate: {plan['base_lr']:.3g} with {plan['optimizer']}; warm-ups end: {warmups or 'there are none'}",
+        f"estimates: {format_duration(plan['estimated_seconds'])} to go on fast hardware, and "
+        f"{format_bytes(plan['estimated_bytes'])} of checkpoints for {plan['parameters'] / 1e6:.1f}M parameters",
+        *(f"warning: {text}" for text in plan["warnings"]),
+    ]
+    return "\n".join(lines)
+
+
+def _mean_s(updates: list[PlannedUpdate]) -> float:
+    return float(np.mean([update.sampled.lengths.sum() for update in updates] or 0)) / SAMPLE_RATE
+
+
+def _speed(run: Run, device_type: str, host_threads: int) -> float:
+    """Audio seconds per second: as measured so far, or else from the model's arithmetic."""
+    if run.progress.training_s > 60:
+        return run.progress.position.audio_s / run.progress.training_s
+    config = run.task.encoder_config
+    per_frame = config.flops_per_frame() + _OVERHEAD_FLOPS_PER_FRAME
+    flops = _GPU_FLOPS * run.batcher.world_size if device_type == "cuda" else _CORE_FLOPS * host_threads
+    return flops / (3 * per_frame * config.input_spec.rate_hz)
+
+
+def _warnings(run: Run, plan: Plan) -> list[str]:
+    settings, found = run.settings, []
+    remedies = {
+        "rate": "--warmup-batches",
+        "regularisers": "--ref-duration",
+        "encoder_hold": "--freeze-encoder-updates",
+    }
+    for name, remedy in remedies.items():
+        share = plan["warmup_updates"].get(name, 0) / max(plan["updates"], 1)
+        if share > _LONG_WARMUP_SHARE and plan["warmup_updates"][name] > 2:
+            found.append(
+                f"the warm-up of the {_WARMUP_NAMES.get(name, name)} covers {min(share, 1):.0%} of the run; "
+                f"lower {remedy}, or train for longer"
+            )
+    if plan["idle_ranks"] > 0:
+        found.append(
+            f"up to {plan['idle_ranks']} of {plan['world_size']} ranks will idle, as an update has fewer "
+            "utterances than ranks; the result is the same, but fewer ranks or a larger batch would waste less"
+        )
+    if plan["base_lr"] > _HIGH_FOR_BATCH * plan["default_lr"]:
+        found.append(
+            f"the rate {plan['base_lr']:g} is high for a batch of {plan['batch_duration']:g} s; "
+            f"without --base-lr it would be {plan['default_lr']:g}"
+        )
+    if isinstance(settings.max_duration, float) and not (settings.accum_grad or settings.batch_duration):
+        icefall_s = settings.max_duration * plan["world_size"]
+        if not math.isclose(icefall_s, plan["batch_duration"]):
+            plan["notes"].append(
+                f"--max-duration only caps memory here, and the batch stays {plan['batch_duration']:g} s; "
+                f"add --accum-grad 1 for icefall's meaning, a batch of {icefall_s:g} s"
+            )
+    if settings.world_size and settings.world_size != plan["world_size"]:
+        found.append(f"--world-size {settings.world_size} is ignored: torchrun started {plan['world_size']}")
+    return found
