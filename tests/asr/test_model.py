@@ -12,7 +12,7 @@ from zipssl.asr.heads.transducer import NO_TOKEN
 from zipssl.asr.record import read_record, task_record
 from zipssl.asr.text import Normalisation
 from zipssl.errors import UserError
-from zipssl.models import output_layer as classifier
+from zipssl.models import output_layer
 from zipssl.models.regularisers import Regularisation
 
 TOKENS = [[2, 3, 3, 4, 2, 5], [], [4], [5, 2, 6, 2, 3, 4, 5, 2, 3, 6]]
@@ -47,7 +47,7 @@ def test_a_gpus_aligned_sizes_change_no_loss_or_gradient(device, monkeypatch, de
         return [tensor.cpu() for tensor in (*sums.values(), *torch.autograd.grad(sums["loss"], [own_frames, *weights]))]
 
     expected = run("cpu")
-    monkeypatch.setattr(classifier, "CPU_STEP", classifier.GPU_STEP)
+    monkeypatch.setattr(output_layer, "CPU_STEP", output_layer.GPU_STEP)
     monkeypatch.setenv("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
     torch.use_deterministic_algorithms(deterministic)
     try:

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 
-from zipssl.audio import fbank_torch as filterbank
+from zipssl.audio import fbank_torch
 from zipssl.audio.fbank import POWER_FLOOR, _windows, fbank_filters, spectra
 from zipssl.audio.fbank_torch import batch_fbank
 from zipssl.audio.io import read_audio
@@ -40,7 +40,7 @@ def test_every_row_has_its_own_edges_whatever_the_padding_or_autocast(device):
 def test_real_speech_differs_only_by_rounding_in_nearly_empty_bins(shared, device):
     waveforms = [read_audio(path) for path in sorted((shared / "speech/librispeech/dev").rglob("*.opus"))[::50]]
     padded = torch.nn.utils.rnn.pad_sequence(list(map(torch.tensor, waveforms)), batch_first=True)
-    expected, lengths = encoder_inputs(waveforms, ZipformerConfig())
+    expected, lengths = encoder_inputs(waveforms, ZipformerConfig().input_spec)
     found, found_lengths = batch_fbank(padded.to(device), torch.tensor(list(map(len, waveforms))))
     errors = (found.cpu() - expected).abs()
     is_audible = expected > expected.amax(dim=2, keepdim=True) - 10  # within 43 dB of the frame's loudest
@@ -48,7 +48,7 @@ def test_real_speech_differs_only_by_rounding_in_nearly_empty_bins(shared, devic
 
 
 def test_a_first_call_in_inference_mode_does_not_stop_gradients():
-    filterbank._matrices.cache_clear()
+    fbank_torch._matrices.cache_clear()
     waveforms, lengths = torch.randn(1, 800), torch.tensor([800])
     with torch.inference_mode():
         batch_fbank(waveforms, lengths)
@@ -60,5 +60,5 @@ def test_a_first_call_in_inference_mode_does_not_stop_gradients():
 def test_inputs_are_made_without_reading_from_the_device(frontend, expected, monkeypatch):
     monkeypatch.setattr(torch, "autocast", lambda *_, **__: nullcontext())  # the meta device has none
     waveforms = [np.zeros(length, np.float32) for length in (1600, 500)]
-    inputs, lengths = encoder_inputs(waveforms, ZipformerConfig(frontend=frontend), "meta")
+    inputs, lengths = encoder_inputs(waveforms, ZipformerConfig(frontend=frontend).input_spec, "meta")
     assert inputs.is_meta and inputs.shape[:2] == (2, expected[0]) and lengths.tolist() == expected

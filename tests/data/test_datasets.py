@@ -1,5 +1,6 @@
 """What the two tasks load: crops, joins, masks, speeds and noise."""
 
+import re
 import shutil
 
 import numpy as np
@@ -12,10 +13,9 @@ from finetune.train import COMMAND as FINETUNE
 from manifests.prepare import COMMAND as PREPARE
 from tests.train.kit import SIZES, label, make_corpus
 from zipssl.data import utterances
-from zipssl.data.augmentation import make_inputs
 from zipssl.data.sampler import SampledItems
 from zipssl.errors import UserError
-from zipssl.models import output_layer as classifier
+from zipssl.models import output_layer
 from zipssl.pretrain.command import COMMAND as PRETRAIN
 from zipssl.pretrain.task import PretrainTask
 from zipssl.train.task import StepContext
@@ -41,7 +41,7 @@ def everything(task, epoch=0):
 def inputs_of(task, arrays=None, device="cpu"):
     arrays = arrays or task.datasets["train"].load(everything(task)).arrays
     tensors = {name: torch.from_numpy(array).to(device) for name, array in arrays.items()}
-    return make_inputs(tensors, task.encoder_config).cpu().numpy()
+    return task.datasets["train"].make_inputs(tensors).cpu().numpy()
 
 
 def prepare(folder, clips, rate=16000):
@@ -94,7 +94,7 @@ def test_masks_stay_out_of_padding_and_do_not_depend_on_the_batch(tunes, fronten
     task = pretraining(tunes, f"--frontend {frontend}")
     draws = everything(task)
     arrays = task.datasets["train"].load(draws).arrays
-    frames = task.encoder_config.num_frames(draws.lengths + 80)
+    frames = task.encoder_config.input_spec.frames_of_samples(draws.lengths + 80)
     assert np.array_equal(frames, draws.lengths // 320)
     for index, mask in enumerate(arrays["frame_mask"]):
         alone = task.datasets["train"].load(draws[index : index + 1]).arrays
@@ -108,8 +108,8 @@ def test_masks_stay_out_of_padding_and_do_not_depend_on_the_batch(tunes, fronten
 def test_a_gpus_aligned_sizes_change_nothing_in_pretraining(tunes, monkeypatch):
     task = pretraining(tunes)
     model, arrays, results = task.build_model(), task.datasets["train"].load(everything(task)[:3]).arrays, []
-    for step in (classifier.CPU_STEP, classifier.GPU_STEP):
-        monkeypatch.setattr(classifier, "CPU_STEP", step)
+    for step in (output_layer.CPU_STEP, output_layer.GPU_STEP):
+        monkeypatch.setattr(output_layer, "CPU_STEP", step)
         sums = task.losses(model, {k: torch.from_numpy(v) for k, v in arrays.items()}, StepContext())
         results.append([sums, torch.autograd.grad(sums["loss"], [model.encoder.mask_emb, model.final_proj.weight])])
     torch.testing.assert_close(*results, atol=1e-4, rtol=1e-4)
@@ -146,7 +146,7 @@ def test_duration_limits_say_what_they_drop(tmp_path):
     manifests = prepare(tmp_path, {str(s): (noise(s), "a") for s in (0.36, 2, 3, 7.2)})
     notes = "\n".join(finetuning(manifests, "--min-utterance-duration 2 --max-keep-size 48000").notes)
     assert (
-        "dropped 0.0001 h (0.36 s, 1 cuts) under 2 s" in notes and "dropped 0.002 h (7.2 s, 1 cuts) over 3 s" in notes
+        "dropped 1 cut (0.36 s) under 2 s" in notes and "dropped 1 cut (7.2 s) over 3 s" in notes
     )
     with pytest.raises(UserError, match="no train cut is left"):
         finetuning(manifests, "--min-utterance-duration 20")
@@ -170,7 +170,7 @@ def test_the_test_for_impossible_pairs_is_exact(tmp_path, rate_hz):
     frames = {"short": 4 * step, "exact": 4 * step + 1, "long": 3000}
     manifests = prepare(tmp_path, {f"{name}/{name}": (noise(count / 50), "aab") for name, count in frames.items()})
     task = finetuning(manifests, f"--output-rate {rate_hz}")
-    assert "1 cuts such as short" in "".join(task.notes)
+    assert re.search(r"1 cut \(.*such as short", "".join(task.notes))
     model, lengths = task.build_model(), set()
     for epoch in range(3):
         draws = everything(task, epoch)
@@ -198,7 +198,7 @@ def test_noise_is_mixed_into_about_half_of_the_utterances_at_10_to_20_db(tmp_pat
     speech, mixed = inputs_of(clean), inputs_of(noisy)
     added = ((mixed - speech) ** 2).sum(axis=1)
     snr_db = 10 * np.log10((speech**2).sum(axis=1)[added > 0] / added[added > 0])
-    assert [any(note.startswith("noise: 1 cuts") for note in task.notes) for task in (clean, noisy)] == [False, True]
+    assert [any(note.startswith("noise: 1 cut") for note in task.notes) for task in (clean, noisy)] == [False, True]
     assert 8 <= len(snr_db) <= 22 and snr_db.min() > 9.9 and snr_db.max() < 20.1
 
 

@@ -12,10 +12,11 @@ import torch
 from tests.data.test_datasets import everything, finetuning, pretraining
 from tests.train.kit import wait_until
 from zipssl.data import loader
-from zipssl.data import shared_memory as handover
+from zipssl.data import shared_memory
 from zipssl.data.loader import Loader, count_workers
 from zipssl.data.microbatches import MicroBatch
-from zipssl.train.task import Batch, StepContext
+from zipssl.data.dataset import Batch
+from zipssl.train.task import StepContext
 
 FLAGS = "--compile 1 --on-the-fly-feats 1"
 
@@ -49,7 +50,7 @@ def test_fewer_shares_are_loaded_ahead_when_they_are_large(tunes, monkeypatch, p
     monkeypatch.setattr(loader, "PIECE_S", piece_s)
     task, numbers = pretraining(tunes), count()
     with closing(Loader(task.datasets, 2)) as workers:
-        shares = workers.ahead("train", ((number, [MicroBatch((0,), everything(task))]) for number in numbers))
+        shares = workers.prefetch("train", ((number, [MicroBatch((0,), everything(task))]) for number in numbers))
         assert [next(shares)[0] for _ in range(3)] == [0, 1, 2]
         assert next(numbers) == 3 + shares_ahead
 
@@ -73,7 +74,7 @@ def test_a_slot_has_no_name_to_leave_behind_and_keeps_any_array(monkeypatch, has
     if not has_memfd:
         monkeypatch.delattr(os, "memfd_create", raising=False)
     arrays = {"none": np.zeros((2, 0), np.int64), "mask": np.eye(3, dtype=bool), "many": np.arange(1e6)}
-    with closing(handover.Slot()) as slot:
+    with closing(shared_memory.SharedBuffer()) as slot:
         for batch in (Batch(arrays, ["a"], {"b": "gone"}), Batch({}, [])):
             outline = slot.write(batch)
             assert len(outline.pickled) < 1000 and os.fstat(slot._file.fileno()).st_nlink == 0
@@ -89,8 +90,8 @@ def test_batches_arrive_pinned_once_a_gpu_is_in_use(tunes, monkeypatch, device, 
         batch = workers.request("train", everything(task))()
     assert torch.from_numpy(batch.arrays["speech"]).is_pinned() == torch.cuda.is_initialized()
     if device == "cpu":
-        monkeypatch.setattr(handover, "_new_buffer", lambda size, pinned: np.empty(size, np.uint8))
-    assert_same(handover.pin(batch), batch)
+        monkeypatch.setattr(shared_memory, "_new_buffer", lambda size, pinned: np.empty(size, np.uint8))
+    assert_same(shared_memory.pin(batch), batch)
 
 
 @pytest.mark.parametrize(

@@ -47,7 +47,7 @@ def test_every_utterance_reaches_one_rank_once_an_epoch(seconds, batch_s, num_ep
     for update in Sampler(Lengths(seconds), seed, batch_s, num_epochs).updates(SamplerState()):
         assert len(update.sampled) >= 1
         for rank in range(layout.world_size):
-            used.update(pair for part in layout.share(update.sampled, rank) for pair in part.sampled.pairs())
+            used.update(pair for part in layout.for_rank(update.sampled, rank) for pair in part.sampled.pairs())
     assert used == {(epoch, item): 1 for epoch in range(num_epochs) for item in range(len(seconds))}
 
 
@@ -56,14 +56,14 @@ def test_every_utterance_reaches_one_rank_once_an_epoch(seconds, batch_s, num_ep
 def test_a_position_is_all_that_a_resume_needs(seconds, batch_s, stop):
     whole = list(Sampler(Lengths(seconds), 1, batch_s, num_updates=14).updates(SamplerState()))
     rest = list(Sampler(Lengths(seconds), 1, batch_s, num_updates=14).updates(whole[stop].after))
-    assert [(u.draws.pairs(), u.after) for u in rest] == [(u.draws.pairs(), u.after) for u in whole[stop + 1 :]]
+    assert [(u.sampled.pairs(), u.after) for u in rest] == [(u.sampled.pairs(), u.after) for u in whole[stop + 1 :]]
 
 
 @seeded
 @given(durations, layouts)
 def test_micro_batches_fit_and_are_the_smallest_multiple_that_does(seconds, layout):
     draws = SampledItems.of(Lengths(seconds), np.arange(len(seconds)))
-    parts, multiple = layout.cut(draws), layout.world_size * layout.accum_grad
+    parts, multiple = layout.split(draws), layout.world_size * layout.accum_grad
     assert all(len(part) == 1 or layout.padded_cost_s(part) <= layout.max_duration_s * (1 + 1e-9) for part in parts)
     assert len(parts) % multiple == 0 or len(parts) == len(seconds)
     costs, fewest = layout.costs_s(draws.lengths), [0]
@@ -77,7 +77,7 @@ def test_seeds_and_epochs_each_give_another_order():
     items = Lengths(np.random.default_rng(0).uniform(1, 15, 300))
     orders = [
         tuple(
-            np.concatenate([u.draws.items for u in Sampler(items, seed, 60, 2).updates(SamplerState())]).reshape(2, -1)[
+            np.concatenate([u.sampled.items for u in Sampler(items, seed, 60, 2).updates(SamplerState())]).reshape(2, -1)[
                 e
             ]
         )
@@ -94,7 +94,7 @@ def test_librispeech_lengths_give_little_padding_and_even_loads(librispeech_leng
     layout, real, padded, spreads, excesses = MicroBatcher(per_rank_s, ranks), 0, 0, [], []
     updates = list(islice(Sampler(items, 42, ranks * per_rank_s).updates(SamplerState()), 120))
     for update in updates:
-        loads = [sum(layout.padded_cost_s(part.sampled) for part in share) for share in layout.deal(update.sampled)]
+        loads = [sum(layout.padded_cost_s(part.sampled) for part in share) for share in layout.assign(update.sampled)]
         real, padded = real + update.sampled.lengths.sum() / 16000, padded + sum(loads)
         spreads.append(1 - min(loads) / max(loads))
         excesses.append(max(loads) / np.mean(loads) - 1)

@@ -11,12 +11,22 @@ from kmeans.settings import KmeansSettings
 from kmeans.sources import open_extractor
 from tests.kmeans.tones import prepare, read_labels, speak, write_tones
 from zipssl.audio.fbank import fbank
-from zipssl.checkpoint import save_checkpoint
+from zipssl.checkpoint import Checkpoint, save_checkpoint
+from zipssl.models.registry import config_to_dict
 from zipssl.data.corpus import Corpus
 from zipssl.models.zipformer.config import ZipformerConfig
 from zipssl.models.zipformer.model import Zipformer
 
-CONFIG = ZipformerConfig("fbank", (1, 2), (1, 2), (16, 24), (16, 16), (16, 16), (1, 1), (3, 3), extractor_dim=8)
+CONFIG = ZipformerConfig(
+    downsampling_factor=(1, 2),
+    num_encoder_layers=(1, 2),
+    encoder_dim=(16, 24),
+    encoder_unmasked_dim=(16, 16),
+    feedforward_dim=(16, 16),
+    num_heads=(1, 1),
+    cnn_module_kernel=(3, 3),
+    extractor_dim=8,
+)
 FP32_ON_CPU = ["--precision", "fp32", "--device", "cpu"]
 
 
@@ -26,7 +36,7 @@ def save_teacher(path, config=CONFIG, seed=0, spoil=False):
     if spoil:
         encoder.frontend.projection.bias.data[0] = torch.nan
     model = {f"encoder.{name}": tensor for name, tensor in encoder.state_dict().items()}
-    save_checkpoint(path, {"stage": "pretrain", "model": model, "encoder": asdict(config)})
+    save_checkpoint(path, Checkpoint("pretrain", model, config_to_dict(config), {}))
     return encoder
 
 

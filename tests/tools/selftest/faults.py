@@ -18,7 +18,7 @@ from zipssl.asr.recognizer import Recognizer
 from zipssl.data.corpus import Corpus
 from zipssl.errors import AudioError
 from zipssl.models.zipformer.model import Zipformer
-from zipssl.train import step as share
+from zipssl.train import step
 from zipssl.train.hardware import Hardware
 from zipssl.train.loop import Trainer
 from zipssl.train.state import TrainState
@@ -101,7 +101,7 @@ def wrong_tuned_path(where, frontend=None, head=None):
     """The tuned path's output, or only its gradient, is a third too large, for one front end and head or for all."""
     heads = []
 
-    @_around(share.GradAccumulator, "evaluate")
+    @_around(step.GradAccumulator, "evaluate")
     def _(original, runner, *rest):
         heads[:] = runner.model.heads.names if runner.task.stage == "finetune" else ["pretraining"]
         return original(runner, *rest)
@@ -133,11 +133,11 @@ def forgetful_resume():
 
 
 def unrecognised_out_of_memory():
-    share.is_out_of_memory = lambda error: False
+    step.is_out_of_memory = lambda error: False
 
 
 def forgetful_retry():
-    @_around(share.GradAccumulator, "_refitted")
+    @_around(step.GradAccumulator, "_refitted")
     def _(original, runner, split, loaded):
         pieces = original(runner, split, loaded)
         return pieces[1:] if len(pieces) > len(loaded) else pieces

@@ -81,7 +81,7 @@ def _build_model(saved: SavedEncoder) -> tuple[EncoderModel, int]:
     if saved.checkpoint.stage == "finetune":
         heads, tokenizer, _ = read_record({**record, "heads": {**record["heads"], "transducer_backend": "torch"}})
         return AsrModel(saved.config, heads, tokenizer.vocab_size), tokenizer.vocab_size
-    flags = vars(PretrainSettings()) | dict(saved.checkpoint.settings)
+    flags: dict[str, Any] = vars(PretrainSettings()) | dict(saved.checkpoint.settings)
     count = record["num_classes"]
     return PretrainModel(saved.config, count, flags["logit_temp"], flags["loss_weights"]), count
 
