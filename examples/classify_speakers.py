@@ -53,7 +53,8 @@ if __name__ == "__main__":  # on several GPUs each rank imports this file
     own, flags = parser.parse_known_args()
     try:
         task = SpeakerTask(read_speakers(own.manifest_dir / "cuts_train.jsonl.gz"))
-        result = zipssl.train(task, flags, manifest_dir=own.manifest_dir, num_updates=200)
+        # Jitter warps the spectrum, which would disguise the speakers.
+        result = zipssl.train(task, flags, manifest_dir=own.manifest_dir, num_updates=200, spectral_jitter=0)
     except (zipssl.UserError, OSError) as error:
         parser.exit(2, f"error: {error}\n")
     if result:  # under torchrun only the first rank has one

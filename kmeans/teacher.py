@@ -128,4 +128,6 @@ def zipformer_extractor(path: Path, layer: int | None, settings: KmeansSettings)
         return [row[:length] for row, length in zip(frames, lengths.tolist(), strict=True)]
 
     # The mean is mostly the speaker and the channel.
-    return teacher_extractor(source, config.layer_dim(layer), encode, placement, placement.batch_samples, remove_mean=True)
+    return teacher_extractor(
+        source, config.layer_dim(layer), encode, placement, placement.batch_samples, remove_mean=True
+    )

@@ -50,6 +50,15 @@ def test_a_flipped_byte_never_loads_as_other_weights(tmp_path):
     assert refused > weights.nbytes // 3
 
 
+def test_weights_that_are_flagged_as_a_folder_are_refused(tmp_path):
+    save_checkpoint(path := tmp_path / "model.pt", Checkpoint("pretrain", {"weights": torch.ones(4)}, {}, {}))
+    content = bytearray(path.read_bytes())
+    content[content.rfind(b"PK\x01\x02", 0, content.rfind(b"data/0")) + 38] |= 0x10
+    path.write_bytes(content)
+    with pytest.raises(UserError, match="damaged"):
+        load_checkpoint(path)
+
+
 def test_a_later_format_is_refused(tmp_path):
     torch.save({"format_version": 99, "model": {}}, tmp_path / "model.pt")
     with pytest.raises(UserError, match="Upgrade zipssl"):

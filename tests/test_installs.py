@@ -7,11 +7,13 @@ import subprocess
 import sys
 import sysconfig
 import venv
+import zipfile
 
 import pytest
 
 from tests.support import ROOT, run_json, run_module
 from tests.train.kit import make_corpus
+from zipssl.cli import COMMANDS
 
 TLS = "import ssl, urllib.request; assert ssl.create_default_context().check_hostname and ssl.OPENSSL_VERSION"
 SHORT = "--num-updates 2 --batch-duration 8 --precision fp32"
@@ -68,6 +70,27 @@ def test_the_five_commands(tmp_path, way):
     if way != "checkout":
         assert "pretrain" in call(python.with_name("zipssl"), "--help", cwd=work)
         call(python, "-c", "from zipssl.tools.demo import CORPUS; assert list(CORPUS.glob('*.opus'))", cwd=work)
+    if way == "wheel":
+        check_the_wheel(next(tmp_path.glob("*.whl")), python, work)
+
+
+def check_the_wheel(wheel, python, work):
+    names = zipfile.ZipFile(wheel).namelist()
+    packages = {name.partition("/")[0] for name in names if name.endswith(".py")}
+    assert packages == {"zipssl", "ssl", "manifests", "kmeans", "finetune", "zipcore"}
+    assert {name for name in names if name.startswith("zipcore/")} == {"zipcore/__init__.py", "zipcore/errors.py"}
+    assert "zipssl/configs/train.slurm" in names
+
+    for stage in ("finetune", "kmeans", "manifests"):
+        (work / f"{stage}.py").write_text("raise SystemExit('a script of the user was imported')")
+    zipssl = python.with_name("zipssl")
+    plan = call(zipssl, "plan", "--config", "base-pretrain", "--exp-dir", "other", "--json", cwd=work)
+    assert json.loads(plan)["batch_duration"] == 4800
+    loaders = "import zipssl; zipssl.load_encoder('pretrain.pt'); zipssl.load_recognizer('finetune.pt')"
+    call(python, "-c", loaders, cwd=work)
+    call(zipssl, "finetune", "--exp-dir", "other", "--world-size", 2, *SHORT.split(), cwd=work)
+    for name in COMMANDS:
+        assert call(python, "-m", "zipssl", name, "--help", cwd=work).startswith(f"usage: zipssl {name}")
 
 
 def test_help_needs_no_heavy_import():

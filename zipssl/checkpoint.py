@@ -131,7 +131,9 @@ def _verify_checksums(path: Path) -> None:
             raise UserError(f"{path} is not a checkpoint", _REMEDY)
     try:
         with zipfile.ZipFile(path) as archive:
-            is_intact = archive.testzip() is None
+            # No checksum covers a member's folder flag, and with it set torch gives uninitialised memory.
+            has_folder_flag = any(info.external_attr & 0x10 and info.file_size for info in archive.infolist())
+            is_intact = archive.testzip() is None and not has_folder_flag
     except (zipfile.BadZipFile, zlib.error, EOFError, ValueError, NotImplementedError, RuntimeError, OSError):
         is_intact = False
     if not is_intact:

@@ -68,8 +68,13 @@ def flatten(settings: object) -> dict[str, object]:
     return values
 
 
-def parse(cls: type[T], argv: Sequence[str], prog: str, ignored_flags: Mapping[str, str]) -> tuple[T, bool, list[str]]:
-    """The settings, whether `--json` was given, and the ignored flags that were. Flags override `--config`."""
+def parse(
+    cls: type[T], argv: Sequence[str], prog: str, ignored_flags: Mapping[str, str], base: Mapping[str, object] = {}
+) -> tuple[T, bool, list[str]]:
+    """The settings, whether `--json` was given, and the ignored flags that were.
+
+    Flags override `--config`, which overrides `base`.
+    """
     leaves = {field.name: (field, hint) for field, hint in _leaves(cls)}
     parser = _build_parser(cls, prog, ignored_flags)
     namespace, unknown = parser.parse_known_intermixed_args(_unambiguous(argv, leaves))
@@ -78,12 +83,11 @@ def parse(cls: type[T], argv: Sequence[str], prog: str, ignored_flags: Mapping[s
         raise _unknown(next((word for word in unknown if word.startswith("--")), unknown[0]), known, prog)
     given = {name: raw for name, raw in vars(namespace).items() if raw not in (None, [])}
     as_json = given.pop("json", False)
-    if "config" in given:
-        from_file = _read_toml(_find_config(given.pop("config")))
-        for pair in ((name, field.metadata["alternative"]) for name, (field, _) in leaves.items()):
-            if pair[1] and given.keys() & pair:
-                from_file = {name: value for name, value in from_file.items() if name not in pair}
-        given = from_file | given
+    from_file = _read_toml(_find_config(given.pop("config"))) if "config" in given else {}
+    pairs = [{name, other} for name, (field, _) in leaves.items() if (other := field.metadata["alternative"])]
+    for weaker in (from_file, base):
+        overridden = {name for pair in pairs if pair & given.keys() for name in pair}
+        given = {name: value for name, value in weaker.items() if name not in overridden} | given
     ignored = [name for name in given if name not in leaves]
     for name in ignored:
         if flag(name) not in ignored_flags:
@@ -234,9 +238,9 @@ def _convert(raw: object, hint: Hint) -> object:
 
 def _convert_to(raw: object, kind: Hint) -> object:
     if get_origin(kind) is tuple:
-        parts = raw if isinstance(raw, list) else str(raw).split(",")
+        parts = raw if isinstance(raw, list | tuple) else str(raw).split(",")
         return tuple(_convert(part, get_args(kind)[0]) for part in parts)
-    if isinstance(raw, list | dict):
+    if isinstance(raw, list | tuple | dict):
         raise ValueError(raw)
     text = str(raw)
     if get_origin(kind) is Literal:

@@ -73,7 +73,9 @@ def test_an_utterance_is_the_same_alone_in_a_batch_and_in_a_joined_one(clips, ca
         task.datasets["train"].load(draws),
         [task.datasets["train"].load(draws[n : n + 1]) for n in range(len(draws))],
     )
-    joined = task.datasets["train"].join([task.datasets["train"].load(draws[:2]), task.datasets["train"].load(draws[2:])])
+    joined = task.datasets["train"].join(
+        [task.datasets["train"].load(draws[:2]), task.datasets["train"].load(draws[2:])]
+    )
     assert joined.cut_ids == whole.cut_ids and joined.arrays.keys() == whole.arrays.keys()
     for name in whole.arrays.keys() - {"speech", "noise"}:
         assert name.endswith("_rows") or np.array_equal(joined.arrays[name], whole.arrays[name]), name

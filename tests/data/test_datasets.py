@@ -145,9 +145,7 @@ def test_fine_tuning_gives_short_clips_planned_pauses_and_other_speakers(tmp_pat
 def test_duration_limits_say_what_they_drop(tmp_path):
     manifests = prepare(tmp_path, {str(s): (noise(s), "a") for s in (0.36, 2, 3, 7.2)})
     notes = "\n".join(finetuning(manifests, "--min-utterance-duration 2 --max-keep-size 48000").notes)
-    assert (
-        "dropped 1 cut (0.36 s) under 2 s" in notes and "dropped 1 cut (7.2 s) over 3 s" in notes
-    )
+    assert "dropped 1 cut (0.36 s) under 2 s" in notes and "dropped 1 cut (7.2 s) over 3 s" in notes
     with pytest.raises(UserError, match="no train cut is left"):
         finetuning(manifests, "--min-utterance-duration 20")
 

@@ -11,11 +11,10 @@ import torch
 
 from tests.data.test_datasets import everything, finetuning, pretraining
 from tests.train.kit import wait_until
-from zipssl.data import loader
-from zipssl.data import shared_memory
+from zipssl.data import loader, shared_memory
+from zipssl.data.dataset import Batch
 from zipssl.data.loader import Loader, count_workers
 from zipssl.data.microbatches import MicroBatch
-from zipssl.data.dataset import Batch
 from zipssl.train.task import StepContext
 
 FLAGS = "--compile 1 --on-the-fly-feats 1"

@@ -22,7 +22,8 @@ layouts = st.builds(
 
 
 class Lengths:
-    def __init__(self, seconds):
+    def __init__(self, seconds, mixes_lengths=False):
+        self.mixes_lengths = mixes_lengths
         self.samples = np.sort(np.asarray(seconds) * 16000).astype(np.int64)
 
     def count(self, epoch):
@@ -41,10 +42,10 @@ def librispeech_lengths(shared):
 
 
 @seeded
-@given(durations, st.floats(0.5, 500), st.integers(1, 3), st.integers(0, 99), layouts)
-def test_every_utterance_reaches_one_rank_once_an_epoch(seconds, batch_s, num_epochs, seed, layout):
+@given(durations, st.floats(0.5, 500), st.integers(1, 3), st.integers(0, 99), layouts, st.booleans())
+def test_every_utterance_reaches_one_rank_once_an_epoch(seconds, batch_s, num_epochs, seed, layout, mixed):
     used = Counter()
-    for update in Sampler(Lengths(seconds), seed, batch_s, num_epochs).updates(SamplerState()):
+    for update in Sampler(Lengths(seconds, mixed), seed, batch_s, num_epochs).updates(SamplerState()):
         assert len(update.sampled) >= 1
         for rank in range(layout.world_size):
             used.update(pair for part in layout.for_rank(update.sampled, rank) for pair in part.sampled.pairs())
@@ -75,15 +76,10 @@ def test_micro_batches_fit_and_are_the_smallest_multiple_that_does(seconds, layo
 
 def test_seeds_and_epochs_each_give_another_order():
     items = Lengths(np.random.default_rng(0).uniform(1, 15, 300))
-    orders = [
-        tuple(
-            np.concatenate([u.sampled.items for u in Sampler(items, seed, 60, 2).updates(SamplerState())]).reshape(2, -1)[
-                e
-            ]
-        )
-        for seed in (0, 1)
-        for e in (0, 1)
-    ]
+    orders = []
+    for seed in (0, 1):
+        updates = Sampler(items, seed, 60, 2).updates(SamplerState())
+        orders += map(tuple, np.concatenate([update.sampled.items for update in updates]).reshape(2, -1))
     assert len(set(orders)) == 4
 
 

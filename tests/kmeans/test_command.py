@@ -41,7 +41,9 @@ def test_the_report_describes_the_stored_labels(kmeans, tones, folder):
     assert (result["clusters_used"], result["commonest_share"]) == (12, shares.max())
     assert json.loads((folder / "report.json").read_text()) == result
     corpus = Corpus.of_split(tones / "manifests", "train")
-    assert [len(each) for each in labels.values()] == ZipformerConfig().input_spec.frames_of_samples(corpus.num_samples).tolist()
+    assert [len(each) for each in labels.values()] == ZipformerConfig().input_spec.frames_of_samples(
+        corpus.num_samples
+    ).tolist()
 
 
 def test_the_default_beats_its_target_on_real_speech(shared, kmeans, tmp_path):

@@ -1,6 +1,6 @@
 import sys
 import tracemalloc
-from dataclasses import asdict, replace
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -12,8 +12,8 @@ from kmeans.sources import open_extractor
 from tests.kmeans.tones import prepare, read_labels, speak, write_tones
 from zipssl.audio.fbank import fbank
 from zipssl.checkpoint import Checkpoint, save_checkpoint
-from zipssl.models.registry import config_to_dict
 from zipssl.data.corpus import Corpus
+from zipssl.models.registry import config_to_dict
 from zipssl.models.zipformer.config import ZipformerConfig
 from zipssl.models.zipformer.model import Zipformer
 

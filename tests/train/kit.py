@@ -16,7 +16,7 @@ import torch
 from zipssl.tools.selftest.tunes import label as label
 from zipssl.tools.selftest.tunes import make_corpus as make_corpus
 
-STAGES = {"pretrain": "zipssl.pretrain.command", "finetune": "finetune.train"}
+STAGES = {"pretrain": "zipssl.pretrain.command", "finetune": "finetune.train", "first_note": "tests.custom.first_note"}
 SIZES = (
     "--downsampling-factor 1,2 --num-encoder-layers 1 --encoder-dim 16,24 --encoder-unmasked-dim 12 "
     "--feedforward-dim 32 --num-heads 2 --cnn-module-kernel 5 --query-head-dim 4 --value-head-dim 4 --pos-dim 8"

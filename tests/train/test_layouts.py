@@ -10,7 +10,7 @@ from collections import Counter
 import pytest
 import torch
 
-from tests.support import environment
+from tests.support import environment, run_module
 from tests.train.kit import Job, flags_for, make_corpus, read_lines, relative_error, train, weights_of
 from zipssl.data.corpus import Corpus
 
@@ -159,3 +159,10 @@ def test_two_torchrun_nodes_survive_a_killed_worker_and_match_one_node(tunes, tm
     assert "resuming from" in (tmp_path / "nodes" / "log.txt").read_text()
     assert len(read_lines(tmp_path / "nodes" / "metrics.jsonl")) == 12
     assert torch.equal(weights_of(tmp_path / "nodes" / "pretrain.pt"), single.weights())
+
+
+def test_a_refusal_under_torchrun_is_one_message_at_the_end(tmp_path):
+    words = ["--standalone", "--local-addr", "127.0.0.1", "--nproc-per-node", 2, "-m", "ssl.pretrain"]
+    done = run_module("torch.distributed.run", *words, cwd=tmp_path, check=False)
+    assert done.returncode and done.stderr.count("error: ") == 1, done.stderr
+    assert "manifests.prepare" in "".join(done.stderr.splitlines()[-3:]) and "zipssl/" not in done.stderr

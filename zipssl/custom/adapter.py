@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -49,16 +50,23 @@ def _target_of(task: Task, corpus: Corpus, row: int) -> np.ndarray | None:
     target = task.target(CutInfo(cut.id, int(corpus.num_samples[row]) / SAMPLE_RATE, cut.text, cut.speaker, cut.audio))
     if target is None:
         return None
-    array = np.asarray(target)
-    if array.ndim > 1 or array.dtype.kind not in "biuf" or not np.isfinite(array).all():
-        raise UserError(f"the target of cut {cut.id} is {target!r}", "Return a finite number, a list of them, or None")
-    # An empty list is float by default, which would make floats of a whole batch of token ids.
-    return array.astype(np.float32 if array.dtype.kind == "f" and array.size else np.int64)
+    with suppress(ValueError):  # lists of unequal lengths
+        array = np.asarray(target)
+        if array.ndim <= 1 and array.dtype.kind in "biuf" and np.isfinite(array).all():
+            # An empty list is float by default, which would make floats of a whole batch of token ids.
+            return array.astype(np.float32 if array.dtype.kind == "f" and array.size else np.int64)
+    raise UserError(f"the target of cut {cut.id} is {target!r}", "Return a finite number, a list of them, or None")
 
 
 @dataclass(frozen=True)
 class _TargetDataset(UtteranceDataset):
     task: Task
+    has_one_target_per_cut: bool
+
+    @property
+    def mixes_lengths(self) -> bool:
+        """A class may go with duration, as speakers and keywords do. Sorted by length, it would fill whole updates."""
+        return self.has_one_target_per_cut
 
     def load_item(self, epoch: int, item: int) -> Batch:
         corpus, (row,), batch = self.inputs.corpus, self.utterances.rows_of(epoch, item), Batch({}, [])
@@ -120,9 +128,8 @@ class TaskAdapter(LoopTask):
             corpus, rows, config.input_spec, training.cache_bytes, on_gpu_path=takes_gpu_path(training)
         )
         utterances = Utterances(corpus, rows, training.seed, join=False)
-        return _TargetDataset(
-            utterances, inputs, augment, config.input_dim, training.seed, self._task
-        ), digest.hexdigest()
+        dataset = _TargetDataset(utterances, inputs, augment, config.input_dim, training.seed, self._task, 0 in ndims)
+        return dataset, digest.hexdigest()
 
     def _head(self) -> nn.Module:
         head = self._task.build_head(self.encoder_config.output_dim)
@@ -145,9 +152,15 @@ class TaskAdapter(LoopTask):
         given = self._task.losses(model.get_submodule("head"), batch)
         sums = {}
         for name in ("loss", "count", *self._task.metrics):
-            if name not in given or (value := torch.as_tensor(given[name])).ndim:
-                raise UserError(f"`losses` gave no single number for {name!r}", "Return its sum over the batch")
+            if not isinstance(given, Mapping) or name not in given or (value := torch.as_tensor(given[name])).ndim:
+                raise UserError(
+                    f"`losses` gave no single number for {name!r}", "Return a dictionary with its sum over the batch"
+                )
             sums["frames" if name == "count" else name] = upload(value, frames.device)
+        if torch.is_grad_enabled() and not sums["loss"].requires_grad:
+            raise UserError(
+                "the loss has no gradient", "Compute it from the head's output, without .item() or .detach()"
+            )
         return sums
 
     def metrics(self, sums: Mapping[str, float]) -> dict[str, float]:

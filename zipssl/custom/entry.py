@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from functools import partial
 
-from zipssl.config import flag, parse
+from zipssl.config import parse
 from zipssl.custom.adapter import TaskAdapter, TaskSettings
 from zipssl.custom.task import Task
 from zipssl.errors import UserError
@@ -21,13 +21,9 @@ def train(task: Task, flags: Sequence[str] = (), **settings: object) -> TrainRes
     `flags` are command-line words, such as `sys.argv[1:]`. They override `settings`, such as `num_updates=100`.
     """
     _check_task(task)
-    words = [f"{flag(name)}={_as_word(value)}" for name, value in settings.items() if value is not None]
-    parsed, _, _ = parse(TaskSettings, [*words, *map(str, flags)], "zipssl.train", {})
+    base = {name: value for name, value in settings.items() if value is not None}
+    parsed, _, _ = parse(TaskSettings, [str(word) for word in flags], "zipssl.train", {}, base)
     return main.train(task.name, parsed, partial(TaskAdapter, task))
-
-
-def _as_word(value: object) -> str:
-    return ",".join(map(str, value)) if isinstance(value, list | tuple) else str(value)
 
 
 def _check_task(task: Task) -> None:

@@ -26,6 +26,11 @@ class Batch:
 class Dataset(ABC):
     """One split. Items are numbered within an epoch, and neighbouring numbers have similar lengths."""
 
+    @property
+    def mixes_lengths(self) -> bool:
+        """Whether to shuffle fully. Otherwise an update holds utterances of similar length, to save padding."""
+        return False
+
     @abstractmethod
     def count(self, epoch: int) -> int: ...
 

@@ -22,6 +22,9 @@ _SURVEY_SIZE = 16_384
 class ItemLengths(Protocol):
     """The part of a `Dataset` that sampling needs."""
 
+    @property
+    def mixes_lengths(self) -> bool: ...
+
     def count(self, epoch: int) -> int: ...
 
     def lengths(self, epoch: int, items: IntArray) -> IntArray: ...
@@ -50,7 +53,7 @@ class EpochOrder:
         marks, samples_before = _survey(dataset, epoch)
         num_runs = samples_before[-1] / _RUN_SAMPLES
         num_bands = int(np.clip(num_runs, min(_MIN_BANDS, samples_before[-1] / _SHORTEST_RUN_SAMPLES), _MAX_BANDS))
-        num_bands = max(1, num_bands)
+        num_bands = 1 if dataset.mixes_lengths else max(1, num_bands)
         inner = np.interp((np.arange(num_bands) + rng.random()) / num_bands * samples_before[-1], samples_before, marks)
         self._band_edges = np.unique([0, self.count, *(inner.astype(np.int64) if num_bands > 1 else [])])
         self._runs_per_band = max(1, int(num_runs / num_bands))
@@ -84,6 +87,9 @@ class EpochOrder:
         items = low + (np.arange(first[0], stop[0]) * stride + shift) % size
         lengths = self._dataset.lengths(self.epoch, items)
         rng = keyed_rng(self._seed, "run", self.epoch, run)
+        if self._dataset.mixes_lengths:
+            order = rng.permutation(len(items))
+            return items[order], lengths[order]
         # A single run alternates its direction, so that an update across two epochs has similar lengths.
         direction = rng.choice([-1, 1]) if len(self._runs) > 1 else (-1) ** (self.epoch + self._seed)
         order = np.argsort(direction * lengths * (1 + _LENGTH_JITTER * rng.random(len(items))), kind="stable")

@@ -1,0 +1,78 @@
+"""A family and a front end that zipssl has never seen, at another frame rate, go through every stage."""
+
+from dataclasses import dataclass
+
+import pytest
+import torch
+from torch import nn
+
+import zipssl
+from tests.support import succeeding
+from tests.train.kit import QUIET, make_corpus
+from zipssl.audio.input_spec import InputSpec
+from zipssl.cli import main
+from zipssl.models import presets, registry
+from zipssl.models.config import EncoderConfig
+from zipssl.models.encoder import Encoder
+from zipssl.models.frontends import FRONTENDS
+from zipssl.models.frontends.base import EncoderOutput, Frontend
+
+
+class FourFrames(Frontend):
+    spec = InputSpec(takes_fbank=True, hop_samples=640, window_samples=880)
+
+    def __init__(self, config, output_dim):
+        super().__init__(config, output_dim)
+        self.linear = nn.Linear(self.spec.frame_width, output_dim)
+
+    def forward(self, inputs, lengths, fast):
+        frames = inputs[:, : inputs.shape[1] // 4 * 4].reshape(len(inputs), -1, self.spec.frame_width)
+        return EncoderOutput(self.linear(frames / 10), lengths // 4, None)
+
+
+@dataclass(frozen=True)
+class RecurrentConfig(EncoderConfig):
+    family = "recurrent"
+    input_dim = output_dim = 24
+    num_layers = 1
+
+    def layer_dim(self, layer):
+        return 24
+
+    def layer_flops_per_frame(self):
+        return 12 * 24**2
+
+
+class Recurrent(Encoder):
+    def __init__(self, config):
+        super().__init__(config)
+        self.gru = nn.GRU(24, 24, batch_first=True)
+
+    def encode(self, x, lengths, apply_masks, regularisation, layer):
+        x, step = x if layer == 0 else self.gru(apply_masks(x))[0], self.config.output_downsampling_factor
+        return (x, lengths) if layer is not None else (x[:, ::step], (lengths + step - 1) // step)
+
+
+@pytest.fixture
+def recurrent(monkeypatch):
+    monkeypatch.setitem(FRONTENDS, "four", FourFrames)
+    monkeypatch.setattr(Recurrent, "presets", dict.fromkeys(["tiny", "base"], RecurrentConfig("four")), raising=False)
+    monkeypatch.setitem(registry.FAMILIES, "recurrent", Recurrent)
+    monkeypatch.setattr(presets, "DEFAULT_FAMILY", "recurrent")
+
+
+def test_every_stage_works(recurrent, tmp_path, monkeypatch):
+    def command(words):
+        return succeeding(main, *words.split(), "--json").result
+
+    make_corpus(tmp_path / "data")
+    monkeypatch.chdir(tmp_path)
+    short = f"{QUIET} --batch-duration 12 --num-updates"
+    pretrained = command(f"pretrain {short} 60 --mask-length 2")
+    assert pretrained["valid_masked_accuracy"] > pretrained["valid_commonest_accuracy"] + 0.2
+    assert zipssl.load_encoder("pretrain.pt")(torch.zeros(16000))[0].shape == (1, 25, 24)
+    assert command("kmeans --teacher pretrain.pt --num-clusters 8 --label-dir second")["rate_hz"] == 25
+    assert command(f"pretrain {short} 2 --label-dir second --exp-dir again")["finished"]
+    command(f"finetune {short} 200 --init pretrain.pt --tokens char")
+    assert command("decode --checkpoint finetune.pt")["cer"] < 50
+    assert command("diagnose finetune.pt")["modules"]
