@@ -16,7 +16,7 @@ from kmeans.clustering import fit_centres, nearest_centres
 from kmeans.projection import fit_projection, project
 from kmeans.recipe import Fitting
 from kmeans.sample import Sample
-from zipssl.data.labels.layout import CODEBOOK_NAME
+from zipssl.data.labels.header import CODEBOOK_NAME
 from zipssl.errors import UserError
 
 

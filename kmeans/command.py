@@ -19,7 +19,7 @@ def _run_step(settings: KmeansSettings) -> dict[str, Any]:
     from kmeans.alignments import read_ctm
     from kmeans.quality import aligned_rows
     from zipssl.data.corpus import Corpus, cuts_path_of
-    from zipssl.data.labels.layout import REPORT_NAME
+    from zipssl.data.labels.header import REPORT_NAME
     from zipssl.data.labels.store import LabelStore
     from zipssl.data.text_files import TextFile
 

@@ -13,7 +13,7 @@ from kmeans.codebook import Codebook
 from kmeans.extractor import Extractor, map_frames, why_unusable
 from kmeans.workers import gather
 from zipssl.data.corpus import Corpus
-from zipssl.data.labels.layout import LabelHeader
+from zipssl.data.labels.header import LabelHeader
 from zipssl.messages import progress, say
 
 _CLAIMS_NAME = ".claims"

@@ -14,7 +14,7 @@ from kmeans.settings import KmeansSettings
 from kmeans.sources import open_extractor
 from kmeans.workers import count_workers
 from zipssl.data.corpus import Corpus
-from zipssl.data.labels.layout import CODEBOOK_NAME, REPORT_NAME, LabelHeader, lock_labels, remove_labels
+from zipssl.data.labels.header import CODEBOOK_NAME, REPORT_NAME, LabelHeader, lock_labels, remove_labels
 from zipssl.errors import UserError
 from zipssl.messages import format_bytes, say
 from zipssl.paths import SPLITS

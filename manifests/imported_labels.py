@@ -9,7 +9,7 @@ import numpy as np
 from zipssl.audio.io import to_samples
 from zipssl.data.corpus import Corpus
 from zipssl.data.cut import Cut, hash_text
-from zipssl.data.labels.layout import LENGTH_TOLERANCE_FRAMES, RATES_HZ, LabelHeader
+from zipssl.data.labels.header import LENGTH_TOLERANCE_FRAMES, RATES_HZ, LabelHeader
 from zipssl.data.labels.shard import LABEL_TYPE, MAX_CLASSES
 from zipssl.data.labels.store import write_labels
 from zipssl.data.sorting import DiskTable, disk_array

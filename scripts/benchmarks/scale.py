@@ -27,7 +27,7 @@ from zipssl.config import option
 from zipssl.data import corpus as corpus_module
 from zipssl.data.corpus import Corpus
 from zipssl.data.cut import Cut
-from zipssl.data.labels.layout import LabelHeader
+from zipssl.data.labels.header import LabelHeader
 from zipssl.data.labels.shard import write_shard_file
 from zipssl.data.lhotse_format import encode_cut
 from zipssl.messages import say

@@ -14,7 +14,7 @@ from zipssl.devices import autocast
 from zipssl.models.encoder import Encoder
 from zipssl.models.regularisers import Regularisation
 from zipssl.models.zipformer.config import PRESETS, ZipformerConfig
-from zipssl.models.zipformer.draws import Drawer
+from zipssl.models.zipformer.draws import RandomDraws
 from zipssl.models.zipformer.model import Zipformer
 from zipssl.optim.flat import FlatParameters
 from zipssl.optim.scaled_adam import ScaledAdam
@@ -64,7 +64,7 @@ def our_encoder(case: Case, compiled: bool = False, fast: bool = True) -> Worklo
     frames, lengths = _frames(case)
 
     def loss(now: Regularisation) -> Tensor:
-        output, _ = encoder.run_stacks(frames, lengths, Drawer(now, len(frames), frames.device, frames.dtype))
+        output, _ = encoder.run_stacks(frames, lengths, RandomDraws(now, len(frames), frames.device, frames.dtype))
         return output.float().square().sum()
 
     return Workload(encoder, _backpropagating(loss, encoder, flat, case, fast and (compiled or case.compiles)))

@@ -28,7 +28,7 @@ def own_tones(tones, tmp_path):
 
 @pytest.fixture
 def small_shards(monkeypatch):
-    monkeypatch.setattr("zipssl.data.labels.layout.SHARD_DURATION_S", 10)
+    monkeypatch.setattr("zipssl.data.labels.header.SHARD_DURATION_S", 10)
 
 
 @pytest.fixture

@@ -5,7 +5,7 @@ import pytest
 
 from tests.kmeans.tones import read_labels, rewrite_cuts
 from zipssl.data.corpus import Corpus
-from zipssl.data.labels.layout import LabelHeader
+from zipssl.data.labels.header import LabelHeader
 from zipssl.data.labels.store import LabelStore, write_labels
 from zipssl.errors import AudioError, UserError
 

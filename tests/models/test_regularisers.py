@@ -4,13 +4,13 @@ import pytest
 import torch
 
 from zipssl.models.regularisers import Balancer, Regularisation, Whiten
-from zipssl.models.zipformer.draws import Drawer, layer_skip_schedule
+from zipssl.models.zipformer.draws import RandomDraws, layer_skip_schedule
 
 NOW = Regularisation(clock=0, seed=0)
 
 
 def drawer(clock, batch_size, device, seed=0):
-    return Drawer(Regularisation(clock, seed), batch_size, torch.device(device), torch.float32)
+    return RandomDraws(Regularisation(clock, seed), batch_size, torch.device(device), torch.float32)
 
 
 @pytest.mark.parametrize(

@@ -13,6 +13,7 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
+from zipssl.models.autograd import AutogradContext
 from zipssl.models.shapes import PaddedRows
 
 # A constant, or (clock, value) points joined by straight lines.
@@ -208,13 +209,13 @@ def regularise(x: Tensor, rule: Rule, now: Regularisation | None, site: str, val
 
 class _Adjusted(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, adjustment: Adjustment) -> Tensor:
+    def forward(ctx: AutogradContext, x: Tensor, adjustment: Adjustment) -> Tensor:
         ctx.save_for_backward(x)
         ctx.adjustment = adjustment
         return x.view_as(x)
 
     @staticmethod
-    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor, None]:
+    def backward(ctx: AutogradContext, *grads: Tensor) -> tuple[Tensor, None]:
         with torch.autocast(grads[0].device.type, enabled=False):
             return ctx.adjustment(ctx.saved_tensors[0], grads[0]), None
 

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from zipssl.data.corpus import Corpus
-from zipssl.data.labels.layout import CODEBOOK_NAME, RELABEL, LabelHeader, lock_labels, remove_labels
+from zipssl.data.labels.header import CODEBOOK_NAME, RELABEL, LabelHeader, lock_labels, remove_labels
 from zipssl.data.labels.shard import FORMAT_VERSION, DamagedShard, Footer, Shard, map_shard, read_footer
 from zipssl.errors import AudioError, UserError
 from zipssl.files import atomic_write, file_lock

@@ -4,10 +4,11 @@ oneDNN's own speed there depends on which kernel it picks: with AVX-512 its back
 """
 
 from collections.abc import Iterator
-from typing import Any
 
 import torch
 from torch import Tensor, nn
+
+from zipssl.models.autograd import AutogradContext
 
 
 def convolve_as_products(conv: nn.Conv1d, x: Tensor) -> Tensor:
@@ -20,7 +21,7 @@ class _StridedConv(torch.autograd.Function):
     """`filters` is (C', kernel * C), in the order in which a window's values lie in memory."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, filters: Tensor, kernel: int, stride: int) -> Tensor:
+    def forward(ctx: AutogradContext, x: Tensor, filters: Tensor, kernel: int, stride: int) -> Tensor:
         ctx.save_for_backward(x, filters)
         ctx.sizes = kernel, stride
         output = x.new_empty(len(x), (x.shape[1] - kernel) // stride + 1, len(filters))
@@ -30,7 +31,7 @@ class _StridedConv(torch.autograd.Function):
         return output
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: AutogradContext, grad: Tensor) -> tuple[Tensor | None, ...]:
         (x, filters), (kernel, stride) = ctx.saved_tensors, ctx.sizes
         grad, filters_grad = grad.contiguous(), torch.zeros_like(filters)
         for frames, row in zip(x, grad, strict=True):

@@ -151,7 +151,7 @@ def _bands(width: int, unmasked: int, device: torch.device) -> Tensor:
     return (channels >= unmasked).long() + (channels >= unmasked + (width - unmasked) // 2)
 
 
-class Drawer:
+class RandomDraws:
     """Makes one micro-batch's draws. Choices are made on the host and masks on the device, so neither waits."""
 
     def __init__(self, now: Regularisation, batch_size: int, device: torch.device, dtype: torch.dtype) -> None:

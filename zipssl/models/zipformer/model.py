@@ -12,7 +12,7 @@ from zipssl.models.regularisers import Regularisation
 from zipssl.models.shapes import round_up_frames
 from zipssl.models.zipformer.compiled.path import CompiledPath
 from zipssl.models.zipformer.config import PRESETS, ZipformerConfig
-from zipssl.models.zipformer.draws import Drawer
+from zipssl.models.zipformer.draws import RandomDraws
 from zipssl.models.zipformer.fast.layer import HandWrittenPath
 from zipssl.models.zipformer.init import apply_quick_init
 from zipssl.models.zipformer.stack import Downsample, LayerPath, Stack
@@ -65,14 +65,14 @@ class Zipformer(Encoder):
         regularisation: Regularisation | None,
         layer: int | None,
     ) -> tuple[Tensor, Tensor]:
-        drawer = None if regularisation is None else Drawer(regularisation, x.shape[0], x.device, x.dtype)
+        drawer = None if regularisation is None else RandomDraws(regularisation, x.shape[0], x.device, x.dtype)
         if drawer and self.config.dropout_input > 0:
             x = x * drawer.dropout_scale(self.config.dropout_input, *x.shape)
         x = apply_masks(x)
         return (x, lengths) if layer == 0 else self.run_stacks(x, lengths, drawer, layer)
 
     def run_stacks(
-        self, x: Tensor, lengths: Tensor, drawer: Drawer | None = None, layer: int | None = None
+        self, x: Tensor, lengths: Tensor, drawer: RandomDraws | None = None, layer: int | None = None
     ) -> tuple[Tensor, Tensor]:
         """The Zipformer itself: from the front end's frames and lengths to the encoder's."""
         num_frames = x.shape[1]

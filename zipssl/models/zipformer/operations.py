@@ -1,13 +1,13 @@
 """The operations of a layer that take another form under the compiler. Each gives the same result in both."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from zipssl.models.autograd import AutogradContext, custom_op
 from zipssl.models.shapes import TENSOR_CORE_STEP, round_up
-from zipssl.models.zipformer.opaque import opaque_operator
 
 
 def content_scores(queries: Tensor, keys: Tensor, is_compiled: bool) -> Tensor:
@@ -62,24 +62,26 @@ class _SharedGrad(torch.autograd.Function):
     as the gradients of their slots, so that the T x T gradient is written once, and not twice and then summed."""
 
     @staticmethod
-    def forward(ctx: Any, weights: Tensor, size: int) -> tuple[Tensor, ...]:
+    def forward(ctx: AutogradContext, weights: Tensor, size: int) -> tuple[Tensor, ...]:
         return weights.view_as(weights), *(weights.new_zeros(*weights.shape[:3], size) for _ in range(4))
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor, *factors: Tensor) -> tuple[Tensor, None]:
+    def backward(ctx: AutogradContext, grad: Tensor, *factors: Tensor) -> tuple[Tensor, None]:
         output_grads, values = torch.cat([*factors[1::2], *factors[::2]], dim=3).chunk(2, dim=3)
         return grad + output_grads @ values.mT, None
 
 
 class _Mix(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, weights: Tensor, values: Tensor, grad_slot: Tensor, values_slot: Tensor) -> Tensor:
+    def forward(
+        ctx: AutogradContext, weights: Tensor, values: Tensor, grad_slot: Tensor, values_slot: Tensor
+    ) -> Tensor:
         values = values.contiguous()
         ctx.save_for_backward(weights, values)
         return weights @ values
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: AutogradContext, grad: Tensor) -> tuple[Tensor | None, ...]:
         weights, values = ctx.saved_tensors
         grad = grad.contiguous()
         return None, weights.mT @ grad, grad, values
@@ -92,7 +94,7 @@ class _PositionScores(torch.autograd.Function):
     """
 
     @staticmethod
-    def forward(ctx: Any, queries: Tensor, keys: Tensor, is_ignored: Tensor) -> Tensor:
+    def forward(ctx: AutogradContext, queries: Tensor, keys: Tensor, is_ignored: Tensor) -> Tensor:
         num_frames = queries.shape[2]
         keys = keys.as_strided((*keys.shape[:2], num_frames, num_frames), (*keys.stride()[:2], 1, 1))
         keys = keys.flip(2).masked_fill(is_ignored[0], 0.0)  # (size, H, queries, keys)
@@ -101,7 +103,7 @@ class _PositionScores(torch.autograd.Function):
         return sum(terms[1:], start=terms[0])
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, None]:
+    def backward(ctx: AutogradContext, grad: Tensor) -> tuple[Tensor, Tensor, None]:
         queries, keys, is_ignored = ctx.saved_tensors
         queries_grad = torch.stack([(grad * key).sum(3) for key in keys], dim=3)
         pairs_grad = (grad[:, :, None] * queries.mT[..., None]).sum(0)
@@ -116,21 +118,21 @@ class _Depthwise(torch.autograd.Function):
     """torch picks a convolution's kernel by the batch size and length. A compiler that saw this would compile again."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+    def forward(ctx: AutogradContext, x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
         ctx.save_for_backward(x, weight)
         return torch.ops.zipssl.depthwise(x, weight, bias)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    def backward(ctx: AutogradContext, grad: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         return torch.ops.zipssl.depthwise_backward(grad.contiguous(), *ctx.saved_tensors)
 
 
-@opaque_operator("(Tensor x, Tensor weight, Tensor bias) -> Tensor", lambda x, *_: x.new_empty(x.shape))
+@custom_op("(Tensor x, Tensor weight, Tensor bias) -> Tensor", lambda x, *_: x.new_empty(x.shape))
 def depthwise(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
     return functional.conv1d(x, weight, bias, padding=weight.shape[2] // 2, groups=len(weight)).contiguous()
 
 
-@opaque_operator(
+@custom_op(
     "(Tensor grad, Tensor x, Tensor weight) -> (Tensor, Tensor, Tensor)",
     lambda _, x, weight: (x.new_empty(x.shape), weight.new_empty(weight.shape), weight.new_empty(weight.shape[0])),
 )

@@ -15,9 +15,9 @@ from zipssl.models.zipformer.draws import (
     BYPASS_LIMIT,
     NO_DRAWS,
     POSITION_DROPOUT,
-    Drawer,
     LayerDraws,
     ModuleDraws,
+    RandomDraws,
     layer_skip_schedule,
 )
 from zipssl.models.zipformer.layer import PADDED_KEY_SCORE, Bypass, Layer, Timeline, encode_positions
@@ -85,7 +85,7 @@ class Stack(nn.Module):
         return x if x.shape[2] == self.dim else functional.pad(x, (0, self.dim - x.shape[2]))
 
     def forward(
-        self, x: Tensor, lengths: Tensor, drawer: Drawer | None, path: LayerPath, num_layers: int, recompute: bool
+        self, x: Tensor, lengths: Tensor, drawer: RandomDraws | None, path: LayerPath, num_layers: int, recompute: bool
     ) -> Tensor:
         """Map 50 Hz frames of any width to this stack's output, through at most `num_layers` of its layers."""
         if self.factor == 1:
@@ -96,7 +96,7 @@ class Stack(nn.Module):
         return path.combine(self, x, slow, draws)
 
     def _run_layers(
-        self, x: Tensor, lengths: Tensor, drawer: Drawer | None, path: LayerPath, num_layers: int, recompute: bool
+        self, x: Tensor, lengths: Tensor, drawer: RandomDraws | None, path: LayerPath, num_layers: int, recompute: bool
     ) -> Tensor:
         num_frames = x.shape[1]
         positions = path.positions(num_frames, self.pos_dim, x.device, x.dtype)

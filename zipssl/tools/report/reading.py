@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 
 import msgspec
 
-from zipssl.data.labels.layout import REPORT_NAME
+from zipssl.data.labels.header import REPORT_NAME
 from zipssl.errors import UserError
 from zipssl.files import check_version
 from zipssl.messages import warn

@@ -8,16 +8,16 @@ the host whether to launch anything.
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from zipssl.devices import upload
+from zipssl.models.autograd import AutogradContext, custom_op
 from zipssl.models.regularisers import Balancer, Fired, FramePairPenalty, Limit, Regularisation, Rule
 from zipssl.models.zipformer.compiled import statistics
 from zipssl.models.zipformer.draws import NO_DRAWS, LayerDraws, ModuleDraws, layer_rules
-from zipssl.models.zipformer.opaque import opaque_operator
 
 # Each module and point that has rules is a place, known by its number.
 _PLACES = [(module, point) for module, points in layer_rules(1).items() for point in points]
@@ -81,12 +81,12 @@ class DeferredDraws(ModuleDraws):
 
 class _Limited(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, limits: Tensor) -> Tensor:
+    def forward(ctx: AutogradContext, x: Tensor, limits: Tensor) -> Tensor:
         ctx.save_for_backward(x, limits)
         return x.view_as(x)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+    def backward(ctx: AutogradContext, grad: Tensor) -> tuple[Tensor, None]:
         x, limits = ctx.saved_tensors
         return Limit.turn(x, grad, limits[0], limits[1]), None
 
@@ -95,12 +95,12 @@ class _Penalised(torch.autograd.Function):
     """Keeps a byte for each score, and not the score."""
 
     @staticmethod
-    def forward(ctx: Any, scores: Tensor, weights: Tensor, weight: Tensor, limit: float) -> Tensor:
+    def forward(ctx: AutogradContext, scores: Tensor, weights: Tensor, weight: Tensor, limit: float) -> Tensor:
         ctx.save_for_backward((scores > limit).to(torch.int8) - (scores < -limit).to(torch.int8), weights, weight)
         return scores.view_as(scores)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: AutogradContext, grad: Tensor) -> tuple[Tensor | None, ...]:
         sides, weights, weight = ctx.saved_tensors
         counts = ((weights > 0) & (weights.mT > 0))[:, None]
         return grad + (sides * counts * weight).to(grad.dtype), None, None, None
@@ -108,13 +108,13 @@ class _Penalised(torch.autograd.Function):
 
 class _Balanced(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weights: Tensor, firing: Tensor, fires: Tensor, place: int) -> Tensor:
+    def forward(ctx: AutogradContext, x: Tensor, weights: Tensor, firing: Tensor, fires: Tensor, place: int) -> Tensor:
         ctx.save_for_backward(x, weights, firing, fires)
         ctx.place = place
         return x.view_as(x)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: AutogradContext, grad: Tensor) -> tuple[Tensor | None, ...]:
         x, weights, firing, fires = ctx.saved_tensors
         line = torch.ops.zipssl.balancer_line(x, weights, firing, ctx.place)
         return statistics.pushed(x, grad, line.nan_to_num() * fires), None, None, None, None
@@ -122,13 +122,13 @@ class _Balanced(torch.autograd.Function):
 
 class _Adjusted(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weights: Tensor, firing: Tensor, one: Tensor, place: int) -> Tensor:
+    def forward(ctx: AutogradContext, x: Tensor, weights: Tensor, firing: Tensor, one: Tensor, place: int) -> Tensor:
         ctx.save_for_backward(x, weights, firing, one)
         ctx.place = place
         return x.view_as(x)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: AutogradContext, grad: Tensor) -> tuple[Tensor | None, ...]:
         x, weights, firing, one = ctx.saved_tensors
         # The operator needs a gradient that nothing else reads. Inductor drops a plain copy even where the residual
         # still reads the original, but it cannot drop a product with a number that it does not know.
@@ -141,7 +141,7 @@ def _unset_line(x: Tensor, *_: object) -> Tensor:
     return x.new_empty(2, x.shape[2])
 
 
-@opaque_operator("(Tensor x, Tensor weights, Tensor firing, int place) -> Tensor", _unset_line)
+@custom_op("(Tensor x, Tensor weights, Tensor firing, int place) -> Tensor", _unset_line)
 def balancer_line(x: Tensor, weights: Tensor, firing: Tensor, place: int) -> Tensor:
     """Left unset if the rule does not fire."""
     rules, now = _firing_rules(firing, place)
@@ -151,7 +151,7 @@ def balancer_line(x: Tensor, weights: Tensor, firing: Tensor, place: int) -> Ten
     return _unset_line(x)
 
 
-@opaque_operator("(Tensor(a!) grad, Tensor x, Tensor weights, Tensor firing, int place) -> ()", lambda *_: None)
+@custom_op("(Tensor(a!) grad, Tensor x, Tensor weights, Tensor firing, int place) -> ()", lambda *_: None)
 def adjust_(grad: Tensor, x: Tensor, weights: Tensor, firing: Tensor, place: int) -> None:
     rules, now = _firing_rules(firing, place)
     for rule in reversed(rules):

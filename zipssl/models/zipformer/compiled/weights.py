@@ -8,8 +8,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from zipssl.models.autograd import AutogradContext, custom_op
 from zipssl.models.zipformer.layer import Layer
-from zipssl.models.zipformer.opaque import opaque_operator
 
 
 class WorkingLayers:
@@ -82,14 +82,14 @@ class _BiasGrad(torch.autograd.Function):
     """Leaves a bias's gradient to torch's own sum, which is one kernel. The compiler's would be two."""
 
     @staticmethod
-    def forward(ctx: Any, output: Tensor, bias: Tensor) -> Tensor:
+    def forward(ctx: AutogradContext, output: Tensor, bias: Tensor) -> Tensor:
         return output.view_as(output)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor]:
+    def backward(ctx: AutogradContext, grad: Tensor) -> tuple[Tensor, Tensor]:
         return grad, torch.ops.zipssl.sum_frames(grad)
 
 
-@opaque_operator("(Tensor x) -> Tensor", lambda x: x.new_empty(x.shape[2]))
+@custom_op("(Tensor x) -> Tensor", lambda x: x.new_empty(x.shape[2]))
 def sum_frames(x: Tensor) -> Tensor:
     return x.sum(dim=(0, 1))

@@ -1,12 +1,12 @@
 """A whole layer as one autograd node with a backward pass written by hand. `Layer` is its plain twin."""
 
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
+from zipssl.models.autograd import AutogradContext
 from zipssl.models.shapes import PaddedRows
 from zipssl.models.zipformer.draws import LayerDraws
 from zipssl.models.zipformer.fast import attention, modules
@@ -77,7 +77,7 @@ class _Plan:
 
 class _FastLayer(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, plan: _Plan, *parameters: Tensor) -> Tensor:
+    def forward(ctx: AutogradContext, x: Tensor, plan: _Plan, *parameters: Tensor) -> Tensor:
         sites = plan.sites(parameters)
         with torch.autocast(x.device.type, enabled=False):
             output = _forward(sites, x.detach(), plan)
@@ -89,7 +89,7 @@ class _FastLayer(torch.autograd.Function):
 
     @staticmethod
     @once_differentiable
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: AutogradContext, grad: Tensor) -> tuple[Tensor | None, ...]:
         plan, tensors = ctx.plan, ctx.saved_tensors
         sites = plan.sites(tensors[: len(plan.names)])
         for (module, name), tensor in zip(ctx.saved_names, tensors[len(plan.names) :], strict=True):
