@@ -10,10 +10,12 @@ import torch
 from torch import nn
 
 import zipssl
+from manifests.prepare import COMMAND as PREPARE
 from tests.custom.first_note import NOTES, FirstNote
-from tests.support import ROOT, environment
+from tests.support import ROOT, environment, succeeding
 from tests.train.kit import QUIET, flags_for, make_corpus, relative_error, train
 from zipssl.data.corpus import Corpus
+from zipssl.tools.demo import CORPUS
 
 STAGE = "first_note"
 
@@ -112,18 +114,15 @@ def test_a_mistake_in_the_task_is_named(tunes, tmp_path, changes, message):
 def test_the_example_trains_on_a_pretrained_encoder(tunes, tmp_path):
     example = ROOT / "examples/classify_speakers.py"
     assert len(example.read_text().splitlines()) < 80
-    demo = ROOT / "zipssl/tools/demo_corpus"
+    for table, every in {"train.tsv": 4, "dev.tsv": 1}.items():
+        header, *rows = (CORPUS / table).read_text().splitlines()
+        rows = [f"{CORPUS}/{row}" for row in rows if "en-us" in row and row.split("\t")[3][-1] == "1"]
+        (tmp_path / table).write_text("\n".join([header, *rows[::every]]))
+    succeeding(PREPARE.main, tmp_path / "train.tsv", "--dev", tmp_path / "dev.tsv", "--manifest-dir", tmp_path / "cuts")
     pretrained = train("pretrain", tunes, tmp_path / "pretrain", "--batch-duration 8 --num-updates 2").result
-    for words in (
-        ["-m", "manifests.prepare", demo / "train.tsv", "--dev", demo / "dev.tsv"],
-        [
-            example,
-            "--init",
-            pretrained["checkpoint"],
-            *f"{QUIET} --batch-duration 20 --num-updates 80".split(),
-        ],
-    ):
-        done = subprocess.run([sys.executable, *words], cwd=tmp_path, env=environment(), capture_output=True, text=True)
-        assert done.returncode == 0, done.stderr
-    assert json.loads(done.stdout)["valid_accuracy"] > 0.3  # guessing one of 12 voices gives 0.08
+    flags = f"--manifest-dir cuts --init {pretrained['checkpoint']} {QUIET} --batch-duration 12 --num-updates 40"
+    command = [sys.executable, example, *flags.split()]
+    done = subprocess.run(command, cwd=tmp_path, env=environment(), capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    assert json.loads(done.stdout)["valid_accuracy"] > 0.9  # between a high and a low synthetic voice
     assert (tmp_path / "exp/speakers/speakers.pt").is_file()

@@ -74,6 +74,14 @@ def test_micro_batches_fit_and_are_the_smallest_multiple_that_does(seconds, layo
     assert fewest[-1] <= len(parts) < fewest[-1] + multiple
 
 
+def test_mixed_lengths_leave_no_trend_within_an_epoch():
+    seconds = np.random.default_rng(0).uniform(1, 15, 3000)
+    for mixed in (False, True):
+        updates = Sampler(Lengths(seconds, mixed), 0, 100, 1).updates(SamplerState())
+        lengths = np.concatenate([update.sampled.lengths for update in updates])
+        assert np.corrcoef(lengths[1:], lengths[:-1])[0, 1] == pytest.approx(0 if mixed else 1, abs=0.1)
+
+
 def test_seeds_and_epochs_each_give_another_order():
     items = Lengths(np.random.default_rng(0).uniform(1, 15, 300))
     orders = []

@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # Trains on several hosts, and requeues itself until the run is finished:
 #
-#   sbatch --nodes 4 scripts/train.slurm ssl.pretrain --config configs/base-pretrain.toml
+#   sbatch --nodes 4 train.slurm ssl.pretrain --config base-pretrain
 #
 # The manifests and --exp-dir must be on a disk that every host sees. A later job may have another number of hosts.
 #SBATCH --job-name zipssl
