@@ -75,6 +75,17 @@ def test_a_whole_project_on_one_page_that_needs_nothing_else(copied):
     assert not re.search(r"<script|<link|@import|https?:", page.source)
 
 
+def test_a_users_own_task_gets_a_section_and_a_chart_for_each_metric(project, own_task, tmp_path):
+    page = Page(own_task, project / "pretrain", "--out", tmp_path)
+    assert page.statuses() == {"project/pretrain": "finished", "own": "finished"} and not page.result["unreadable"]
+    assert page.texts("h2") == ["Pretraining", "first-note"] and page.result["runs"][1]["stage"] == "first-note"
+    page, lines = Page(own_task, "--out", tmp_path), read_lines(own_task / "metrics.jsonl")
+    assert page.texts("figcaption") == ["Loss", "Accuracy", "Learning rate", "Throughput"]
+    assert len(page.lines("Accuracy")[0]) == len(lines) and f"{lines[-1]['valid_accuracy']:#.4g}" in page.texts(
+        "strong"
+    )
+
+
 def test_runs_are_overlaid_against_hours(copied, tmp_path):
     lines = read_lines(copied / "pretrain/metrics.jsonl")
     other = shutil.copytree(copied / "pretrain", tmp_path / "other/pretrain")

@@ -2,12 +2,12 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from zipssl.command import Command
 from zipssl.config import option
 from zipssl.messages import say
-from zipssl.tools.run import RunSettings, describe, run
+from zipssl.tools.run import PipelineSettings, describe_pipeline, run_pipeline
+from zipssl.tools.stages import StageResult
 
 CORPUS = Path(__file__).parent / "demo_corpus"
 
@@ -20,18 +20,17 @@ class DemoSettings:
     seed: int | None = option(None, "for the labels and both trainings", at_least=0)
 
 
-def run_demo(settings: DemoSettings) -> dict[str, Any]:
-    say("The demo's speech is synthetic, with 30 words: it shows the path, not the accuracy to expect of real speech.")
-    return run(
-        RunSettings(
-            source=(CORPUS / "train.tsv",),
-            dev=CORPUS / "dev.tsv",
-            out=settings.out,
-            seed=settings.seed,
-            pretrain_flags="--num-updates 300 --batch-duration 30",
-            finetune_flags="--num-updates 400 --batch-duration 20",
-        )
+def run_demo(settings: DemoSettings) -> StageResult:
+    say("The demo's speech is synthetic and has only 30 words, so its error rates say nothing about real speech.")
+    pipeline = PipelineSettings(
+        source=(CORPUS / "train.tsv",),
+        dev=CORPUS / "dev.tsv",
+        out=settings.out,
+        seed=settings.seed,
+        pretrain_flags="--num-updates 300 --batch-duration 30",
+        finetune_flags="--num-updates 400 --batch-duration 20",
     )
+    return run_pipeline(pipeline)
 
 
-COMMAND = Command(DemoSettings, run_demo, describe)
+COMMAND = Command(DemoSettings, run_demo, describe_pipeline)

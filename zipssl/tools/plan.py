@@ -15,7 +15,7 @@ _STAGES = {"pretrain": "pretrain", "ssl.pretrain": "pretrain", "finetune": "fine
 
 
 class PlanCommand:
-    """Takes the flags of whichever stage is named; else of pretraining, unless one is fine-tuning's alone."""
+    """Takes the flags of the named stage. With no name it plans pretraining, unless a flag is only fine-tuning's."""
 
     def main(self, argv: Sequence[str], prog: str) -> None:
         words = list(argv)
@@ -31,7 +31,7 @@ class PlanCommand:
 
 def _guess_stage(words: Sequence[str]) -> str:
     pretrain, finetune = (flag_names(find_training_command(name).settings_class) for name in ("pretrain", "finetune"))
-    only_finetuning = finetune - pretrain - {"--enable-musan"}
+    only_finetuning = finetune - pretrain - {"--enable-musan"}  # icefall's pretraining takes that one too
     return "finetune" if only_finetuning & {word.partition("=")[0] for word in words} else "pretrain"
 
 

@@ -1,4 +1,4 @@
-"""Finding a stage's command, and running it in a process of its own, which gives back all its memory and threads."""
+"""Finding a stage's command, and running it in a subprocess, so that its memory and threads are freed after it."""
 
 import json
 import os
@@ -18,7 +18,8 @@ from zipssl.processes import on_stop_signals
 from zipssl.train.command import TrainCommand
 from zipssl.train.settings import StageSettings
 
-# A stage must not outlive a `kill -9` of its caller, nor import a user's finetune.py from the working directory.
+StageResult = dict[str, Any]  # what a subprocess printed for `--json`; its keys depend on the command
+# The stage exits if its caller is killed. It runs under `python -P`, so a user's finetune.py cannot shadow ours.
 _ENTRY = f"""
 import sys
 sys.path.append({str(Path(__file__).resolve().parents[2])!r})
@@ -35,8 +36,8 @@ def find_training_command(name: str) -> TrainCommand[StageSettings]:
     return command
 
 
-def run_stage(command: str, words: Sequence[object]) -> dict[str, Any]:
-    """The command's `--json` result. A stage that fails or is stopped has said why, and ends this process too."""
+def run_stage(command: str, words: Sequence[object]) -> StageResult:
+    """If the stage fails or is stopped, it prints the reason itself, and this process exits too."""
     argv = [command, *map(str, words)]
     say(f"\n== zipssl {shlex.join(argv)}")
     stopped = threading.Event()

@@ -21,8 +21,8 @@ from zipssl.data.masking import span_mask
 from zipssl.data.sampler import SampledItems
 from zipssl.errors import AudioError, UserError
 from zipssl.models.encoder import EncoderModel
+from zipssl.tools.data_dirs import find_label_dir, find_manifest_dir
 from zipssl.tools.diagnose.subject import Subject
-from zipssl.tools.run_data import find_label_dir, find_manifest_dir
 from zipssl.tools.stages import find_training_command
 from zipssl.train.task import LoopTask, StepContext
 
@@ -59,11 +59,11 @@ class Sample:
 def draw_sample(subject: Subject, duration_s: float, manifest_dir: Path | None, label_dir: Path | None) -> Sample:
     """A folder that the user names must serve; one that the checkpoint names may have gone."""
     flags = subject.header.settings if subject.header else {}
-    cuts_dir = manifest_dir or find_manifest_dir(subject.run_dir, subject.stage, flags)
+    cuts_dir = manifest_dir or find_manifest_dir(subject.exp_dir, flags)
     if manifest_dir:
         Corpus.of_split(manifest_dir, "train")
     try:
-        task = _rebuild_task(subject, cuts_dir, label_dir or find_label_dir(subject.run_dir, flags, cuts_dir))
+        task = _rebuild_task(subject, cuts_dir, label_dir or find_label_dir(subject.exp_dir, flags, cuts_dir))
         return Sample(*_take(_task_utterances(task, duration_s), duration_s), f"the train cuts in {cuts_dir}", task)
     except UserError as error:
         if label_dir and subject.stage == "pretrain":

@@ -42,8 +42,8 @@ class Subject:
         return self.header.update if self.header else None
 
     @property
-    def run_dir(self) -> Path:
-        return ExpDir.containing(self.path, self.stage).path
+    def exp_dir(self) -> ExpDir:
+        return ExpDir.containing(self.path, self.stage)
 
     def has_task_of(self, other: "Subject") -> bool:
         """Whether the same batches suit both."""

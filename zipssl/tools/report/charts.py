@@ -1,4 +1,4 @@
-"""Charts as inline SVG. matplotlib draws only numbers: it would read a name as mathematics, and lacks most scripts."""
+"""Charts as inline SVG. Users' names stay out of matplotlib, which reads `$` as maths and lacks most scripts."""
 
 import io
 import math
@@ -15,15 +15,16 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullLocator
 from numpy.typing import NDArray
 
-from zipssl.tools.report.reading import Run
-from zipssl.tools.report.records import Line
+from zipssl.tools.report.records import MetricsLine
+from zipssl.tools.report.run_logs import RunLog
 
 # These stay apart for most colour-blind readers, on a light or a dark page.
 COLOURS = ("#2f7ed8", "#e8861c", "#14a085", "#c75fa8", "#8a6fdf", "#a39200", "#4fb6d6", "#9a6b4f")
 _ALARM, _GREY = "#e0453a", "#8a919c"
 _MAX_POINTS = 400
-_LOG_FROM_RATIO = 12
-_STYLE: Any = {
+_LOG_FROM_RATIO = 12  # values that span a larger ratio get a logarithmic axis
+_STYLE: Any = {  # matplotlib types the keys as literals
+    "axes.facecolor": "none",
     "svg.fonttype": "none",
     "font.size": 9.5,
     "axes.grid": True,
@@ -38,7 +39,6 @@ _STYLE: Any = {
     "ytick.major.size": 0,
     "lines.solid_capstyle": "round",
 }
-Curve = tuple[NDArray[np.float64], NDArray[np.float64]]
 
 
 @dataclass(frozen=True)
@@ -51,30 +51,33 @@ class Plot:
     from_zero: bool = False
 
 
-def draw_metric(plot: Plot, runs: Sequence[tuple[Run, str]], salt: str) -> Markup | None:
-    """Each run in its colour, against hours of audio. None if no run has logged the metric."""
+def draw_metric(plot: Plot, colours: Mapping[RunLog, str], salt: str) -> Markup | None:
+    """Each run in its colour, against hours of audio. None if no run has logged the metric.
+
+    `salt` must differ between the charts of a page, so that the ids of their elements do.
+    """
     names = (plot.metric, f"valid_{plot.metric}")
-    values = np.concatenate([_curve(run.metrics, name)[1] for run, _ in runs for name in names])
+    values = np.concatenate([_curve(run.metrics, name)[1] for run in colours for name in names])
     values = values[np.isfinite(values)]
     if not len(values):
         return None
     with matplotlib.rc_context(_STYLE | {"svg.hashsalt": salt}):
-        axes, tips = _new_axes("hours of audio"), dict[str, str]()
+        axes, tooltips = _new_axes("hours of audio"), dict[str, str]()
         if not plot.from_zero and 0 < _LOG_FROM_RATIO * values.min() < values.max():
             axes.set_yscale("log")
             decades = math.log10(values.max() / values.min())
             axes.yaxis.set_major_locator(LogLocator(subs=(1, 2, 5) if decades < 3 else (1,), numticks=12))
             axes.yaxis.set_minor_locator(NullLocator())
-        for run, colour in runs:
-            _draw_kept(axes, plot, run, colour)
+        for run, colour in colours.items():
+            _draw_curves(axes, plot, run, colour)
         low, high = (0, 1.08 * axes.dataLim.y1 or 1) if plot.from_zero else axes.get_ylim()
-        for run, colour in runs:
-            _draw_events(axes, plot, run, colour, tips)
-        # An abandoned stretch may reach any height, and must not flatten the rest.
+        for run, colour in colours.items():
+            _draw_events(axes, plot, run, colour, tooltips)
+        # Updates that were rolled back may reach any height, which would flatten the other curves.
         axes.set_ylim(low, min(max(high, axes.dataLim.y1), high + (high - low) / 2))
         axes.set_xlim(0, 1.02 * max(axes.dataLim.x1, 1e-9))
         axes.yaxis.set_major_formatter(FuncFormatter(lambda y, _: f"{100 * y:.3g}%" if plot.is_share else _tick(y)))
-        return _svg(axes, plot.title, tips)
+        return _svg(axes, plot.title, tooltips)
 
 
 def draw_cluster_use(counts: Sequence[int], salt: str) -> Markup:
@@ -89,7 +92,7 @@ def draw_cluster_use(counts: Sequence[int], salt: str) -> Markup:
         return _svg(axes, "Each cluster's share of the frames", {})
 
 
-def _draw_kept(axes: Axes, plot: Plot, run: Run, colour: str) -> None:
+def _draw_curves(axes: Axes, plot: Plot, run: RunLog, colour: str) -> None:
     hours, values = _curve(run.metrics, plot.metric)
     if len(hours) > _MAX_POINTS:
         # A long run is drawn as means, over a band that keeps every spike.
@@ -107,7 +110,7 @@ def _draw_kept(axes: Axes, plot: Plot, run: Run, colour: str) -> None:
     )
 
 
-def _draw_events(axes: Axes, plot: Plot, run: Run, colour: str, tips: dict[str, str]) -> None:
+def _draw_events(axes: Axes, plot: Plot, run: RunLog, colour: str, tooltips: dict[str, str]) -> None:
     top = axes.get_xaxis_transform()
     for event in run.rollbacks:
         start = [line for line in run.metrics if (line["hours"] or 0) <= event.to_hours][-1:]
@@ -115,16 +118,16 @@ def _draw_events(axes: Axes, plot: Plot, run: Run, colour: str, tips: dict[str, 
         axes.plot(*abandoned, color=colour, linewidth=1.2, linestyle="--", alpha=0.6)
         axes.axvspan(event.to_hours, event.hours, color=_ALARM, alpha=0.08, linewidth=0)
         axes.axvline(event.hours, color=_ALARM, linewidth=0.9, alpha=0.7)
-        tips[name := f"tip{len(tips)}"] = f"{run.name}: {event.text}"
-        marker: Any = {"markersize": 9, "markeredgecolor": _ALARM, "markerfacecolor": colour, "markeredgewidth": 1.4}
-        axes.plot([event.hours], [1], "v", transform=top, clip_on=False, gid=name, zorder=5, **marker)
+        tooltips[name := f"tip{len(tooltips)}"] = f"{run.name}: {event.text}"
+        [marker] = axes.plot([event.hours], [1], "v", transform=top, clip_on=False, gid=name, zorder=5)
+        marker.set(markersize=9, markeredgecolor=_ALARM, markerfacecolor=colour, markeredgewidth=1.4)
     skipped = [event.hours for event in run.events if event.kind == "skipped_update"]
     if skipped and plot.metric == "loss":
         axes.plot(skipped, [0] * len(skipped), "x", color=_ALARM, markersize=5, transform=top, clip_on=False)
 
 
-def _curve(lines: Sequence[Line], metric: str) -> Curve:
-    """A value that was not finite leaves a gap."""
+def _curve(lines: Sequence[MetricsLine], metric: str) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
+    """Hours and values. A value that is not finite becomes NaN, which leaves a gap."""
     points = np.array([(line.get("hours"), line[metric]) for line in lines if metric in line], float).reshape(-1, 2)
     points[np.isinf(points)] = np.nan
     return points[:, 0], points[:, 1]
@@ -153,11 +156,10 @@ def _new_axes(x_label: str) -> Axes:
     return axes
 
 
-def _svg(axes: Axes, label: str, tips: Mapping[str, str]) -> Markup:
-    """The figure as an element that can share a page: no size, fonts, metadata or clashing ids of its own."""
-    figure, buffer = axes.figure, io.BytesIO()
-    assert isinstance(figure, Figure)
-    figure.savefig(buffer, format="svg", transparent=True)
+def _svg(axes: Axes, label: str, tooltips: Mapping[str, str]) -> Markup:
+    """The figure as an inline element, without a fixed size, fonts, metadata or ids that could clash."""
+    buffer = io.BytesIO()
+    axes.figure.canvas.print_figure(buffer, format="svg", facecolor="none")
     root = ElementTree.fromstring(buffer.getvalue())
     for element in list(root.iter()):
         element.tag = element.tag.rpartition("}")[2]
@@ -166,8 +168,8 @@ def _svg(axes: Axes, label: str, tips: Mapping[str, str]) -> Markup:
         if element.tag == "text":
             anchors = (rule for rule in element.get("style", "").split(";") if "text-anchor" in rule)
             element.set("style", next(anchors, "").strip())
-        if element.tag == "g" and (name := element.attrib.pop("id", "")) in tips:
+        if element.tag == "g" and (name := element.attrib.pop("id", "")) in tooltips:
             element.set("class", "recovery")
-            ElementTree.SubElement(element, "title").text = tips[name]
+            ElementTree.SubElement(element, "title").text = tooltips[name]
     root.attrib = {"viewBox": root.attrib["viewBox"], "role": "img", "aria-label": label}
     return Markup(ElementTree.tostring(root, encoding="unicode"))

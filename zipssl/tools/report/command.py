@@ -2,12 +2,13 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TypedDict, cast
 
 from zipssl.command import Command
 from zipssl.config import option
 from zipssl.errors import UserError
 from zipssl.files import atomic_write
+from zipssl.messages import format_count, warn
 
 _PAGE_NAME = "report.html"
 
@@ -20,32 +21,39 @@ class ReportSettings:
     out: Path | None = option(None, f"the page to write (default: {_PAGE_NAME} in the first RUN)")
 
 
-def run(settings: ReportSettings) -> dict[str, Any]:
-    from zipssl.tools.report.page import render
-    from zipssl.tools.report.reading import read_contents
+class ReportResult(TypedDict):
+    report: str
+    runs: list[dict[str, object]]
+    unreadable: list[str]
+
+
+def write_report(settings: ReportSettings) -> ReportResult:
+    from zipssl.tools.report.page import render_page
+    from zipssl.tools.report.run_logs import read_labels, read_runs
 
     out = settings.out or settings.run[0] / _PAGE_NAME
     out = out / _PAGE_NAME if out.is_dir() else out
     if out.exists() and out.suffix.lower() not in (".html", ".htm"):
         raise UserError(f"--out would overwrite {out}, which is not a page", "Give a name that ends in .html")
-    contents = read_contents(settings.run)
-    page = render(contents)
+    unreadable: list[str] = []
+    runs = read_runs(settings.run, unreadable)
+    page = render_page(runs, read_labels(settings.run, runs, unreadable), unreadable)
+    for message in unreadable:
+        warn(message)
     try:
         with atomic_write(out) as file:
-            file.write(page.encode(errors="backslashreplace"))  # a folder's name need not be Unicode
+            file.write(page.encode(errors="backslashreplace"))  # a folder's name need not be valid Unicode
     except OSError as error:
         raise UserError(f"cannot write {out}: {error.strerror}", "Give --out FILE.html in another folder") from error
-    return {"report": str(out), "runs": [each.summary() for each in contents.runs], "unreadable": contents.faults}
+    return {"report": str(out), "runs": [run.summary() for run in runs], "unreadable": unreadable}
 
 
-def describe(result: dict[str, Any]) -> str:
+def describe_report(result: ReportResult) -> str:
     lines = [
-        f"{each['name']}: {each['stage']}, {each['status']}, {each['updates']:,} updates" for each in result["runs"]
+        f"{run['name']}: {run['stage']}, {run['status']}, {format_count(cast(int, run['updates']), 'update')}"
+        for run in result["runs"]
     ]
     return "\n".join([*lines, f"wrote {result['report']}"]).encode(errors="backslashreplace").decode()
 
 
-COMMAND = Command(ReportSettings, run, describe)
-
-if __name__ == "__main__":
-    COMMAND.main()
+COMMAND = Command(ReportSettings, write_report, describe_report)

@@ -1,13 +1,11 @@
-"""The parts of each stored file that the page shows. Decoding into these checks the file, and ignores the rest."""
-
-from typing import Any, Literal
+"""The fields of each stored file that the page shows. msgspec checks their types, and ignores all others."""
 
 from msgspec import Struct
 
-Line = dict[str, float | None]  # of metrics.jsonl, where null stands for NaN
+MetricsLine = dict[str, float | None]  # null stands for NaN
 
 
-class Plan(Struct):
+class PlanRecord(Struct):
     updates: int = 0
     parameters: int = 0
     batch_duration: float = 0.0
@@ -17,29 +15,29 @@ class Plan(Struct):
     warnings: list[str] = []
 
 
-class Config(Struct):
-    stage: Literal["pretrain", "finetune"]
-    settings: dict[str, Any] = {}
-    plan: Plan | None = None
+class ConfigRecord(Struct):
+    stage: str
+    settings: dict[str, object] = {}
+    plan: PlanRecord | None = None
 
 
-class Event(Struct):
+class EventRecord(Struct):
     kind: str
     update: int
     hours: float
     text: str
     to_hours: float = 0.0
-    abandoned: list[Line] = []
+    abandoned: list[MetricsLine] = []
 
 
-class Utterance(Struct):
+class AlignmentRecord(Struct):
     id: str
     errors: int
     words: int
-    alignment: list[tuple[str, str]]  # said and heard, either of which may be empty
+    alignment: list[tuple[str, str]]  # reference and hypothesis, either of which may be empty
 
 
-class ErrorCounts(Struct):
+class WerRecord(Struct):
     interval: tuple[float, float]
     substitutions: int
     deletions: int
@@ -47,19 +45,19 @@ class ErrorCounts(Struct):
     reference_length: int
 
 
-class Decoding(Struct):
+class DecodeRecord(Struct):
     wer: float
     cer: float
-    wer_details: ErrorCounts
+    wer_details: WerRecord
     utterances: int
     checkpoint: str
     head: str
     decoding_method: str
     commonest_errors: dict[str, int]
-    worst: list[Utterance]
+    worst: list[AlignmentRecord]
 
 
-class Labels(Struct):
+class LabelsRecord(Struct):
     counts: list[int]
     entropy_bits: float
     commonest_share: float
