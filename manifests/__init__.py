@@ -1,1 +1,1 @@
-"""Corpora in, checked cuts out; the indexed corpus and the label store that the stages read."""
+"""The first stage: corpora in, checked lhotse cuts out."""

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import IO
 
 from zipssl.files import atomic_write, file_lock
+from zipssl.messages import warn
 
 RECORD_FILE = "prepared.json"
 PREVIOUS_FOLDER = "previous"
@@ -21,7 +22,7 @@ SKIPPED_FILE = "skipped.txt"
 
 @contextmanager
 def cuts_writer(path: Path) -> Iterator[IO[bytes]]:
-    """The same lines always give the same bytes."""
+    """A gzip file without a name or time in its header, so that the same cuts always give the same bytes."""
     with (
         atomic_write(path) as file,
         gzip.GzipFile("", "wb", compresslevel=2, fileobj=file, mtime=0) as packed,
@@ -32,12 +33,12 @@ def cuts_writer(path: Path) -> Iterator[IO[bytes]]:
 
 @contextmanager
 def scratch_in(manifest_dir: Path) -> Iterator[Path]:
-    """A working folder on the output's disk. A failed run leaves no folder that it made, and clears a killed one's."""
+    """A working folder inside the manifest dir. A run that fails removes the folders that it created."""
     made = [folder for folder in (manifest_dir, *manifest_dir.parents) if not folder.exists()]
     lock = manifest_dir / ".lock"
     try:
         with file_lock(lock):
-            for stale in manifest_dir.glob(".scratch-*"):
+            for stale in manifest_dir.glob(".scratch-*"):  # left by a killed run
                 shutil.rmtree(stale)
             with tempfile.TemporaryDirectory(dir=manifest_dir, prefix=".scratch-") as scratch:
                 yield Path(scratch)
@@ -50,8 +51,8 @@ def scratch_in(manifest_dir: Path) -> Iterator[Path]:
         raise
 
 
-def install(files: list[Path], manifest_dir: Path) -> bool:
-    """Move files in, and say whether they replaced others. An unchanged one is not touched, and so keeps its index."""
+def install(files: list[Path], manifest_dir: Path) -> None:
+    """Move files into the manifest dir. An unchanged one is not touched, so that its index stays valid."""
     targets = {file: manifest_dir / file.name for file in files}
     changed = [file for file, target in targets.items() if not (target.exists() and filecmp.cmp(file, target, False))]
     replaced = [targets[file] for file in changed if targets[file].exists()]
@@ -61,4 +62,8 @@ def install(files: list[Path], manifest_dir: Path) -> bool:
         os.replace(target, manifest_dir / PREVIOUS_FOLDER / target.name)
     for file in changed:
         os.replace(file, targets[file])
-    return bool(replaced)
+    if replaced:
+        warn(
+            f"the cuts in {manifest_dir} have changed; the earlier ones are now in {manifest_dir / PREVIOUS_FOLDER}. "
+            "Labels and runs made from those may have to be made again"
+        )

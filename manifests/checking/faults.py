@@ -9,7 +9,7 @@ import numpy as np
 
 from zipssl.audio.io import LENGTH_TOLERANCE_S, AudioInfo, NotFiniteError, probe_audio, stream_audio
 from zipssl.data.cut import Cut
-from zipssl.data.lhotse_format import Entry, lies_inside
+from zipssl.data.lhotse_format import LhotseCut
 from zipssl.errors import AudioError
 
 _SILENT_RANGE = 2e-4  # From lowest to highest sample: dither on 16-bit silence, about -80 dB.
@@ -20,40 +20,36 @@ class Fault(NamedTuple):
     message: str
 
 
-def supervision_faults(entry: Entry, duration_s: float) -> Iterator[Fault]:
+def supervision_faults(entry: LhotseCut) -> Iterator[Fault]:
+    duration_s = entry.duration or 0.0
     for supervision in entry.supervisions or ():
-        if not lies_inside(supervision, duration_s):
+        if not supervision.lies_inside(duration_s):
             span = f"{supervision.start:.2f} s to {supervision.start + supervision.duration:.2f} s"
             message = f"cut {entry.id} lasts {duration_s:.2f} s, but supervision {supervision.id} runs from {span}."
             yield Fault("supervision outside cut", message)
 
 
-class AudioInspector:
-    """Safe to call from several threads."""
-
-    def __init__(self, read_samples: bool) -> None:
-        self._read_samples = read_samples
-        self._probe = lru_cache(1 << 14)(probe_audio)
-
-    def faults(self, entry: Entry, cut: Cut) -> list[Fault]:
-        if not os.path.isfile(cut.audio):
-            return [Fault("missing audio", f"cut {cut.id}: {cut.audio} does not exist.")]
-        faults: list[Fault] = []
-        try:
-            info = self._probe(cut.audio)
-            faults += _header_faults(entry, cut, info)
-            if self._read_samples and cut.start_s < info.duration_s and _is_silent(cut, info):
-                faults.append(Fault("silence", f"cut {cut.id} of {cut.audio} is silent."))
-        except AudioError as error:
-            kind = "NaN" if isinstance(error, NotFiniteError) else "unreadable audio"
-            faults.append(Fault(kind, f"cut {cut.id}: {error.cause}"))
-        return faults
+def audio_faults(entry: LhotseCut, cut: Cut, read_samples: bool) -> Iterator[Fault]:
+    if not os.path.isfile(cut.audio):
+        yield Fault("missing audio", f"cut {cut.id}: {cut.audio} does not exist.")
+        return
+    try:
+        info = _probe(cut.audio, os.stat(cut.audio).st_ctime_ns)
+        yield from _header_faults(entry, cut, info)
+        if read_samples and cut.start_s < info.duration_s and _is_silent(cut, info):
+            yield Fault("silence", f"cut {cut.id} of {cut.audio} is silent.")
+    except AudioError as error:
+        yield Fault("NaN" if isinstance(error, NotFiniteError) else "unreadable audio", f"cut {cut.id}: {error.cause}")
 
 
-def _header_faults(entry: Entry, cut: Cut, info: AudioInfo) -> Iterator[Fault]:
+@lru_cache(1 << 14)
+def _probe(audio: str, _changed_ns: int) -> AudioInfo:
+    return probe_audio(audio)
+
+
+def _header_faults(entry: LhotseCut, cut: Cut, info: AudioInfo) -> Iterator[Fault]:
     assert entry.recording is not None and cut.duration_s is not None
-    name = f"cut {cut.id}: {cut.audio}"
-    declared_s = [entry.recording.duration]
+    name, declared_s = f"cut {cut.id}: {cut.audio}", [entry.recording.duration]
     if cut.info and cut.info.sample_rate != info.sample_rate:
         yield Fault("wrong rate", f"{name} is at {info.sample_rate} Hz, not the declared {cut.info.sample_rate} Hz.")
     elif cut.info:
@@ -70,5 +66,5 @@ def _header_faults(entry: Entry, cut: Cut, info: AudioInfo) -> Iterator[Fault]:
 def _is_silent(cut: Cut, info: AudioInfo) -> bool:
     duration_s = min(cut.duration_s or 0.0, info.duration_s - cut.start_s)
     blocks = stream_audio(cut.audio, cut.start_s, duration_s, cut.channel)
-    # Not `all`: the rest of the audio may yet hold NaN.
+    # Every block is read, even after a loud one, to find any NaN.
     return max((float(np.ptp(block)) for block in blocks if len(block)), default=0.0) < _SILENT_RANGE

@@ -1,4 +1,4 @@
-"""Hold cuts against their audio: find lengths, store audio that lhotse could not read, and cut long recordings."""
+"""Compare cuts with their audio: find lengths, store audio that lhotse could not read, and cut long recordings."""
 
 import os
 import subprocess
@@ -10,15 +10,8 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from manifests.output import STORED_AUDIO_FOLDER
-from zipssl.audio.io import (
-    LENGTH_TOLERANCE_S,
-    AudioInfo,
-    convert_to_flac,
-    is_portable,
-    probe_audio,
-    stream_audio,
-    to_samples,
-)
+from manifests.settings import PrepareSettings
+from zipssl.audio import io
 from zipssl.audio.rates import FBANK_WINDOW_SAMPLES, SAMPLE_RATE
 from zipssl.audio.vad import split_at_pauses
 from zipssl.data.cut import Cut, file_stem, folder_of, hash_text
@@ -26,38 +19,38 @@ from zipssl.errors import AudioError
 
 _MAX_OVERSHOOT_S = 0.5  # Kaldi and lhotse both let a segment end this far past its recording.
 _MIN_DURATION_S = FBANK_WINDOW_SAMPLES / SAMPLE_RATE
-_MIN_PIECE_S = 0.5  # A shorter piece is a click or a breath between its margins.
+_MIN_PIECE_S = 0.5  # A shorter piece is only a click or a breath, with silence around it.
 
 
 class Measurer:
     """Safe to call from several threads."""
 
-    def __init__(self, manifest_dir: Path, scratch: Path, max_cut_duration_s: float, trust_manifests: bool) -> None:
-        self._store = Path(os.path.abspath(manifest_dir)) / STORED_AUDIO_FOLDER
-        self._scratch = scratch
-        self._max_cut_duration_s = max_cut_duration_s
-        self._trust_manifests = trust_manifests
+    def __init__(self, settings: PrepareSettings, scratch: Path) -> None:
+        self._store = Path(os.path.abspath(settings.manifest_dir)) / STORED_AUDIO_FOLDER
+        self._settings, self._scratch = settings, scratch
         self._locks = [threading.Lock() for _ in range(64)]
         self._recording = lru_cache(1 << 14)(self._find_recording)
 
-    def measure(self, cut: Cut) -> list[Cut]:
-        """The cut with its length and its file's format filled in, or its pieces. Raises AudioError."""
-        is_exact = cut.info is not None
-        if not (is_exact and self._trust_manifests):
-            audio, cut.info = self._recording(cut.audio, cut.is_command)
-            if audio != cut.audio:
-                # Stored audio leaves its folder, which stood for the speaker.
-                cut.speaker = cut.speaker or (cut.id if cut.is_command else Path(folder_of(cut.audio)).name)
-                cut.audio, cut.is_command = audio, False
-        cut.duration_s = _fitted_duration(cut, is_exact)
-        if cut.duration_s <= self._max_cut_duration_s or cut.text or cut.labels:
-            return [cut]
-        return self._pieces(cut)
+    def measure(self, cut: Cut) -> list[Cut] | AudioError:
+        """The cut with its length and its file's format filled in, or its pieces, or why its audio is unusable."""
+        is_exact = cut.info is not None  # lhotse's durations are exact, and those of other manifests may be rounded.
+        try:
+            if not (is_exact and self._settings.trust_manifests):
+                audio, cut.info = self._recording(cut.audio, cut.is_command)
+                if audio != cut.audio:
+                    # The original's folder counted as its speaker, and the stored copy lies in another.
+                    cut.speaker = cut.speaker or (cut.id if cut.is_command else Path(folder_of(cut.audio)).name)
+                    cut.audio, cut.is_command = audio, False
+            cut.duration_s = _fitted_duration(cut, is_exact)
+            is_kept_whole = cut.duration_s <= self._settings.max_cut_duration or cut.text or cut.labels
+            return [cut] if is_kept_whole else self._pieces(cut)
+        except AudioError as error:
+            return error
 
     def _pieces(self, cut: Cut) -> list[Cut]:
-        blocks = stream_audio(cut.audio, cut.start_s, cut.duration_s, cut.channel)
+        blocks = io.stream_audio(cut.audio, cut.start_s, cut.duration_s, cut.channel)
         pieces = []
-        for start, samples in split_at_pauses(blocks, self._max_cut_duration_s):
+        for start, samples in split_at_pauses(blocks, self._settings.max_cut_duration):
             if len(samples) >= _MIN_PIECE_S * SAMPLE_RATE:
                 start_s = round(cut.start_s + start / SAMPLE_RATE, 8)
                 name = f"{cut.id}-{round(start_s * 1000):08d}"
@@ -68,7 +61,7 @@ class Measurer:
             raise AudioError(f"{cut.audio} holds only silence.", "Replace or remove the file.")
         return pieces
 
-    def _find_recording(self, audio: str, is_command: bool) -> tuple[str, AudioInfo]:
+    def _find_recording(self, audio: str, is_command: bool) -> tuple[str, io.AudioInfo]:
         if not audio.isascii() and audio != audio.encode(errors="replace").decode():
             raise AudioError(f"The name of {audio!a} is not UTF-8, so no manifest can hold it.", "Rename the file.")
         if is_command:
@@ -78,7 +71,7 @@ class Measurer:
         elif not _is_portable(audio):
             status = os.stat(audio)
             audio = self._stored(audio, file_stem(audio), f"{audio} {status.st_size} {status.st_mtime_ns}", is_command)
-        return audio, probe_audio(audio)
+        return audio, io.probe_audio(audio)
 
     def _stored(self, audio: str, stem: str, identity: str, is_command: bool) -> str:
         """A FLAC copy, made once: a repeated run finds it again."""
@@ -88,7 +81,7 @@ class Measurer:
             if not target.exists():
                 with tempfile.TemporaryDirectory(dir=self._scratch) as scratch:
                     flac = Path(scratch) / "audio.flac"
-                    convert_to_flac(_run(audio, Path(scratch) / "output") if is_command else audio, flac)
+                    io.convert_to_flac(_run(audio, Path(scratch) / "output") if is_command else audio, flac)
                     target.parent.mkdir(parents=True, exist_ok=True)
                     flac.replace(target)
         return str(target)
@@ -100,7 +93,7 @@ def _is_portable(audio: str) -> bool:
             magic = file.read(4)
     except OSError as error:
         raise AudioError(f"{audio} cannot be read ({error.strerror}).", "Check its permissions.") from error
-    return magic == b"fLaC" or is_portable(audio)
+    return magic == b"fLaC" or io.is_portable(audio)  # The first test saves opening a decoder.
 
 
 def _run(command: str, output: Path) -> Path:
@@ -116,11 +109,12 @@ def _run(command: str, output: Path) -> Path:
 
 
 def _fitted_duration(cut: Cut, is_exact: bool) -> float:
+    """The cut's duration, clipped to the end of its file."""
     assert cut.info is not None
     rate, num_samples, num_channels = cut.info
     if cut.channel is not None and cut.channel >= num_channels:
         raise AudioError(f"{cut.audio} has no channel {cut.channel}: it has {num_channels}.", "Count channels from 0.")
-    rest_s = (num_samples - to_samples(cut.start_s, rate)) / rate
+    rest_s = (num_samples - io.to_samples(cut.start_s, rate)) / rate
     duration_s = rest_s if cut.duration_s is None else cut.duration_s
     if duration_s > rest_s + _MAX_OVERSHOOT_S or rest_s < 0:
         raise AudioError(
@@ -128,7 +122,7 @@ def _fitted_duration(cut: Cut, is_exact: bool) -> float:
             f"to {cut.start_s + max(duration_s, 0):.2f} s.",
             "Correct the times, which are read as seconds, or restore the file.",
         )
-    is_rounded_whole = not is_exact and cut.start_s == 0 and duration_s > rest_s - LENGTH_TOLERANCE_S
+    is_rounded_whole = not is_exact and cut.start_s == 0 and duration_s > rest_s - io.LENGTH_TOLERANCE_S
     if is_rounded_whole or duration_s > rest_s:
         duration_s = rest_s
     if duration_s < _MIN_DURATION_S:

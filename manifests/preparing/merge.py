@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from manifests.preparing.spool import DEV, DROPPED, TRAIN, Spool, spans
+from manifests.preparing.spool import DEV, DROPPED, TRAIN, Spool, span_hashes
 from zipssl.data.cut import Cut, folder_of, hash_text
 from zipssl.data.sorting import DiskTable, disk_array, mix
 from zipssl.errors import UserError
@@ -10,40 +10,39 @@ from zipssl.errors import UserError
 _MAX_FOLDERS_IN_ID = 4
 
 
-def drop_shared_audio(spool: Spool, fates: np.ndarray) -> None:
-    """Of the sources that hold the very same audio, dev keeps it, or else one that has its transcript."""
-    if len(spool.source_paths) < 2:
+def drop_shared_audio(spool: Spool) -> None:
+    """Keep one copy of audio that several sources list: that in dev, or else one with a transcript."""
+    if len(spool.sources) < 2:
         return
-    with DiskTable(spool.folder, "span", "rank", "source", "number") as claims:
+    with DiskTable(spool.folder, "span", "rank", "source", "number") as table:
         for rows in spool.table.blocks():
-            rank = 2 * (rows["is_dev"] == 0) + (rows["text"] == 0)
-            claims.extend(spans(rows), rank, rows["source"], rows["number"])
-        for rows, leaders in claims.sorted_groups():
-            fates[rows["number"][rows["source"] != leaders["source"]]] = DROPPED
+            rank = 2 * (rows["split"] == TRAIN) + (rows["text"] == 0)
+            table.extend(span_hashes(rows), rank, rows["source"], rows["number"])
+        for rows, leaders in table.sorted_groups():
+            spool.splits[rows["number"][rows["source"] != leaders["source"]]] = DROPPED
 
 
-def separate_ids(spool: Spool, fates: np.ndarray) -> np.ndarray:
-    """Drop repeated entries, and give each cut the depth at which `qualified_id` is its own within its split."""
-    depths = disk_array(spool.folder, len(spool), np.uint8)
-    id_hashes = disk_array(spool.folder, len(spool), np.uint64)
+def separate_ids(spool: Spool) -> np.ndarray:
+    """Drop repeated entries. Returns, for each cut, how many folder names make its id unique within its split."""
+    depths = disk_array(spool.folder, len(spool.table), np.uint8)
+    id_hashes = disk_array(spool.folder, len(spool.table), np.uint64)
     for depth in range(1, _MAX_FOLDERS_IN_ID + 2):
         clashes = False
-        with DiskTable(spool.folder, "id", "source", "span", "text", "number", "id_is_given") as claims:
-            for rows in spool.rows(fates, TRAIN, DEV):
+        with DiskTable(spool.folder, "id", "source", "span", "text", "number", "id_is_given") as table:
+            for rows in spool.rows(TRAIN, DEV):
                 ids = np.where(depths[rows["number"]], id_hashes[rows["number"]], rows["id"])
                 others = (rows[name] for name in ("text", "number", "id_is_given"))
-                claims.extend(mix(ids, rows["is_dev"]), rows["source"], spans(rows), *others)
-            for earlier, later in claims.sorted_repeats():
+                table.extend(mix(ids, rows["split"]), rows["source"], span_hashes(rows), *others)
+            for earlier, later in table.sorted_repeats():
                 is_repeat = _repeats(spool, earlier, later, is_as_given=depth == 1)
-                fates[later["number"][is_repeat]] = DROPPED
+                spool.splits[later["number"][is_repeat]] = DROPPED
                 depths[earlier["number"][~is_repeat]] = depths[later["number"][~is_repeat]] = depth
                 clashes |= not is_repeat.all()
         if not clashes:
             break
-        for numbers, cuts in spool.batches():
-            for index in np.flatnonzero(depths[numbers] == depth).tolist():
-                number = numbers.start + index
-                id_hashes[number] = hash_text(qualified_id(cuts[index], depth, number))
+        for number, cut in enumerate(spool.cuts()):
+            if depths.item(number) == depth:
+                id_hashes[number] = hash_text(qualified_id(cut, depth, number))
     return depths
 
 
@@ -57,14 +56,14 @@ def file_names_clash(spool: Spool) -> bool:
 
 
 def qualified_id(cut: Cut, depth: int, number: int) -> str:
-    """The id behind the names of its folders, as in `anna-001`. If none tells it apart, it is numbered."""
+    """The id prefixed with `depth` folder names, as in `anna-001`, or numbered if folders do not make it unique."""
     if depth > _MAX_FOLDERS_IN_ID:
         return f"{cut.id}-n{number}"
     return "-".join([*filter(None, folder_of(cut.audio).split("/")[-depth:]), cut.id])
 
 
 def _repeats(spool: Spool, earlier: np.ndarray, later: np.ndarray, is_as_given: bool) -> np.ndarray:
-    """Which pairs of namesakes say the same thing twice. A source that contradicts itself is refused."""
+    """Which pairs of cuts with one id are exact repeats. A source that contradicts itself is refused."""
     same_source = (earlier["source"] == later["source"]) & is_as_given
     same_audio = same_source & (earlier["span"] == later["span"])
     is_repeat = same_audio & (earlier["text"] == later["text"])

@@ -5,7 +5,7 @@ import unicodedata
 from collections.abc import Mapping, Sequence
 from functools import lru_cache
 
-from zipssl.data.cut import Cut, clean_text, command_refusal, unnamed_cut, where
+from zipssl.data.cut import Cut, clean_text, unnamed_cut
 from zipssl.data.text_files import TextFile
 from zipssl.errors import UserError
 
@@ -26,7 +26,7 @@ _TIME_ROLES = ("start", "end", "duration")
 _UNITS_S = {"": 1.0, **dict.fromkeys(["s", "sec", "secs", "second", "seconds", "hhmmss", "mmss"], 1.0)}
 _UNITS_S |= dict.fromkeys(["ms", "msec", "millis", "milliseconds"], 1e-3)
 _UNITS_S |= dict.fromkeys(["min", "minutes"], 60.0)
-_ROLES = {
+_ROLES = {  # name -> (role, rank among the role's names, seconds per unit)
     name + joint + unit: (role, rank, scale)
     for role, names in _NAMES.items()
     for rank, name in enumerate(names.split())
@@ -35,7 +35,7 @@ _ROLES = {
 }
 _EMPTY = frozenset(["", "-", "na", "n/a", "#n/a", "nan", "null", "none"])
 _NUMBER = re.compile(r"\+?((?:\d+:){0,2})(\d[\d.,]*|[.,]\d+)(e[-+]?\d{1,2})?([a-z]*)")
-_GROUPED = re.compile(r"[1-9]\d{0,2}[.,]\d{3}")
+_GROUPED = re.compile(r"[1-9]\d{0,2}[.,]\d{3}")  # Its mark may be a thousands separator.
 _MAX_SECONDS = 1e9
 
 
@@ -48,15 +48,15 @@ def parse_column_flags(words: Sequence[str]) -> dict[str, str]:
 
 
 @lru_cache(1024)
-def simplified(name: str) -> str:
+def normalise_name(name: str) -> str:
     return re.sub(r"[\W_]+", "", name.casefold())
 
 
-def candidates(names: Sequence[str], given: Mapping[str, str]) -> dict[str, list[int]]:
+def find_roles(names: Sequence[str], given: Mapping[str, str]) -> dict[str, list[int]]:
     """For each role, the places of the names that may have it, the likeliest first."""
-    named = {simplified(name): role for role, name in given.items()}
+    named = {normalise_name(name): role for role, name in given.items()}
     found = []
-    for place, name in enumerate(map(simplified, names)):
+    for place, name in enumerate(map(normalise_name, names)):
         if name in named:
             found.append((-1, place, named[name]))
         elif name in _ROLES:
@@ -67,13 +67,13 @@ def candidates(names: Sequence[str], given: Mapping[str, str]) -> dict[str, list
     return roles
 
 
-class Times:
+class TimeParser:
     """Reads the times of one file, which may have a decimal comma or be clock times, as seconds."""
 
     def __init__(self, file: TextFile) -> None:
         self._file = file
         self._decimal_marks: set[str] = set()
-        self._doubtful: dict[str, tuple[int, str]] = {}
+        self._ambiguous: dict[str, tuple[int, str]] = {}
 
     def seconds(self, value: str, name: str, line: int) -> float | None:
         text = re.sub(r"[\s'’]", "", unicodedata.normalize("NFKC", value).lower())
@@ -86,7 +86,7 @@ class Times:
             clock, digits, exponent, unit = match.groups("")
             seconds = float(self._with_point(digits, value, line, bool(clock)) + exponent)
             seconds += sum(int(part) * 60**power for power, part in enumerate(clock.split(":")[-2::-1], 1))
-            seconds *= _UNITS_S[unit] if unit or clock else _ROLES.get(simplified(name), ("", 0, 1.0))[2]
+            seconds *= _UNITS_S[unit] if unit or clock else _ROLES.get(normalise_name(name), ("", 0, 1.0))[2]
             if seconds > _MAX_SECONDS:
                 raise ValueError(text)
         except (ValueError, KeyError, OverflowError):
@@ -95,27 +95,27 @@ class Times:
         return round(seconds, 8)
 
     def _with_point(self, digits: str, value: str, line: int, is_clock: bool) -> str:
-        """1,234 is a little over 1, unless the file's other numbers have decimal points: then nobody can tell."""
+        """`digits` with a decimal point. 1,234 is read as 1.234, but refused if other times have a decimal point."""
         mark = max(".,", key=digits.rfind)
         if mark not in digits:
             return digits
         other = ",."[mark == ","]
         if _GROUPED.fullmatch(digits) and not is_clock:
-            self._doubtful.setdefault(mark, (line, value))
+            self._ambiguous.setdefault(mark, (line, value))
         else:
             self._decimal_marks.add(mark)
-        for doubtful, sure in (",.", ".,"):
-            if doubtful in self._doubtful and sure in self._decimal_marks:
-                line, value = self._doubtful[doubtful]
+        for unsure, sure in (",.", ".,"):
+            if unsure in self._ambiguous and sure in self._decimal_marks:
+                line, value = self._ambiguous[unsure]
                 cause = f"{value!r} is ambiguous, as other times have {sure!r} for their decimal mark."
                 raise self._file.error(line, cause, "Use one decimal mark, and no thousands separator.")
         return digits.replace(other, "").replace(mark, ".")
 
 
 class RowReader:
-    def __init__(self, file: TextFile, allow_commands: bool) -> None:
-        self._file, self._allow_commands = file, allow_commands
-        self._times = Times(file)
+    def __init__(self, file: TextFile) -> None:
+        self._file = file
+        self._times = TimeParser(file)
 
     def cut(self, row: Mapping[str, str], names: Mapping[str, str], line: int) -> Cut:
         """`row` holds each role's value, and `names` what the file calls it."""
@@ -131,18 +131,12 @@ class RowReader:
             if duration_s <= 0:
                 cause = f"the end ({end_s:g} s) is not after the start ({start_s or 0:g} s)."
                 raise file.error(line, cause, "Correct the times, or remove the entry.")
-        cut = unnamed_cut(audio, start_s or 0.0, duration_s or None, self._channel(row.get("channel", "")))
+        # Only a small number selects a channel: corpora scraped from video name the uploader in such a column.
+        channel = int(value) if re.fullmatch(r"\d\d?", value := row.get("channel", "").strip()) else None
+        cut = unnamed_cut(audio, start_s or 0.0, duration_s or None, channel)
         if audio.endswith("|"):
-            if not self._allow_commands:
-                raise command_refusal(where(file.path, line), audio)
             cut.id, cut.audio, cut.is_command = f"{file.path.stem}-{line}", audio[:-1].strip(), True
         if name := row.get("id", "").strip():
             cut.id, cut.id_is_given = name, True
         cut.text, cut.speaker, cut.line = clean_text(row.get("text")), clean_text(row.get("speaker")), line
         return cut
-
-    @staticmethod
-    def _channel(value: str) -> int | None:
-        """Only a number selects a channel: corpora scraped from video have a column of that name too."""
-        value = value.strip()
-        return int(value) if value.isdecimal() and len(value) <= 2 else None

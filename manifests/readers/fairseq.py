@@ -5,12 +5,13 @@ from collections.abc import Iterator
 from itertools import dropwhile, repeat
 from pathlib import Path
 
-from manifests.readers.columns import candidates
-from manifests.readers.options import ReadOptions
+from manifests.readers.columns import find_roles
+from manifests.readers.context import ReadContext
 from zipssl.data.cut import Cut, clean_text, has_audio_suffix, unnamed_cut
 from zipssl.data.text_files import TextFile
+from zipssl.messages import format_count
 
-_PADDING = '\t;, "'  # What a spreadsheet adds.
+_PADDING = '\t;, "'  # A spreadsheet pads short rows with these.
 _ROW = re.compile(r'([^\t;]*[^\t;, "])"?[\t;, ]+"?(\d{3,})')
 
 
@@ -19,18 +20,17 @@ def is_fairseq_list(head_lines: list[str]) -> bool:
         dropwhile(lambda line: not _audio_of(line), filter(None, (line.strip(_PADDING) for line in head_lines)))
     )
     above = [line for line in head_lines if line.strip(_PADDING)][: -len(rows) or None]
-    has_header = any(len(cells := re.split("[\t;,]", line)) > 1 and candidates(cells, {}) for line in above)
+    has_header = any(len(cells := re.split("[\t;,]", line)) > 1 and find_roles(cells, {}) for line in above)
     return bool(rows) and all(map(_audio_of, rows)) and not has_header
 
 
-def read_fairseq(path: Path, options: ReadOptions) -> Iterator[Cut]:
-    file = options.file(path)
+def read_fairseq(path: Path, context: ReadContext) -> Iterator[Cut]:
+    file = context.file(path)
     num_rows = sum(1 for _ in _rows(file))
-    words, letters, labels = (_companion(file, suffix, options) for suffix in (".wrd", ".ltr", ".km"))
-    locator = options.locator(path)
+    words, letters, labels = (_companion(file, suffix, context) for suffix in (".wrd", ".ltr", ".km"))
     columns = _aligned(words or letters, file, num_rows), _aligned(labels, file, num_rows)
     for (line, audio), text, clusters in zip(_rows(file), *columns, strict=False):
-        cut = unnamed_cut(locator.find(audio))
+        cut = unnamed_cut(audio)
         if text and not words:
             text = text.replace(" ", "").replace("|", " ")
         cut.text, cut.labels, cut.line = clean_text(text), clusters, line
@@ -56,21 +56,21 @@ def _rows(file: TextFile) -> Iterator[tuple[int, str]]:
             root = line.rstrip("/\\") + "/"
 
 
-def _companion(file: TextFile, suffix: str, options: ReadOptions) -> TextFile | None:
+def _companion(file: TextFile, suffix: str, context: ReadContext) -> TextFile | None:
     """`train.km` for `train.tsv`, or else the only file like `train.L9.km`."""
     stem = Path(file.path.name.removesuffix(".gz")).stem.lower()
     names = {path.name.lower().removesuffix(".gz"): path for path in sorted(file.path.parent.iterdir())}
     if stem + suffix in names:
-        return options.file(names[stem + suffix])
+        return context.file(names[stem + suffix])
     found = [path for name, path in names.items() if name.startswith(stem + ".") and name.endswith(suffix)]
     if len(found) > 1:
         cause = f"both {found[0].name} and {found[1].name} may belong to it."
         raise file.error(0, cause, f"Name the one that is meant {stem}{suffix}.")
-    return options.file(found[0]) if found else None
+    return context.file(found[0]) if found else None
 
 
 def _aligned(companion: TextFile | None, file: TextFile, num_rows: int) -> Iterator[str | None]:
-    """A line for each row. Blank lines are empty entries if the count needs them, and otherwise mean nothing."""
+    """A line for each row. Blank lines count as empty entries only if there would be too few lines without them."""
     if companion is None:
         return repeat(None)
     num_lines = num_filled = last_filled = 0
@@ -78,6 +78,6 @@ def _aligned(companion: TextFile | None, file: TextFile, num_rows: int) -> Itera
         if line.strip():
             num_filled, last_filled = num_filled + 1, num_lines
     if num_filled != num_rows and not last_filled <= num_rows <= num_lines:
-        cause = f"it has {num_filled:,} lines, but {file.path.name} lists {num_rows:,} audio files."
+        cause = f"it has {format_count(num_filled, 'line')}, but {file.path.name} lists {num_rows:,}."
         raise companion.error(0, cause, "They must match line by line: make both again from the same list.")
     return (line for _, line in companion.lines(keep_blank=num_filled != num_rows))

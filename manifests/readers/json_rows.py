@@ -3,27 +3,25 @@
 from collections.abc import Iterator
 from functools import lru_cache
 from pathlib import Path
-from typing import Any
 
 import msgspec
 
-from manifests.readers.columns import RowReader, candidates
-from manifests.readers.options import ReadOptions
+from manifests.readers.columns import RowReader, find_roles
+from manifests.readers.context import ReadContext
 from zipssl.data.cut import Cut
 from zipssl.data.json_files import decode, entries
 
-_DECODER = msgspec.json.Decoder(dict[str, Any])
+_DECODER = msgspec.json.Decoder(dict[str, object])
 
 
-def read_json_rows(path: Path, options: ReadOptions) -> Iterator[Cut]:
-    file, locator = options.file(path), options.locator(path)
-    reader = RowReader(file, options.allow_commands)
+def read_json_rows(path: Path, context: ReadContext) -> Iterator[Cut]:
+    reader = RowReader(file := context.file(path))
 
     @lru_cache(64)
     def names_of(keys: tuple[str, ...]) -> dict[str, str]:
-        names = {role: keys[places[0]] for role, places in candidates(keys, options.columns).items()}
+        names = {role: keys[places[0]] for role, places in find_roles(keys, context.columns).items()}
         if "start" not in names and names.get("duration", "").lower() == "length":
-            del names["duration"]  # As likely to count words or samples.
+            del names["duration"]  # It may count words or samples instead of seconds.
         return names
 
     for line, text in entries(file):
@@ -38,7 +36,4 @@ def read_json_rows(path: Path, options: ReadOptions) -> Iterator[Cut]:
                 raise file.error(line, f"{key} holds several values.", "Give one, or choose a key with --columns.")
             if value is not None:
                 row[role] = f"{value:.8f}" if isinstance(value, float) else str(value)
-        cut = reader.cut(row, names, line)
-        if not cut.is_command:
-            cut.audio = locator.find(cut.audio)
-        yield cut
+        yield reader.cut(row, names, line)

@@ -1,19 +1,20 @@
 """Tell from its content what a file is, and read it."""
 
 import re
+import tarfile
 from collections.abc import Iterator
 from enum import StrEnum
 from pathlib import Path
 
-from manifests.readers.columns import candidates
+from manifests.readers.columns import find_roles
+from manifests.readers.context import ReadContext
 from manifests.readers.fairseq import is_fairseq_list, read_fairseq
 from manifests.readers.json_rows import read_json_rows
 from manifests.readers.kaldi import is_recording_list, read_kaldi
 from manifests.readers.lhotse_manifests import read_cuts, read_recordings
-from manifests.readers.options import ReadOptions
 from manifests.readers.table_rows import is_workbook
 from manifests.readers.tables import is_table, read_table
-from zipssl.data.cut import AUDIO_SUFFIXES, Cut, has_audio_suffix
+from zipssl.data.cut import AUDIO_SUFFIXES, CommandRefused, Cut, has_audio_suffix, where
 from zipssl.data.json_files import holds_entries
 from zipssl.errors import UserError
 
@@ -26,6 +27,7 @@ _OTHER_FORMATS = {
     b"PAR1": ("a Parquet file", "Export its audio as files, with a CSV table."),
     b"PK\3\4": ("an archive", "Unpack it, or if it is a spreadsheet save it as xlsx or CSV."),
 }
+_MANIFEST_SUFFIX = re.compile(r"\.(csv|tsv|xlsx|jsonl?|scp)(\.gz)?$", re.IGNORECASE)
 _LINES_SAMPLED = 20
 
 
@@ -40,17 +42,26 @@ class Format(StrEnum):
     TABLE = "table"
 
 
-def recognise(path: Path, options: ReadOptions, was_named: bool) -> Format | None:
-    """A file that was only found in a folder needs better evidence than one that the user named."""
+_READERS = {
+    Format.CUTS: read_cuts,
+    Format.KALDI: read_kaldi,
+    Format.FAIRSEQ: read_fairseq,
+    Format.JSON_ROWS: read_json_rows,
+    Format.TABLE: read_table,
+}
+
+
+def recognise(path: Path, context: ReadContext, was_named: bool) -> Format | None:
+    """The file's format. Unless the user named the file, it counts as a manifest only if it names audio files."""
     if _AUDIO_MAGIC.match(start := _start(path)):
         return Format.AUDIO
     if start.startswith(b"PK"):
-        return Format.TABLE if is_workbook(path) and is_table(path, options, not was_named) else None
-    head = options.file(path).head()
+        return Format.TABLE if is_workbook(path) and is_table(path, context, not was_named) else None
+    head = context.file(path).head()
     if "\0" in head.partition("\n")[0] or "\1" in head or start.startswith(b"\x80"):
         return Format.AUDIO if has_audio_suffix(path.name) else None
     if holds_entries(head):
-        return _kind_of_entries(head, options, was_named)
+        return _kind_of_entries(head, context, was_named)
     lines = head.split("\n")
     lines = [line for line in (lines[:-1] if len(lines) > _LINES_SAMPLED else lines) if line.strip()][:_LINES_SAMPLED]
     if is_recording_list(path, lines):
@@ -59,46 +70,46 @@ def recognise(path: Path, options: ReadOptions, was_named: bool) -> Format | Non
         return Format.FAIRSEQ
     if has_audio_suffix(path.name) and not _AUDIO_VALUE.search(head.replace("\n", '"')):
         return Format.AUDIO
-    return Format.TABLE if is_table(path, options, not was_named) else None
+    return Format.TABLE if is_table(path, context, not was_named) else None
 
 
-def read_manifest(path: Path, kind: Format, options: ReadOptions) -> Iterator[Cut]:
+def read_manifest(path: Path, kind: Format, context: ReadContext) -> Iterator[Cut]:
+    """The manifest's cuts, with the paths of their audio resolved."""
     if kind is Format.RECORDINGS:
-        return read_recordings(path, _partner(path, kind, Format.SUPERVISIONS, options), options)
-    if kind is Format.SUPERVISIONS:
-        if (recordings := _partner(path, kind, Format.RECORDINGS, options)) is None:
-            cause = f"{path} holds lhotse supervisions, and their recordings are not beside it."
-            raise UserError(cause, "Name the two files alike, as supervisions_X and recordings_X.")
-        return read_recordings(recordings, path, options)
-    readers = {
-        Format.CUTS: read_cuts,
-        Format.KALDI: read_kaldi,
-        Format.FAIRSEQ: read_fairseq,
-        Format.JSON_ROWS: read_json_rows,
-        Format.TABLE: read_table,
-    }
-    return readers[kind](path, options)
+        cuts = read_recordings(path, _partner(path, kind, Format.SUPERVISIONS, context), context)
+    elif kind is not Format.SUPERVISIONS:
+        cuts = _READERS[kind](path, context)
+    elif recordings := _partner(path, kind, Format.RECORDINGS, context):
+        cuts = read_recordings(recordings, path, context)
+    else:
+        cause = f"{path} holds lhotse supervisions, and their recordings are not beside it."
+        raise UserError(cause, "Name the two files alike, as supervisions_X and recordings_X.")
+    locator = context.locator(path)
+    for cut in cuts:
+        if not cut.is_command:
+            cut.audio = locator.find(cut.audio)
+        elif not context.settings.allow_commands:
+            raise CommandRefused(where(path, cut.line), cut.audio)
+        yield cut
 
 
-def found_format(path: Path, options: ReadOptions) -> Format | None:
-    """The format of a file that may be anything, such as a licence in an old encoding."""
+def found_format(path: Path, context: ReadContext) -> Format | None:
+    """The format of a file met in a folder. An unreadable one is an error only if it has a manifest's extension."""
     try:
-        return recognise(path, options, was_named=False)
-    except (UserError, OSError) as error:
-        if re.search(r"\.(csv|tsv|xlsx|jsonl?|scp)(\.gz)?$", path.name, re.IGNORECASE):
-            raise error
+        return recognise(path, context, was_named=False)
+    except (UserError, OSError):
+        if _MANIFEST_SUFFIX.search(path.name):
+            raise
         return None
 
 
-def unrecognised(path: Path, options: ReadOptions) -> UserError:
-    start = _start(path)
+def unrecognised(path: Path, context: ReadContext) -> UserError:
     for magic, (what, remedy) in _OTHER_FORMATS.items():
-        if start.startswith(magic) and not is_workbook(path):
+        if _start(path).startswith(magic) and not is_workbook(path):
             return UserError(f"{path} is {what}.", remedy)
-    head = "" if is_workbook(path) else options.file(path).head()
-    if head[257:262] == "ustar" or "ustar\0" in head[:300] or "ustar  \0" in head[:300]:
+    if tarfile.is_tarfile(path):
         return UserError(f"{path} is an archive.", "Unpack it, and give the folder.")
-    if not head.strip() and not is_workbook(path):
+    if not is_workbook(path) and not context.file(path).head().strip():
         return UserError(f"{path} is empty.", "Give a folder of audio, a manifest or a table.")
     return UserError(
         f"{path} is in no known corpus format: nothing in it names audio files.",
@@ -111,7 +122,7 @@ def _start(path: Path) -> bytes:
         return file.read(16)
 
 
-def _kind_of_entries(head: str, options: ReadOptions, was_named: bool) -> Format | None:
+def _kind_of_entries(head: str, context: ReadContext, was_named: bool) -> Format | None:
     keys = {quoted or bare for quoted, bare in _KEY.findall(head)}
     if "format_version" in keys:  # One of our own reports.
         return None
@@ -119,14 +130,14 @@ def _kind_of_entries(head: str, options: ReadOptions, was_named: bool) -> Format
         return Format.CUTS
     if {"sources", "sampling_rate"} <= keys:
         return Format.RECORDINGS
-    if "path" in candidates(list(keys), options.columns):
+    if "path" in find_roles(list(keys), context.columns):
         return Format.JSON_ROWS if was_named or _AUDIO_VALUE.search(head) else None
     if {"recording_id", "start"} <= keys and "storage_type" not in keys:
         return Format.SUPERVISIONS
     return Format.CUTS if was_named else None  # Its reader names what is missing.
 
 
-def _partner(path: Path, kind: Format, wanted: Format, options: ReadOptions) -> Path | None:
+def _partner(path: Path, kind: Format, wanted: Format, context: ReadContext) -> Path | None:
     """The other half of a pair of manifests: by its name, or as the only one in the folder."""
     own, other = (each.split()[1].removesuffix("s") for each in (kind, wanted))
     siblings = [each for each in sorted(path.parent.iterdir()) if each.is_file() and not has_audio_suffix(each.name)]
@@ -134,6 +145,6 @@ def _partner(path: Path, kind: Format, wanted: Format, options: ReadOptions) -> 
         for sibling in siblings:
             if sibling.name.lower().partition(".json")[0] == name.replace(own, other):
                 return sibling
-    kinds = {sibling: found_format(sibling, options) for sibling in siblings[:100] if sibling != path}
+    kinds = {sibling: found_format(sibling, context) for sibling in siblings[:100] if sibling != path}
     found = [sibling for sibling in kinds if kinds[sibling] is wanted]
     return found[0] if len(found) == 1 and kind not in kinds.values() else None

@@ -6,12 +6,12 @@ import warnings
 import zipfile
 from collections import deque
 from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from zipssl.data.text_files import MAX_LINE_CHARS, TextFile
-from zipssl.errors import UserError
 
-DELIMITERS = "\t;|,"  # Of two that read a table equally well, the earlier is less likely to be part of its text.
+DELIMITERS = "\t;|,"  # A tie goes to the earlier one, which is rarer in transcripts.
 MAX_WORKBOOK_BYTES = 1 << 32  # Unpacked. A full sheet of a million rows takes about a tenth of this.
 _MAX_LINES_IN_CELL = 200
 
@@ -69,12 +69,10 @@ def workbook_sheets(file: TextFile) -> Iterator[tuple[str, Iterator[Row]]]:
     with zipfile.ZipFile(file.path) as archive:
         if sum(member.file_size for member in archive.infolist()) > MAX_WORKBOOK_BYTES:
             raise file.error(0, f"the workbook unpacks to over {MAX_WORKBOOK_BYTES >> 30} GiB.", "Save it as CSV.")
-    with file.path.open("rb") as stream:  # Given a name, openpyxl would go by its extension.
-        try:
-            with warnings.catch_warnings(action="ignore"):  # About styles.
-                workbook = openpyxl.load_workbook(stream, read_only=True, data_only=True)
-        except Exception as error:
-            raise _damaged(file, error) from error
+    # Given a path, openpyxl would insist on an .xlsx extension.
+    with file.path.open("rb") as stream, _reporting_damage(file):
+        with warnings.catch_warnings(action="ignore"):  # It warns about cell styles.
+            workbook = openpyxl.load_workbook(stream, read_only=True, data_only=True)
         for sheet in workbook.worksheets:
             if sheet.sheet_state == "visible":
                 sheet.reset_dimensions()  # Some programs declare a wrong size.
@@ -82,17 +80,18 @@ def workbook_sheets(file: TextFile) -> Iterator[tuple[str, Iterator[Row]]]:
 
 
 def _sheet_rows(rows: Iterable[tuple[object, ...]], file: TextFile) -> Iterator[Row]:
-    try:
+    with _reporting_damage(file):
         for number, values in enumerate(rows, 1):
-            cells = list(map(_cell_text, values))
-            if any(map(str.strip, cells)):
+            if any(map(str.strip, cells := list(map(_cell_text, values)))):
                 yield number, cells
+
+
+@contextmanager
+def _reporting_damage(file: TextFile) -> Iterator[None]:
+    try:
+        yield
     except Exception as error:  # openpyxl passes on whatever zipfile and its XML parser raise.
-        raise _damaged(file, error) from error
-
-
-def _damaged(file: TextFile, error: Exception) -> UserError:
-    return file.error(0, f"the workbook is damaged ({error}).", "Save it again, as xlsx or CSV.")
+        raise file.error(0, f"the workbook is damaged ({error}).", "Save it again, as xlsx or CSV.") from error
 
 
 def _cell_text(value: object) -> str:

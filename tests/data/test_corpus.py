@@ -41,10 +41,11 @@ def test_a_changed_manifest_or_a_damaged_index_is_indexed_again(cuts, tmp_path):
         Corpus.open(write_lines(path, cuts + cuts[:1]))
 
 
-def test_moved_audio_is_found_but_a_namesake_is_not_taken_for_lost_audio(cuts, tmp_path):
+def test_moved_audio_is_found_but_a_namesake_is_not_taken_for_lost_audio(cuts, tmp_path, capsys):
     write_lines(tmp_path / "corpus" / "manifests" / "cuts.jsonl", cuts)
     moved = (tmp_path / "corpus").rename(tmp_path / "moved")
     corpus = Corpus.open(moved / "manifests" / "cuts.jsonl")
+    assert capsys.readouterr().err.count(f"under {tmp_path}/corpus/ is read from {moved}/") == 1
     assert [len(corpus.load_audio(row)) for row in range(4)] == corpus.num_samples.tolist()
     (moved / "anna" / "b.wav").rename(moved / "bob" / "b.wav")
     with pytest.raises(AudioError, match="does not exist"):
@@ -52,6 +53,26 @@ def test_moved_audio_is_found_but_a_namesake_is_not_taken_for_lost_audio(cuts, t
     write_audio(moved / "anna" / "a.wav", 1.0)
     with pytest.raises(AudioError, match="cut short"):
         corpus.load_audio(3)
+
+
+def test_audio_is_relocated_only_on_opening_and_only_to_a_file_of_the_declared_length(cuts, tmp_path, capsys):
+    path = write_lines(tmp_path / "cuts.jsonl", cuts)
+    opened_before = Corpus.open(path)
+    (tmp_path / "corpus" / "bob").rename(tmp_path / "bob")
+    with pytest.raises(AudioError, match="does not exist"):
+        opened_before.load_audio(1)
+    assert all(Corpus.open(path).load_audio(row).any() for row in range(4))
+    for name in "cd":
+        write_audio(tmp_path / "bob" / f"{name}.wav", 3.0)
+    with pytest.raises(AudioError, match="does not exist"):
+        Corpus.open(path).load_audio(1)
+    assert "its length differs" in capsys.readouterr().err
+
+
+def test_cuts_from_windows_open_without_being_prepared(cuts, tmp_path):
+    listed = [lhotse_cut("c", "D:\\Corpus\\Bob\\C.WAV"), lhotse_cut("d", "bob\\d.wav")]
+    corpus = Corpus.open(write_lines(tmp_path / "corpus" / "cuts.jsonl", listed))
+    assert {corpus.audio_path(row) for row in range(2)} == set((tmp_path / "corpus" / "bob").iterdir())
 
 
 @pytest.mark.parametrize(

@@ -314,7 +314,7 @@ def test_icefall_and_fairseq_labels_are_imported(rate_hz, corpus, tmp_path):
     write(corpus / "list.km", "\n".join([words["a1"], words["b2"][:60], words["c3"]]))
     assert "cut b2 has" in refusal(out, fairseq)
     write(corpus / "list.km", words["a1"])
-    assert "list.km: it has 1 lines" in refusal(out, fairseq)
+    assert "list.km: it has 1 line," in refusal(out, fairseq)
     assert stored_labels(out) == labels
     (corpus / "list.km").unlink()
     partly = run_prepare(tmp_path / "other", corpus / "cuts.jsonl", write_audio(tmp_path / "more.wav"))

@@ -14,12 +14,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from manifests import prepare
-from manifests.readers.columns import Times
+from manifests.readers.columns import TimeParser
+from manifests.readers.context import ReadContext
 from manifests.readers.folders import read_source
-from manifests.readers.options import ReadOptions
 from tests.manifests.corpora import lhotse_cut, recording, run, write, write_audio
 from zipssl.audio.vad import split_at_pauses
-from zipssl.data import json_files, sorting, text_files
+from zipssl.data import json_files, sorting
 from zipssl.data.text_files import TextFile
 
 seeded = settings(derandomize=True, deadline=None, database=None, max_examples=60)
@@ -38,7 +38,7 @@ def folder(tmp_path_factory):
 
 
 def read(path):
-    return [(cut.audio, cut.text) for _, cut in read_source(path, ReadOptions(path.parent / "out", 30))]
+    return [(cut.audio, cut.text) for _, cut in read_source(path, ReadContext(prepare.PrepareSettings(source=(path,))))]
 
 
 def expected(folder, said):
@@ -86,7 +86,7 @@ def test_fairseq_lines_stay_with_their_audio(folder, said, encoding, end):
 def test_json_entries_do_not_depend_on_chunk_boundaries(folder, said, indent, as_lines, chunk):
     records = [{"n": [index, {"text": words}]} for index, words in enumerate(said)]
     text = "\n".join(map(json.dumps, records)) if as_lines else json.dumps(records, indent=indent, ensure_ascii=False)
-    with patch.object(json_files, "_CHUNK_CHARS", chunk), patch.object(text_files, "_CHUNK_CHARS", chunk):
+    with patch.object(json_files, "_CHUNK_CHARS", chunk):
         assert [json.loads(each) for _, each in json_files.entries(TextFile(write(folder / "j", text)))] == records
 
 
@@ -97,7 +97,7 @@ def test_times_in_every_spelling(folder, milliseconds, mark):
     clock = f"{seconds // 3600}:{seconds // 60 % 60:02}:{seconds % 60:02}"
     grouped = f"{seconds:,}".replace(",", ",."[mark == ","])
     for spelled in [*(f"{whole}{mark}{rest:03}" for whole in (seconds, clock, grouped)), f"{milliseconds} ms"]:
-        assert Times(TextFile(folder)).seconds(spelled, "start", 1) == pytest.approx(milliseconds / 1000, abs=1e-7)
+        assert TimeParser(TextFile(folder)).seconds(spelled, "start", 1) == pytest.approx(milliseconds / 1000, abs=1e-7)
 
 
 @pytest.mark.parametrize(

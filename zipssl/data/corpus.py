@@ -4,6 +4,7 @@ import json
 import os
 import shutil
 import weakref
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -11,9 +12,11 @@ import numpy as np
 from zipssl.audio.io import read_audio
 from zipssl.data.cut import Cut, hash_text
 from zipssl.data.index import COLUMNS, FORMAT_VERSION, HEADER_FILE, RECORDS_FILE, build_index, read_record
-from zipssl.data.locate import AudioLocator
+from zipssl.data.locate import Relocation
 from zipssl.errors import UserError
 from zipssl.files import file_lock
+
+_ROWS_SCANNED, _MAX_SPEAKERS_SAMPLED, _ROWS_SAMPLED = 1 << 18, 4096, 256
 
 
 def cuts_path_of(manifest_dir: Path | str, split: str) -> Path:
@@ -43,7 +46,11 @@ class Corpus:
             raise ValueError("the index is damaged")
         self._records = os.open(index_dir / RECORDS_FILE, os.O_RDONLY)
         weakref.finalize(self, os.close, self._records)
-        self._locator = AudioLocator(cuts_path)
+        # A cut of each speaker or folder finds a small corpus that moved apart from the rest.
+        step = 1 + len(self) // _ROWS_SCANNED
+        rows = step * np.unique(self.speakers[::step], return_index=True)[1][:_MAX_SPEAKERS_SAMPLED]
+        rows = np.union1d(rows, np.linspace(0, len(self) - 1, _ROWS_SAMPLED, dtype=int))
+        self._relocation = Relocation(cuts_path, map(self.cut, rows), map(self.cut, range(len(self))))
 
     @classmethod
     def open(cls, cuts_path: Path | str) -> "Corpus":
@@ -52,16 +59,19 @@ class Corpus:
             raise UserError(f"The cuts file {cuts_path} does not exist.", "Make it with `python -m manifests.prepare`.")
         cuts_path = Path(cuts_path).absolute()
         index_dir = _index_dir(cuts_path)
-        try:
+        with suppress(OSError, ValueError, KeyError):  # An absent or damaged index is built again.
             return cls(cuts_path, index_dir)
-        except (OSError, ValueError, KeyError):  # Absent or damaged: either way it can be made again.
-            index_dir.parent.mkdir(parents=True, exist_ok=True)
         with file_lock(index_dir.parent / "lock"):
-            try:
+            with suppress(OSError, ValueError, KeyError):
                 return cls(cuts_path, index_dir)
-            except (OSError, ValueError, KeyError):
-                _replace_index(cuts_path, index_dir)
-            return cls(cuts_path, index_dir)
+            for stale in filter(Path.is_dir, index_dir.parent.iterdir()):
+                shutil.rmtree(stale)
+            (unfinished := index_dir.with_name("unfinished")).mkdir()
+            try:
+                build_index(cuts_path, unfinished)
+                return cls(cuts_path, unfinished.rename(index_dir))
+            finally:
+                shutil.rmtree(unfinished, ignore_errors=True)
 
     @classmethod
     def of_split(cls, manifest_dir: Path | str, split: str) -> "Corpus":
@@ -83,21 +93,20 @@ class Corpus:
         return self.cut(row).text
 
     def audio_path(self, row: int) -> Path:
-        return Path(self._locator.find(self.cut(row).audio))
+        return Path(self._relocation.path_of(self.cut(row).audio))
 
     def load_audio(self, row: int, *, keep_int16: bool = False) -> np.ndarray:
-        """Exactly `num_samples[row]` float32 samples at 16 kHz. `keep_int16` is `read_audio`'s."""
+        """Exactly `num_samples[row]` float32 samples at 16 kHz. For `keep_int16`, see `read_audio`."""
         cut = self.cut(row)
-        return read_audio(
-            self._locator.find(cut.audio), cut.start_s, cut.duration_s, cut.channel, keep_int16=keep_int16
-        )
+        audio = self._relocation.path_of(cut.audio)
+        return read_audio(audio, cut.start_s, cut.duration_s, cut.channel, keep_int16=keep_int16)
 
     def cut(self, row: int) -> Cut:
         return read_record(self._records, int(self._offsets[row]), int(self._sizes[row]))
 
 
 def _index_dir(cuts_path: Path) -> Path:
-    """Named after the file's size and time, so that a changed manifest never meets an old index."""
+    """Named after the file's size and time, so that a changed manifest gets a new index."""
     status = cuts_path.stat()
     name = f"v{FORMAT_VERSION}-{status.st_size}-{status.st_mtime_ns}"
     beside = cuts_path.with_name(f".{cuts_path.name}.index")
@@ -105,16 +114,3 @@ def _index_dir(cuts_path: Path) -> Path:
         return beside / name
     cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
     return cache / "zipssl" / "index" / f"{hash_text(str(cuts_path)):016x}" / name
-
-
-def _replace_index(cuts_path: Path, index_dir: Path) -> None:
-    for stale in index_dir.parent.iterdir():
-        if stale.is_dir():
-            shutil.rmtree(stale)
-    unfinished = index_dir.with_name("unfinished")
-    unfinished.mkdir()
-    try:
-        build_index(cuts_path, unfinished)
-        unfinished.rename(index_dir)
-    finally:
-        shutil.rmtree(unfinished, ignore_errors=True)

@@ -72,10 +72,8 @@ def where(path: object, line: int) -> str:
 class CommandRefused(UserError):
     """A manifest asks for a shell command to be run."""
 
-
-def command_refusal(place: str, command: str) -> CommandRefused:
-    return CommandRefused(
-        f"{place}: the audio is the output of a shell command ({command[:80].strip()}), and no manifest runs code.",
-        "If you trust this corpus, run `python -m manifests.prepare` on it with --allow-commands, "
-        "which runs each command once and stores its audio.",
-    )
+    def __init__(self, place: str, command: str) -> None:
+        super().__init__(
+            f"{place}: the audio is the output of a shell command ({command[:80].strip()}), and no manifest runs code.",
+            "If you trust this corpus, `python -m manifests.prepare --allow-commands` runs each and stores its audio.",
+        )

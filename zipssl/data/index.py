@@ -3,8 +3,8 @@
 import hashlib
 import os
 from contextlib import ExitStack
+from functools import lru_cache
 from pathlib import Path
-from typing import IO
 
 import msgspec
 import numpy as np
@@ -16,7 +16,7 @@ from zipssl.data.lhotse_format import parse_entry, to_cut
 from zipssl.data.sorting import DiskTable
 from zipssl.data.text_files import TextFile
 from zipssl.errors import UserError
-from zipssl.files import write_json
+from zipssl.files import atomic_write, write_json
 from zipssl.messages import progress
 
 FORMAT_VERSION = 1
@@ -36,28 +36,23 @@ _DECODER = msgspec.msgpack.Decoder(Cut)
 def build_index(cuts_path: Path, folder: Path) -> None:
     """Fill the empty `folder`. Paths are stored as written, so the index stays right when the corpus moves."""
     file = TextFile(cuts_path)
-    with DiskTable(folder, *COLUMNS) as rows, (folder / RECORDS_FILE).open("w+b", buffering=1 << 20) as records:
-        encode, offset = msgspec.msgpack.Encoder().encode, 0
-        speaker, speaker_hash = "", 0
+    with DiskTable(folder, *COLUMNS) as rows, atomic_write(folder / RECORDS_FILE) as records:
+        hash_speaker, offset = lru_cache(1)(hash_text), 0
         for line, text in progress(entries(file), f"Indexing {cuts_path.name}", None):
             cut = to_cut(parse_entry(text, file, line), file, line)
-            cut.info = cut.labels = None
-            if speaker != (speaker := cut.speaker or "folder:" + folder_of(cut.audio)):
-                speaker_hash = hash_text(speaker)
-            size = records.write(encode(cut))
-            rows.append(
-                to_samples(cut.duration_s or 0.0), hash_text(cut.id), speaker_hash, bool(cut.text), offset, size
-            )
+            cut.labels = None
+            speaker = hash_speaker(cut.speaker or "folder:" + folder_of(cut.audio))
+            size = records.write(msgspec.msgpack.encode(cut))
+            rows.append(to_samples(cut.duration_s or 0.0), hash_text(cut.id), speaker, bool(cut.text), offset, size)
             offset += size
-        _make_durable(records)
+        records.flush()
         if len(rows) == 0:
             raise UserError(
                 f"{cuts_path} holds no cuts.",
                 "Run `python -m manifests.prepare`; training needs a dev set, from --dev or a --dev-fraction above 0.",
             )
-        _refuse_duplicate_ids(rows, records, file, folder)
-        fingerprint = _write_columns(rows, folder)
-        header = {"format_version": FORMAT_VERSION, "num_cuts": len(rows), "fingerprint": fingerprint}
+        _refuse_duplicate_ids(rows, records.name, file, folder)
+        header = {"format_version": FORMAT_VERSION, "num_cuts": len(rows), "fingerprint": _write_columns(rows, folder)}
         write_json(folder / HEADER_FILE, header | {"records_bytes": offset})
 
 
@@ -65,8 +60,8 @@ def read_record(descriptor: int, offset: int, size: int) -> Cut:
     return _DECODER.decode(os.pread(descriptor, size, offset))
 
 
-def _refuse_duplicate_ids(rows: DiskTable, records: IO[bytes], file: TextFile, folder: Path) -> None:
-    with DiskTable(folder, "id_hash", "offset", "size") as ids:
+def _refuse_duplicate_ids(rows: DiskTable, records_path: str, file: TextFile, folder: Path) -> None:
+    with DiskTable(folder, "id_hash", "offset", "size") as ids, open(records_path, "rb") as records:
         for block in rows.blocks():
             ids.extend(block["id_hashes"], block["offsets"], block["sizes"])
         for pair in ids.sorted_repeats():
@@ -79,18 +74,12 @@ def _refuse_duplicate_ids(rows: DiskTable, records: IO[bytes], file: TextFile, f
 
 
 def _write_columns(rows: DiskTable, folder: Path) -> str:
+    """Returns the corpus's fingerprint: a hash of its ids and lengths."""
     digest = hashlib.blake2b(digest_size=16)
     with ExitStack() as stack:
-        files = {name: stack.enter_context((folder / f"{name}.bin").open("wb")) for name in COLUMNS}
+        files = {name: stack.enter_context(atomic_write(folder / f"{name}.bin")) for name in COLUMNS}
         for block in rows.sorted_blocks():
             for name, dtype in COLUMNS.items():
                 files[name].write(block[name].astype(dtype).tobytes())
             digest.update(np.stack([block["num_samples"], block["id_hashes"]], axis=1).astype("<u8").tobytes())
-        for column in files.values():
-            _make_durable(column)
     return digest.hexdigest()
-
-
-def _make_durable(file: IO[bytes]) -> None:
-    file.flush()
-    os.fsync(file.fileno())

@@ -3,7 +3,9 @@
 import json
 import re
 from collections.abc import Iterator
-from typing import Any, TypeVar
+from itertools import accumulate
+from types import SimpleNamespace
+from typing import TypeVar
 
 import msgspec
 
@@ -47,7 +49,7 @@ def decode(decoder: "msgspec.json.Decoder[T]", text: str, file: TextFile, line: 
     except msgspec.ValidationError as error:
         raise file.error(line, f"the entry is not valid ({error}).", _FIX) from None
     except msgspec.DecodeError as error:
-        try:  # Python writes NaN into JSON, and only its own slower parser takes it back.
+        try:  # Python writes NaN into JSON, which msgspec refuses and the slower json module reads.
             return decoder.decode(msgspec.json.encode(json.loads(text, parse_constant=lambda _: None)))
         except (ValueError, msgspec.DecodeError):
             raise file.error(line, f"{error}.", _FIX) from None
@@ -58,12 +60,8 @@ def _too_deep(file: TextFile, line: int) -> UserError:
 
 
 def _is_too_deep(text: str) -> bool:
-    depth = 0
-    for bracket in _BRACKET.finditer(_STRING.sub("", text)):
-        depth += 1 if bracket[0] in "[{" else -1
-        if depth > MAX_NESTING:
-            return True
-    return False
+    steps = (1 if bracket in "[{" else -1 for bracket in _BRACKET.findall(_STRING.sub("", text)))
+    return max(accumulate(steps), default=0) > MAX_NESTING
 
 
 def _array_entries(file: TextFile) -> Iterator[tuple[int, str]]:
@@ -93,38 +91,28 @@ def _array_entries(file: TextFile) -> Iterator[tuple[int, str]]:
                     raise file.error(line, f"JSON is malformed: {reason}.", _FIX) from None
                 return
             text = buffer[position:end]
-            yield line, file.repaired(text, line)
+            yield line, file.checked(text, line)
             position, line = end, line + text.count("\n")
 
 
 def _yaml_entries(file: TextFile) -> Iterator[tuple[int, str]]:
-    """Early lhotse wrote a block list, in which each entry starts with a dash in the first column."""
-    block: list[str] = []
-    first = size = 0
-    for number, line in file.lines():
-        if line.startswith("- "):
-            if block:
-                yield first, _yaml_to_json("\n".join(block), file, first)
-            block, first, size = [], number, 0
-        if first:
-            block.append(line)
-            if (size := size + len(line)) > MAX_LINE_CHARS:
-                raise file.too_long(first)
-    yield first, _yaml_to_json("\n".join(block), file, first)
-
-
-def _yaml_to_json(text: str, file: TextFile, line: int) -> str:
+    """Early lhotse wrote YAML. Its list is loaded one entry at a time, so that it may have any length."""
     import yaml
 
-    try:
-        depth = 0
-        for event in yaml.parse(text, yaml.SafeLoader):
-            depth += isinstance(event, yaml.CollectionStartEvent) - isinstance(event, yaml.CollectionEndEvent)
-            if depth > MAX_NESTING:
-                raise _too_deep(file, line)
-            if isinstance(event, yaml.AliasEvent):  # A few aliases can expand to gigabytes.
+    class Loader(yaml.SafeLoader):
+        def compose_node(self, parent: yaml.Node | None, index: int) -> yaml.Node | None:
+            if self.check_event(yaml.AliasEvent):  # A few aliases can expand to gigabytes.
                 raise file.error(line, "the entry uses a YAML alias.", "Save the manifest as JSON lines.")
-        entry: Any = yaml.safe_load(text)[0]
-        return json.dumps(entry, default=str)
-    except (yaml.YAMLError, TypeError, ValueError) as error:
+            return super().compose_node(parent, index)
+
+    line, lines = 0, (text + "\n" for _, text in file.lines(keep_blank=True))
+    try:
+        loader = Loader(SimpleNamespace(read=lambda _: next(lines, "")))
+        while not isinstance(event := loader.peek_event(), yaml.StreamEndEvent):
+            if isinstance(event, yaml.MappingStartEvent | yaml.AliasEvent | yaml.ScalarEvent):
+                line = event.start_mark.line + 1
+                yield line, json.dumps(loader.construct_document(loader.compose_node(None, 0)), default=str)
+            else:
+                loader.get_event()
+    except (yaml.YAMLError, TypeError, ValueError, RecursionError) as error:
         raise file.error(line, f"YAML is malformed: {' '.join(str(error).split())}", _FIX) from None

@@ -3,12 +3,12 @@
 lhotse's own classes are far slower, and some of their source and storage types run commands or unpickle.
 """
 
-from typing import Annotated, Any
+from typing import Annotated
 
 import msgspec
 
 from zipssl.audio.io import LENGTH_TOLERANCE_S, AudioInfo
-from zipssl.data.cut import Cut, clean_text, command_refusal, file_stem, hash_text, where
+from zipssl.data.cut import CommandRefused, Cut, clean_text, file_stem, hash_text, where
 from zipssl.data.json_files import decode
 from zipssl.data.text_files import TextFile
 from zipssl.errors import UserError
@@ -16,27 +16,27 @@ from zipssl.errors import UserError
 _Seconds = Annotated[float, msgspec.Meta(ge=-1e9, le=1e9)]
 
 
-class Source(msgspec.Struct, gc=False):
+class AudioSource(msgspec.Struct, gc=False):
     type: str
     channels: list[int]
     source: str
 
 
-class Transform(msgspec.Struct, gc=False):
+class AudioTransform(msgspec.Struct, gc=False):
     name: str
 
 
 class Recording(msgspec.Struct, omit_defaults=True, gc=False):
     id: str | int
-    sources: list[Source]
+    sources: list[AudioSource]
     sampling_rate: Annotated[int, msgspec.Meta(gt=0, le=10**7)]
     num_samples: Annotated[int, msgspec.Meta(ge=0, le=10**15)]
     duration: _Seconds
     channel_ids: list[int] | None = None
-    transforms: list[Transform] | None = None
+    transforms: list[AudioTransform] | None = None
 
 
-class Custom(msgspec.Struct, gc=False):
+class CustomFields(msgspec.Struct, gc=False):
     kmeans: str | list[int] | None = None
 
 
@@ -48,14 +48,17 @@ class Supervision(msgspec.Struct, omit_defaults=True, gc=False):
     channel: int | list[int] | None = None
     text: str | None = None
     speaker: str | int | None = None
-    custom: Custom | None = None
+    custom: CustomFields | None = None
+
+    def lies_inside(self, duration_s: float) -> bool:
+        return -LENGTH_TOLERANCE_S <= self.start < self.start + self.duration <= duration_s + LENGTH_TOLERANCE_S
 
 
-class Track(msgspec.Struct, gc=False):
-    cut: "Entry"
+class MixTrack(msgspec.Struct, gc=False):
+    cut: "LhotseCut"
 
 
-class Entry(msgspec.Struct, omit_defaults=True, gc=False):
+class LhotseCut(msgspec.Struct, omit_defaults=True, gc=False):
     """A cut of any of lhotse's types."""
 
     id: str | int
@@ -64,8 +67,8 @@ class Entry(msgspec.Struct, omit_defaults=True, gc=False):
     channel: int | list[int] | None = None
     supervisions: list[Supervision] | None = None
     recording: Recording | None = None
-    custom: Custom | None = None
-    tracks: list[Track] | None = None
+    custom: CustomFields | None = None
+    tracks: list[MixTrack] | None = None
     type: str | None = None
 
 
@@ -73,19 +76,19 @@ class AugmentedCutError(UserError):
     """The cut is a mixed, padded or perturbed copy of audio, which only lhotse can render."""
 
 
-_DECODER = msgspec.json.Decoder(Entry, strict=False)
-_ENCODER = msgspec.json.Encoder()
+_DECODER = msgspec.json.Decoder(LhotseCut, strict=False)
 
 
-def parse_entry(text: str, file: TextFile, line: int) -> Entry:
+def parse_entry(text: str, file: TextFile, line: int) -> LhotseCut:
     return decode(_DECODER, text, file, line)
 
 
-def to_cut(entry: Entry, file: TextFile, line: int, allow_commands: bool = False) -> Cut:
+def to_cut(entry: LhotseCut, file: TextFile, line: int, allow_commands: bool = False) -> Cut:
     """The audio, transcript and labels of a lhotse cut. Only plain files pass, and commands if they are allowed."""
     recording = entry.recording
-    if not allow_commands and (command := _first_command(entry)) is not None:
-        raise command_refusal(where(file.path, line), command)
+    for source in () if allow_commands else _sources(entry):
+        if source.type != "file" and (command := _command_of(source)) is not None:
+            raise CommandRefused(where(file.path, line), command)
     if recording is None or not recording.sources or recording.transforms:
         _check_is_plain(entry, file, line)
     assert recording is not None
@@ -110,23 +113,18 @@ def to_cut(entry: Entry, file: TextFile, line: int, allow_commands: bool = False
     info = AudioInfo(recording.sampling_rate, recording.num_samples, len(source.channels)) if is_declared else None
     channel = None if channels == source.channels else source.channels.index(channels[0])
     text, speaker, labels = None, None, entry.custom.kmeans if entry.custom else None
-    heard = entry.supervisions or []
-    if len(heard) == 1 and (only := heard[0]).channel == entry.channel and lies_inside(only, duration_s):
-        text, speaker = clean_text(only.text), only.speaker  # Nearly every cut, so it is spared the general case.
-    elif heard := [supervision for supervision in heard if _is_heard(supervision, channels, duration_s)]:
-        text = _transcript(heard, duration_s)
-        speaker = heard[0].speaker if len({supervision.speaker for supervision in heard}) == 1 else None
-    if labels is None and len(heard) == 1 and heard[0].custom:
-        labels = heard[0].custom.kmeans
+    supervisions = entry.supervisions or []
+    if len(supervisions) == 1 and (only := supervisions[0]).channel == entry.channel and only.lies_inside(duration_s):
+        text, speaker = clean_text(only.text), only.speaker  # The usual case, on a fast path.
+    elif supervisions := [each for each in supervisions if _overlaps(each, channels, duration_s)]:
+        text = _transcript(supervisions, duration_s)
+        speaker = supervisions[0].speaker if len({supervision.speaker for supervision in supervisions}) == 1 else None
+    if labels is None and len(supervisions) == 1 and supervisions[0].custom:
+        labels = supervisions[0].custom.kmeans
     if isinstance(labels, list):
         labels = " ".join(map(str, labels))
     name = None if speaker is None else str(speaker) or None
     return Cut(str(entry.id), audio, start_s, duration_s, channel, text, name, info, labels, line, True, is_command)
-
-
-def lies_inside(supervision: Supervision, duration_s: float) -> bool:
-    end_s = supervision.start + supervision.duration
-    return -LENGTH_TOLERANCE_S <= supervision.start < end_s <= duration_s + LENGTH_TOLERANCE_S
 
 
 def encode_cut(cut: Cut, file_names_clash: bool = False) -> bytes:
@@ -135,37 +133,34 @@ def encode_cut(cut: Cut, file_names_clash: bool = False) -> bytes:
     rate, num_samples, num_channels = cut.info
     channels = list(range(num_channels))
     is_multi = cut.channel is None and num_channels > 1
-    channel: Any = channels if is_multi else cut.channel or 0
+    channel: int | list[int] = channels if is_multi else cut.channel or 0
     is_whole = cut.start_s == 0 and cut.duration_s == num_samples / rate
     name = cut.id if is_whole else file_stem(cut.audio)
-    if file_names_clash and not is_whole:  # lhotse takes recordings with one id for the same.
+    if file_names_clash and not is_whole:  # lhotse treats recordings with one id as one recording.
         name += f"-{hash_text(cut.audio):016x}"
-    recording = Recording(name, [Source("file", channels, cut.audio)], rate, num_samples, num_samples / rate, channels)
+    sources = [AudioSource("file", channels, cut.audio)]
+    recording = Recording(name, sources, rate, num_samples, num_samples / rate, channels)
     supervisions = []
     if cut.text or cut.speaker:
         supervisions.append(Supervision(cut.id, name, 0.0, cut.duration_s, channel, cut.text, cut.speaker))
     kind = "MultiCut" if is_multi else "MonoCut"
-    entry = Entry(cut.id, cut.start_s, cut.duration_s, channel, supervisions, recording, type=kind)
-    return _ENCODER.encode(entry) + b"\n"
+    entry = LhotseCut(cut.id, cut.start_s, cut.duration_s, channel, supervisions, recording, type=kind)
+    return msgspec.json.encode(entry) + b"\n"
 
 
-def _command_of(source: Source) -> str | None:
+def _command_of(source: AudioSource) -> str | None:
     if source.type == "command":
         return source.source
     return source.source.removeprefix("pipe:") if source.type == "url" and source.source.startswith("pipe:") else None
 
 
-def _first_command(entry: Entry) -> str | None:
-    for source in entry.recording.sources if entry.recording else ():
-        if source.type != "file" and (command := _command_of(source)) is not None:
-            return command
-    for track in entry.tracks or ():
-        if (command := _first_command(track.cut)) is not None:
-            return command
-    return None
+def _sources(entry: LhotseCut) -> list[AudioSource]:
+    """Also those of a mixed cut's tracks, at any depth."""
+    own = entry.recording.sources if entry.recording else []
+    return own + [source for track in entry.tracks or () for source in _sources(track.cut)]
 
 
-def _check_is_plain(entry: Entry, file: TextFile, line: int) -> None:
+def _check_is_plain(entry: LhotseCut, file: TextFile, line: int) -> None:
     transforms = entry.recording.transforms if entry.recording else None
     changes = [transform.name for transform in transforms or () if transform.name != "Resample"]
     if entry.tracks is not None or entry.type == "PaddingCut" or changes:
@@ -175,25 +170,23 @@ def _check_is_plain(entry: Entry, file: TextFile, line: int) -> None:
         )
     if entry.recording is None or not entry.recording.sources:
         cause = f"cut {entry.id} names no recording, and stored features are not read."
-        raise file.error(
-            line, cause, "Use cuts that have their recordings, or convert the file with manifests.prepare."
-        )
+        raise file.error(line, cause, "Use cuts that have recordings, or convert the file with manifests.prepare.")
 
 
 def _as_list(channel: int | list[int] | None) -> list[int]:
     return [channel] if isinstance(channel, int) else channel or []
 
 
-def _is_heard(supervision: Supervision, channels: list[int], duration_s: float) -> bool:
+def _overlaps(supervision: Supervision, channels: list[int], duration_s: float) -> bool:
     own = _as_list(supervision.channel)
     if own and own != channels and not set(own) & set(channels):
         return False
     overlap_s = min(supervision.start + supervision.duration, duration_s) - max(supervision.start, 0.0)
-    return overlap_s > LENGTH_TOLERANCE_S or lies_inside(supervision, duration_s)
+    return overlap_s > LENGTH_TOLERANCE_S or supervision.lies_inside(duration_s)
 
 
-def _transcript(heard: list[Supervision], duration_s: float) -> str | None:
+def _transcript(supervisions: list[Supervision], duration_s: float) -> str | None:
     """The texts in order of time. If one is missing or runs over an edge, the cut's words are not known."""
-    heard = sorted(heard, key=lambda supervision: supervision.start)
-    texts = [s.text for s in heard if s.text is not None and lies_inside(s, duration_s)]
-    return clean_text(" ".join(texts)) if len(texts) == len(heard) else None
+    supervisions = sorted(supervisions, key=lambda supervision: supervision.start)
+    texts = [s.text for s in supervisions if s.text is not None and s.lies_inside(duration_s)]
+    return clean_text(" ".join(texts)) if len(texts) == len(supervisions) else None

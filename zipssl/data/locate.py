@@ -2,12 +2,16 @@
 
 import os
 import unicodedata
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from functools import lru_cache
+from itertools import takewhile
 from pathlib import Path
 from urllib.parse import unquote
 
-from zipssl.data.cut import has_audio_suffix
+from zipssl.audio.io import LENGTH_TOLERANCE_S, probe_audio
+from zipssl.data.cut import Cut, has_audio_suffix
+from zipssl.errors import AudioError
+from zipssl.messages import say, warn
 
 _USUAL_SUFFIXES = (".wav", ".flac", ".mp3", ".opus", ".ogg", ".sph", ".m4a")
 _USUAL_FOLDERS = ("clips", "wavs", "wav", "audio")
@@ -23,16 +27,13 @@ class AudioLocator:
         self._near = [*root, str(folder), *filter(os.path.isdir, (str(folder / name) for name in _USUAL_FOLDERS))]
         self._bases = [*self._near, os.getcwd(), *map(str, folder.parents[:_PARENTS_SEARCHED])]
         self._has_root = bool(root)
-        self._last = ("", "")
+        self.find = lru_cache(1)(self._find)  # A recording's cuts usually follow each other.
         self._move: tuple[str, str] | None = None  # The prefix that was last replaced, and what replaced it.
 
-    def find(self, written: str) -> str:
+    def _find(self, written: str) -> str:
         """The file's absolute path, or `written` unchanged if it is nowhere."""
-        last = self._last
-        if written != last[0]:
-            found = next(filter(None, map(self._search, _spellings(written))), None)
-            self._last = last = (written, os.path.normpath(found) if found else written)
-        return last[1]
+        found = next(filter(None, map(self._search, _spellings(written))), None)
+        return os.path.normpath(found) if found else written
 
     def finds_audio(self, name: str) -> bool:
         """Whether `name` is an audio file without its extension, as in LJSpeech."""
@@ -53,7 +54,7 @@ class AudioLocator:
                 self._move = (old, new)
                 return found
         for old, new in self._moves(path):
-            if (respelled := _in_any_case(new, path[len(old) :])) is not None:
+            if (respelled := in_any_case(new, path[len(old) :])) is not None:
                 return respelled
         return None
 
@@ -63,10 +64,58 @@ class AudioLocator:
         yield from whole
         folder = path.rpartition("/")[0]
         if not self._has_root and any(os.path.isdir(new + folder[len(old) :]) for old, new in whole):
-            return  # The folder has not moved, so a namesake elsewhere would be another recording.
+            return  # The folder has not moved, so a file of that name elsewhere is another recording.
         for end in (index + 1 for index, character in enumerate(path) if character == "/"):
             for base in self._bases if "/" in path[end:] else self._near:
                 yield path[:end], base + "/"
+
+
+class Relocation:
+    """Where the audio of a cuts file is now. It is worked out once, so that loading a cut never searches."""
+
+    def __init__(self, manifest: Path, sample: Iterable[Cut], all_cuts: Iterable[Cut]) -> None:
+        self._manifest = manifest
+        self._moves: list[tuple[str, str]] = []  # (a prefix as written, the folder that replaces it)
+        self._renamed: dict[str, str] = {}  # Files whose own names differ, such as in letter case.
+        self._learn(sample)
+        if self._renamed:
+            self._learn(all_cuts)
+            say(f"{manifest}: some audio files are spelled otherwise on disk, as in {min(self._renamed.values())}")
+
+    def path_of(self, written: str) -> str:
+        if written in self._renamed or not self._moves:
+            return self._renamed.get(written, written)
+        path = written.replace("\\", "/")
+        moved = (new + path[len(old) :] for old, new in [("/", "/"), *self._moves] if path.startswith(old))
+        return next(filter(os.path.isfile, moved), written)
+
+    def _learn(self, cuts: Iterable[Cut]) -> None:
+        locator, rejected = AudioLocator(self._manifest), None
+        for cut in cuts:
+            known = self.path_of(cut.audio)
+            if (known.startswith("/") and os.path.isfile(known)) or (found := locator.find(cut.audio)) == cut.audio:
+                continue
+            old, new = cut.audio.replace("\\", "/").split("/"), found.split("/")
+            num_kept = len(list(takewhile(bool, map(str.__eq__, old[::-1], new[::-1]))))  # the shared tail
+            if num_kept < len(old) and not _holds(found, cut):  # A relative path that is found whole has not moved.
+                rejected = f"{cut.audio} is missing, and {found} is not used for it, as its length differs"
+            elif num_kept:
+                move = "/".join([*old[:-num_kept], ""]), "/".join([*new[:-num_kept], ""])
+                self._moves.append(move)
+                say(f"{self._manifest}: audio listed under {move[0] or './'} is read from {move[1]}")
+            else:
+                self._renamed[cut.audio] = found
+        if rejected:
+            warn(rejected)
+
+
+def _holds(audio: str, cut: Cut) -> bool:
+    """Whether the file has the length that the manifest declares, or failing that reaches the cut."""
+    try:
+        length_s = probe_audio(audio).duration_s
+    except AudioError:
+        return False
+    return abs(length_s - cut.info.duration_s) <= LENGTH_TOLERANCE_S if cut.info else length_s > cut.start_s
 
 
 def _spellings(written: str) -> Iterator[str]:
@@ -75,7 +124,7 @@ def _spellings(written: str) -> Iterator[str]:
         yield from (written + suffix for suffix in _USUAL_SUFFIXES)
 
 
-def _in_any_case(base: str, relative: str) -> str | None:
+def in_any_case(base: str, relative: str) -> str | None:
     """Windows and macOS ignore letter case and the composition of accents, so their manifests may too."""
     for part in relative.split("/"):
         if not os.path.exists(path := os.path.join(base, part)):

@@ -4,6 +4,7 @@ import os
 import tempfile
 from array import array
 from collections.abc import Iterator
+from contextlib import AbstractContextManager
 from pathlib import Path
 
 import numpy as np
@@ -28,25 +29,24 @@ def disk_array(folder: Path, size: int, dtype: type) -> np.ndarray:
         return np.asarray(np.memmap(file, dtype, "w+", shape=(max(1, size),)))[:size]
 
 
-class DiskTable:
+class DiskTable(AbstractContextManager["DiskTable"]):
     """Rows of named uint64 columns in a nameless temporary file. Only a block of rows is ever in memory."""
 
     def __init__(self, folder: Path, *columns: str) -> None:
         # Big-endian, so that comparing two rows as bytes compares their columns from left to right.
         self.dtype = np.dtype([(name, ">u8") for name in columns])
-        self._folder = folder
+        self._folder, self._columns = folder, columns
         self._file = tempfile.TemporaryFile(dir=folder)  # noqa: SIM115 (closed by __exit__)
         self._pending = array("Q")
         self._num_stored = 0
 
-    def __enter__(self) -> "DiskTable":
-        return self
-
-    def __exit__(self, *_: object) -> None:
+    def close(self, *_: object) -> None:
         self._file.close()
 
+    __exit__ = close
+
     def __len__(self) -> int:
-        return self._num_stored + len(self._pending) // len(self.dtype.names or ())
+        return self._num_stored + len(self._pending) // len(self._columns)
 
     def append(self, *values: int) -> None:
         self._pending.extend(values)
@@ -66,7 +66,7 @@ class DiskTable:
     def sorted_blocks(self) -> Iterator[np.ndarray]:
         """The rows in ascending order, by an external merge sort."""
         as_bytes = np.dtype(f"S{self.dtype.itemsize}")
-        with DiskTable(self._folder, *self.dtype.names or ()) as runs:
+        with DiskTable(self._folder, *self._columns) as runs:
             for block in self.blocks():
                 runs._store(np.sort(block.view(as_bytes)))
             cursors = list(range(0, len(self), BLOCK_ROWS))
@@ -89,8 +89,7 @@ class DiskTable:
 
     def sorted_groups(self) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         """Yield (rows, leaders) in sorted order: beside each row, the first row that has the same first column."""
-        key = (self.dtype.names or ())[0]
-        carried = np.zeros(0, self.dtype)
+        key, carried = self._columns[0], np.zeros(0, self.dtype)
         for block in self.sorted_blocks():
             rows = np.concatenate([carried, block], dtype=self.dtype)
             starts = np.r_[True, rows[key][1:] != rows[key][:-1]]
@@ -100,8 +99,7 @@ class DiskTable:
 
     def sorted_repeats(self) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         """Yield (earlier rows, later rows): the neighbours in sorted order that have the same first column."""
-        key = (self.dtype.names or ())[0]
-        carried = np.zeros(0, self.dtype)
+        key, carried = self._columns[0], np.zeros(0, self.dtype)
         for block in self.sorted_blocks():
             rows = np.concatenate([carried, block], dtype=self.dtype)
             repeats = np.flatnonzero(rows[key][1:] == rows[key][:-1])
