@@ -1,20 +1,25 @@
-import dataclasses
+import copy
 import math
 import re
 import shutil
+from dataclasses import replace
 
 import numpy as np
 import pytest
 import torch
 
+import zipssl
+from tests.support import succeeding
 from tests.tools.calls import output_of, refusal_of, result_of
-from tests.train.kit import flags_for, label
+from tests.train.kit import flags_for, label, make_corpus
+from zipssl.checkpoint import load_checkpoint, save_checkpoint
+from zipssl.cli import main
 from zipssl.data.augmentation import make_inputs
 from zipssl.pretrain.command import COMMAND as PRETRAIN
 from zipssl.pretrain.model import PretrainModel
-from zipssl.tools.diagnose.sample import draw_sample
-from zipssl.tools.diagnose.sizes import judge_sizes
-from zipssl.tools.diagnose.subject import load_subject
+from zipssl.tools.diagnose.data import load_probe_data
+from zipssl.tools.diagnose.loading import InspectedModel
+from zipssl.tools.diagnose.sizes import expected_sizes
 
 PRETRAINED, FINETUNED = "pretrain/pretrain.pt", "finetune/finetune.pt"
 FRESH = "pretrain/checkpoints/update-000000000.pt"
@@ -34,11 +39,11 @@ def spoil(tensor):
 
 
 def edited(source, folder, module, edit):
-    checkpoint = torch.load(source)
-    names = [name for name in checkpoint["model"] if f"{name}.".startswith(f"{module}.")]
+    checkpoint = load_checkpoint(source)
+    names = [name for name in checkpoint.model if f"{name}.".startswith(f"{module}.")]
     for name in names[:1] if edit is spoil else names:
-        edit(checkpoint["model"][name])
-    torch.save(checkpoint, folder / "edited.pt")
+        edit(checkpoint.model[name])
+    save_checkpoint(folder / "edited.pt", checkpoint)
     return folder / "edited.pt"
 
 
@@ -51,19 +56,21 @@ def test_a_healthy_checkpoint_raises_no_alarm(project, name):
     result = diagnose(project / name)
     assert result["healthy"] and not problems(result)
     assert result["data"]["why_stand_in"] is None and result["loss"] > 0
+    assert result["data"]["source"] == f"the dev cuts in {project / 'manifests'}"
+    assert not result["data"]["random_targets"] and not result["data"]["demo_speech"]
     for rows in (result["modules"], result["parts"]):
         assert sum(row["importance"] for row in rows) == pytest.approx(1)
 
 
 def test_figures_equal_those_of_a_plain_backward_pass(project):
-    subject = load_subject(project / PRETRAINED)
-    model = PretrainModel(subject.config, 4)
-    model.load_state_dict(torch.load(project / PRETRAINED)["model"])
+    inspected = InspectedModel(project / PRETRAINED)
+    model = PretrainModel(inspected.config, 4)
+    model.load_state_dict(load_checkpoint(project / PRETRAINED).model)
     model.encoder.fast_path = False
     outputs = []
     model.encoder.frontend.projection.register_forward_hook(lambda *call: outputs.append(call[2].detach().flatten()))
-    utterances = draw_sample(subject, 5, None, None).utterances
-    sums = [model(each | {"inputs": make_inputs(each, subject.config)}, None) for each in utterances]
+    utterances = load_probe_data(inspected, 5, None, None).utterances
+    sums = [model(each | {"inputs": make_inputs(each, inspected.config.input_spec)}, None) for each in utterances]
     loss = sum(each["loss"] for each in sums) / sum(each["frames"] for each in sums)
     loss.backward()
 
@@ -86,12 +93,14 @@ def test_figures_equal_those_of_a_plain_backward_pass(project):
 
 @pytest.mark.parametrize("name", [FRESH, PRETRAINED, FINETUNED])
 def test_each_kind_of_module_is_the_oddest_once_scaled(project, name):
-    subject = load_subject(project / name)
+    inspected = InspectedModel(project / name)
     # Downsampling's logits start at 0 and stay near it, so that scaling them changes nothing.
-    kinds = {re.sub(r"\d", "", module): module for module in subject.modules if "downsample" not in module}
+    kinds = {re.sub(r"\d", "", module): module for module in inspected.modules if "downsample" not in module}
     for module in kinds.values():
-        scaled = {key: 100 * subject.weights[key] for key in subject.modules[module]}
-        sizes = judge_sizes(dataclasses.replace(subject, weights=subject.weights | scaled))
+        scaled = {key: 100 * inspected.weights[key] for key in inspected.modules[module]}
+        changed = copy.copy(inspected)
+        changed.weights = inspected.weights | scaled
+        sizes = expected_sizes(changed)
         oddest = max(sizes, key=lambda key: sizes[key].oddness)
         assert oddest in scaled and sizes[oddest].factor > 30, module
 
@@ -167,7 +176,7 @@ def test_a_run_that_blew_up_is_blamed_on_its_rate(project, tmp_path):
 
 
 def test_a_long_run_that_learnt_nothing_is_a_problem(project, tmp_path):
-    torch.save(torch.load(project / FRESH) | {"update": 50_000}, tmp_path / "late.pt")
+    save_checkpoint(tmp_path / "late.pt", replace(load_checkpoint(project / FRESH), update=50_000))
     [problem] = problems(diagnose(tmp_path / "late.pt", seconds=10))
     assert "guessing" in problem["text"]
 
@@ -203,17 +212,47 @@ def test_without_its_data_it_says_what_stood_in(project, copied, tmp_path):
     shutil.rmtree(copied / "manifests/labels")
     result = diagnose(copied / PRETRAINED)
     assert result["healthy"] and result["loss"] is None and "no labels" in result["data"]["why_stand_in"]
-    assert result["data"]["source"].startswith("the audio in")
+    assert result["data"]["random_targets"] and not result["data"]["demo_speech"]
     assert diagnose(copied / PRETRAINED, "--label-dir", project / "manifests/labels")["loss"] > 0
 
     for name in (PRETRAINED, FINETUNED):
-        checkpoint = torch.load(edited(project / name, tmp_path, f"{LAYER}.bypass", scale))
-        checkpoint["settings"]["manifest_dir"] = "gone"
-        torch.save(checkpoint, path := tmp_path / "alone.pt")
-        result = diagnose(path)
+        checkpoint, path = (
+            load_checkpoint(edited(project / name, tmp_path, f"{LAYER}.bypass", scale)),
+            tmp_path / "a.pt",
+        )
+        save_checkpoint(path, replace(checkpoint, settings=checkpoint.settings | {"manifest_dir": "gone"}))
+        done = succeeding(main, "diagnose", path, "--duration", 1, "--json")
+        result = done.result
+        assert result["data"]["demo_speech"] and "is run on the demo's synthetic speech" in done.messages
         assert result["modules"][0]["name"] == f"{LAYER}.bypass" and result["modules"][0]["importance"] > 0
         assert any("synthetic speech" in finding["text"] for finding in result["findings"])
         assert diagnose(path, "--manifest-dir", project / "manifests")["loss"] > 0
+    assert any("synthetic speech" in finding["text"] for finding in diagnose(path, path)["findings"])
+
+
+def test_the_train_cuts_serve_if_the_dev_audio_is_gone_but_the_demo_never_replaces_given_cuts(tmp_path, project):
+    manifests = make_corpus(tmp_path, num_train=3, num_dev=1)
+    shutil.rmtree(tmp_path / "dev")
+    result = diagnose(project / FINETUNED, "--manifest-dir", manifests)
+    assert result["data"]["source"] == f"the train cuts in {manifests}" and result["loss"] > 0
+    shutil.rmtree(tmp_path / "train")
+    assert "audio can be read" in refusal_of("diagnose", project / FINETUNED, "--manifest-dir", manifests)
+
+
+def test_a_users_own_task_has_its_encoder_run_and_its_head_read(project, own_task, tmp_path):
+    path = own_task / "first-note.pt"
+    result, weights = diagnose(path), load_checkpoint(path).model
+    assert result["healthy"] and result["stage"] == "first-note" and not result["data"]["demo_speech"]
+    assert "Its head was not run" in result["findings"][0]["text"] and result["loss"] is None
+    parts = {row["name"]: row for row in result["parts"]}
+    head = torch.cat([tensor.flatten() for name, tensor in weights.items() if name.startswith("head.")])
+    assert parts["head"]["weights"]["rms"] == pytest.approx(float(head.square().mean().sqrt()))
+    assert parts.pop("head")["importance"] is None and all(name.startswith("encoder.") for name in parts)
+    assert result["parameters"] == len(head) + sum(each.numel() for each in zipssl.load_encoder(path).parameters())
+    for module, edit in ((LAYER, scale), ("head.1", spoil)):
+        assert problems(diagnose(edited(path, tmp_path, module, edit)))[0]["module"] == module
+    assert diagnose(path, edited(path, tmp_path, "head.1", scale))["modules"][0]["name"] == "head.1"
+    assert diagnose(project / PRETRAINED, path)["median_change"] is not None
 
 
 def test_the_waveform_front_end(project, tmp_path):
@@ -238,10 +277,11 @@ def test_bad_input_is_refused(project, copied, tmp_path):
     checkpoint = project / PRETRAINED
     assert "no checkpoint" in refusal_of("diagnose", checkpoint, tmp_path / "absent.pt")
     assert "not a checkpoint" in refusal_of("diagnose", project / "pretrain/config.json")
-    assert "no train cuts" in refusal_of("diagnose", checkpoint, "--manifest-dir", tmp_path)
+    assert "no dev or train cuts" in refusal_of("diagnose", checkpoint, "--manifest-dir", tmp_path)
     label(copied / "manifests", lambda corpus, row: [0] * (corpus.num_samples[row] // 320), 4, name="others")
     assert "another codebook" in refusal_of("diagnose", checkpoint, "--label-dir", copied / "manifests/others")
-    for lose in (lambda saved: saved["model"].pop("final_proj.bias"), lambda saved: saved.pop("task")):
-        lose(saved := torch.load(checkpoint))
-        torch.save(saved, tmp_path / "part.pt")
+    saved = load_checkpoint(checkpoint)
+    without_bias = {name: tensor for name, tensor in saved.model.items() if name != "final_proj.bias"}
+    for part in (replace(saved, model=without_bias), replace(saved, task={})):
+        save_checkpoint(tmp_path / "part.pt", part)
         assert "does not hold the model" in refusal_of("diagnose", tmp_path / "part.pt")

@@ -27,6 +27,7 @@ class Encoder(nn.Module, ABC):
     """
 
     presets: ClassVar[Mapping[str, EncoderConfig]]  # by the values of --model
+    offset_names: ClassVar[tuple[str, ...]] = ("bias",)  # parameters for which 0 is healthy, for `zipssl diagnose`
 
     def __init__(self, config: EncoderConfig) -> None:
         super().__init__()

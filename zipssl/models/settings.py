@@ -6,13 +6,14 @@ from typing import Literal
 from zipssl.config import option
 
 _GROUP = "encoder (default: the preset's, or the checkpoint's)"
+FrontendName = Literal["fbank", "waveform"]
 ModelSize = Literal["tiny", "small", "base", "large"]
 PerStack = tuple[int, ...] | None
 
 
 @dataclass(frozen=True)
 class EncoderSettings:
-    frontend: Literal["fbank", "waveform"] | None = option(None, "filterbanks, or k2SSL's convolutions", _GROUP)
+    frontend: FrontendName | None = option(None, "filterbanks, or k2SSL's convolutions", _GROUP)
     num_encoder_layers: PerStack = option(None, "layers per stack", _GROUP, at_least=1)
     downsampling_factor: PerStack = option(None, "downsampling per stack", _GROUP, at_least=1)
     encoder_dim: PerStack = option(None, "width per stack", _GROUP, at_least=1)

@@ -26,6 +26,7 @@ class Zipformer(Encoder):
 
     config: ZipformerConfig
     presets = PRESETS
+    offset_names = ("bias", "log_scale")
 
     def __init__(self, config: ZipformerConfig) -> None:
         super().__init__(config)

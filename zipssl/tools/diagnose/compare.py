@@ -3,28 +3,27 @@
 import math
 import statistics
 from dataclasses import asdict, dataclass
-from typing import Any
 
 import torch
 
 from zipssl.errors import UserError
-from zipssl.tools.diagnose.examine import ODD_FACTOR, Examination
-from zipssl.tools.diagnose.groups import members, wholly_marked
-from zipssl.tools.diagnose.subject import Subject
+from zipssl.tools.diagnose.diagnosis import ODD_FACTOR, Diagnosis
+from zipssl.tools.diagnose.groups import marked_groups, members
+from zipssl.tools.diagnose.loading import InspectedModel
 
-_LEAST_RMS = 1e-3  # a module that starts at 0 has not changed without bound as soon as it moves
+_MIN_RMS = 1e-3  # without this floor, any change to a module that starts at 0 would be infinite
 
 
 @dataclass(frozen=True)
-class Change:
-    change: float  # the norm of the difference over the smaller of the two norms; infinite if NaN came or went
+class WeightChange:
+    change: float  # the norm of the difference over the smaller of the two norms; infinite if only one holds NaN
     size_ratio: float  # OTHER's norm over CHECKPOINT's
     cosine: float
 
 
-def shared_modules(first: Subject, other: Subject) -> list[str]:
-    def shapes(subject: Subject, module: str) -> dict[str, torch.Size]:
-        return {name: subject.weights[name].shape for name in subject.modules.get(module, [])}
+def shared_modules(first: InspectedModel, other: InspectedModel) -> list[str]:
+    def shapes(inspected: InspectedModel, module: str) -> dict[str, torch.Size]:
+        return {name: inspected.weights[name].shape for name in inspected.modules.get(module, [])}
 
     shared = [name for name in first.modules if shapes(first, name) == shapes(other, name)]
     if 2 * len(shared) < min(len(first.modules), len(other.modules)):
@@ -36,44 +35,46 @@ def shared_modules(first: Subject, other: Subject) -> list[str]:
 
 
 class Comparison:
-    def __init__(self, first: Examination, other: Examination) -> None:
+    def __init__(self, first: Diagnosis, other: Diagnosis) -> None:
         self.first, self.other = first, other
-        shared = shared_modules(first.subject, other.subject)
+        shared = shared_modules(first.inspected, other.inspected)
         self.unshared = [name for name in first.leaves | other.leaves if name not in shared]
         self.leaves = {name: self._change([name]) for name in shared}
         self.median = statistics.median(each.change for each in self.leaves.values())
 
-        bar = ODD_FACTOR * self.median
-        telling = [name for name in shared if first.leaves[name].weights.rms > _LEAST_RMS]
-        marked = {name for name in telling if bar < self.leaves[name].change < math.inf}
+        # A group whose modules have all changed far more than the median is ranked in front of them.
+        non_zero = [name for name in shared if first.leaves[name].weights.rms > _MIN_RMS]
+        marked = {name for name in non_zero if ODD_FACTOR * self.median < self.leaves[name].change < math.inf}
         self.changes = dict(self.leaves)
         rank = {name: (each.change, False) for name, each in self.leaves.items()}
-        for group in wholly_marked(marked, telling):
+        for group in marked_groups(marked, non_zero):
             inside = members(group, shared)
             self.changes[group] = self._change(inside)
             rank[group] = (max(rank[name][0] for name in inside), True)
         self.ranked = sorted(rank, key=rank.__getitem__, reverse=True)
 
-    def figures(self) -> dict[str, Any]:
+    def to_json(self) -> dict[str, object]:
         names = [*self.ranked, *(name for name in self.unshared if name in self.first.leaves)]
-        unknown = Change(math.nan, math.nan, math.nan)
-        modules = [self.first.group(name).figures() | asdict(self.changes.get(name, unknown)) for name in names]
-        for module in modules:
-            is_shared = module["name"] in self.changes
-            module["other"] = self.other.group(module["name"]).figures() if is_shared else None
-        other = {name: value for name, value in self.other.figures().items() if name != "modules"}
-        return self.first.figures() | {"modules": modules, "median_change": self.median, "other": other}
+        unknown = WeightChange(math.nan, math.nan, math.nan)
+        modules = [
+            self.first.module(name).to_json()
+            | asdict(self.changes.get(name, unknown))
+            | {"other": self.other.module(name).to_json() if name in self.changes else None}
+            for name in names
+        ]
+        other = {name: value for name, value in self.other.to_json().items() if name != "modules"}
+        return self.first.to_json() | {"modules": modules, "median_change": self.median, "other": other}
 
-    def _change(self, modules: list[str]) -> Change:
-        sums, count, finite_alike = torch.zeros(4, dtype=torch.float64), 0, True
-        for name in (name for module in modules for name in self.first.subject.modules[module]):
-            pair = [each.subject.weights[name].flatten() for each in (self.first, self.other)]
-            finite_alike &= torch.equal(pair[0].isfinite(), pair[1].isfinite())
+    def _change(self, modules: list[str]) -> WeightChange:
+        sums, count, same_nans = torch.zeros(4, dtype=torch.float64), 0, True
+        for name in (name for module in modules for name in self.first.inspected.modules[module]):
+            pair = [each.inspected.weights[name].flatten() for each in (self.first, self.other)]
+            same_nans &= torch.equal(pair[0].isfinite(), pair[1].isfinite())
             before, after = (tensor.nan_to_num(0, 0, 0).double() for tensor in pair)
             sums += torch.stack([before @ before, after @ after, (after - before).square().sum(), before @ after])
             count += len(before)
         norm, other_norm, distance = sums[:3].sqrt()
-        change = float(distance) / max(float(min(norm, other_norm)), _LEAST_RMS * math.sqrt(count))
-        return Change(
-            change if finite_alike else math.inf, float(other_norm / norm), float(sums[3] / (norm * other_norm))
+        change = float(distance) / max(float(min(norm, other_norm)), _MIN_RMS * math.sqrt(count))
+        return WeightChange(
+            change if same_nans else math.inf, float(other_norm / norm), float(sums[3] / (norm * other_norm))
         )
