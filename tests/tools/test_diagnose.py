@@ -267,8 +267,9 @@ def test_the_waveform_front_end(project, tmp_path):
 def test_a_k2ssl_checkpoint(shared, tmp_path):
     with np.load(shared / "method/vectors/zipformer_ssl.npz") as arrays:
         state = {key.removeprefix("sd/"): torch.from_numpy(arrays[key]) for key in arrays if key.startswith("sd/")}
+    spoil(state["final_proj.weight"])
     torch.save({"model": state}, tmp_path / "epoch-1.pt")
-    result = diagnose(edited(tmp_path / "epoch-1.pt", tmp_path, "final_proj", spoil))
+    result = diagnose(tmp_path / "epoch-1.pt")
     assert result["stage"] == "k2ssl" and result["modules"][0]["name"] == "final_proj"
     assert result["modules"][1]["gradients"]["rms"] > 0
 

@@ -13,6 +13,7 @@ from zipssl.tools.diagnose.stats import ForwardBackward, TensorStats, loss_if_sc
 ODD_FACTOR = 10.0  # a module this far from its expected size is reported
 _RESIZE_FROM_FACTOR, _MAX_RESIZED = 4.0, 5  # the top suspects that are this far off get a trial at the expected size
 _CLEAR_FALL, _CLEAR_RISE = 0.05, 0.25  # of the loss in that trial; a rise clears the module, so it must be large
+_MIN_RISE_NATS = 0.05  # and at least this, as oversized logits can bring the loss on easy audio to 0
 _HAS_LEARNT = 0.9  # of the loss of guessing
 
 
@@ -62,8 +63,8 @@ class Diagnosis:
         return after is not None and math.isfinite(after) and not after > (1 - _CLEAR_FALL) * self.measured.loss
 
     def size_is_needed(self, module: ModuleStats) -> bool:
-        after = module.loss_if_resized or 0.0
-        return self.loss_over_guessing < _HAS_LEARNT and after > (1 + _CLEAR_RISE) * self.measured.loss
+        rise = (module.loss_if_resized or 0.0) - self.measured.loss
+        return self.loss_over_guessing < _HAS_LEARNT and rise > max(_CLEAR_RISE * self.measured.loss, _MIN_RISE_NATS)
 
     def module(self, name: str) -> ModuleStats:
         if name in self.leaves:
