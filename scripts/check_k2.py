@@ -31,7 +31,7 @@ Setting = tuple[int, float, float]  # The range, lm_scale and am_scale.
 SETTINGS = [(5, 0.25, 0.0), (3, 0.2, 0.1), (2, 0.0, 0.0)]
 
 
-class Batch(NamedTuple):
+class LossInputs(NamedTuple):
     am: Tensor
     lm: Tensor
     frames: Tensor
@@ -40,7 +40,7 @@ class Batch(NamedTuple):
     targets: Targets
 
 
-def random_batch(shapes: list[tuple[int, int]], vocab_size: int, joiner_dim: int) -> Batch:
+def random_batch(shapes: list[tuple[int, int]], vocab_size: int, joiner_dim: int) -> LossInputs:
     frame_lengths, token_lengths = torch.tensor(shapes).T.contiguous()
     rows, num_frames, num_tokens = len(shapes), int(frame_lengths.max()), int(token_lengths.max())
     tokens = torch.randint(1, vocab_size, (rows, num_tokens)) * length_mask(token_lengths, num_tokens)
@@ -50,16 +50,16 @@ def random_batch(shapes: list[tuple[int, int]], vocab_size: int, joiner_dim: int
         for length in (num_frames, num_tokens + 1)
     )
     output = nn.Linear(joiner_dim, vocab_size)
-    return Batch(am, lm, frames, predicted, output, Targets(tokens, token_lengths, frame_lengths))
+    return LossInputs(am, lm, frames, predicted, output, Targets(tokens, token_lengths, frame_lengths))
 
 
-class Result(NamedTuple):
+class LossOutputs(NamedTuple):
     losses: Tensor  # (2, B): simple and pruned.
     starts: Tensor  # (B, T): where its own ranges start.
     shortfall: float = 0.0  # The most by which a given range holds less posterior than k2's own.
 
 
-def run_ours(batch: Batch, setting: Setting, recursion: Recursion) -> Result:
+def run_ours(batch: LossInputs, setting: Setting, recursion: Recursion) -> LossOutputs:
     loss = PrunedLoss(batch.am.shape[2], *setting, recursion)
     identity = Projection(torch.eye(loss.vocab_size), torch.zeros(loss.vocab_size))
     simple = loss.simple(batch.am, batch.lm, batch.targets, identity, identity)
@@ -67,10 +67,10 @@ def run_ours(batch: Batch, setting: Setting, recursion: Recursion) -> Result:
     starts = prune_starts(simple, batch.targets, widths)
     output = Projection(batch.output.weight, batch.output.bias)
     pruned = loss.pruned(batch.frames, batch.predicted, batch.targets, starts, widths, output)
-    return Result(-torch.stack([simple.log_sum, pruned]), starts)
+    return LossOutputs(-torch.stack([simple.log_sum, pruned]), starts)
 
 
-def run_k2(batch: Batch, setting: Setting, rows: slice = slice(None), starts: Tensor | None = None) -> Result:
+def run_k2(batch: LossInputs, setting: Setting, rows: slice = slice(None), starts: Tensor | None = None) -> LossOutputs:
     prune_range, lm_scale, am_scale = setting
     token_lengths, frame_lengths = batch.targets.token_lengths[rows], batch.targets.frame_lengths[rows]
     num_tokens = int(token_lengths.max())
@@ -89,14 +89,14 @@ def run_k2(batch: Batch, setting: Setting, rows: slice = slice(None), starts: Te
     kept = k2.do_rnnt_pruning(batch.frames[rows, :num_frames], batch.predicted[rows, : num_tokens + 1], ranges)
     logits = batch.output((kept[0] + kept[1]).tanh())
     pruned = k2.rnnt_loss_pruned(logits, tokens, ranges, 0, boundary, reduction="none")
-    return Result(torch.stack([simple, pruned]), own[:, :, 0], float((held[0] - held[1]).max()))
+    return LossOutputs(torch.stack([simple, pruned]), own[:, :, 0], float((held[0] - held[1]).max()))
 
 
-def gradients(losses: Tensor, batch: Batch) -> tuple[Tensor, ...]:
+def gradients(losses: Tensor, batch: LossInputs) -> tuple[Tensor, ...]:
     return torch.autograd.grad(losses.sum(), [*batch[:4], *batch.output.parameters()])
 
 
-def differences(batch: Batch, setting: Setting, recursion: Recursion) -> Tensor:
+def differences(batch: LossInputs, setting: Setting, recursion: Recursion) -> Tensor:
     """In the losses, in the gradients relative to their largest, and in the posterior that the ranges hold."""
     ours = run_ours(batch, setting, recursion)
     alone = [run_k2(batch, setting, slice(row, row + 1), ours.starts) for row in range(len(SHAPES))]
@@ -106,7 +106,7 @@ def differences(batch: Batch, setting: Setting, recursion: Recursion) -> Tensor:
     return torch.tensor([(ours.losses / losses - 1).abs().max(), in_gradients, max(each.shortfall for each in alone)])
 
 
-def median_seconds(run: Callable[[], Result], batch: Batch) -> float:
+def median_seconds(run: Callable[[], LossOutputs], batch: LossInputs) -> float:
     times = []
     for _ in range(3):
         started = time.process_time()

@@ -4,29 +4,24 @@ import importlib
 import os
 import platform
 import statistics
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal
+from typing import Literal, cast
 
 from zipssl.command import Command
 from zipssl.config import option
 from zipssl.errors import UserError
 from zipssl.messages import say
 
+# The least that each ratio or speed should reach, and the most that each count may.
 TARGETS = {"encoder": 1.5, "step": 5.5, "step_waveform": 1.6, "optimizer": 4, "memory": 3, "tiny": 1.5}
 TARGETS |= {"loader": 0.9, "kmeans": 10, "loader_core": 3000}
 LIMITS = {"device_kernels": 3500, "device_gb": 55, "device_syncs": 1, "device_recompiles": 0}
 # By device and precision, where they differ. In fp32 the waveform convolutions leave less to gain.
 _OTHER_TARGETS: dict[str, dict[str, float]] = {"cuda": {"encoder": 3}, "fp32": {"step_waveform": 1.2}}
-MODEL_ROWS = ("encoder", "step", "optimizer", "tiny", "lengths", "compiled", "plain", "profile")  # In model.py.
-MODULE_ROWS = (
-    "loader",
-    "guards",
-    "kmeans",
-    "kmeans_memory",
-    "transducer",
-    "device",
-)  # Each a module with its own `measure`.
+MODEL_ROWS = ("encoder", "step", "optimizer", "tiny", "lengths", "compiled", "plain", "profile")  # in model.py
+MODULE_ROWS = ("loader", "guards", "kmeans", "kmeans_memory", "transducer", "device")  # modules with a `measure`
 DEFAULT_ROWS = "encoder,step,optimizer,tiny,loader,guards,kmeans,transducer,lengths"
 _MEASURED_WITH = {"step_waveform": "step", "memory": "step", "loader_core": "device"} | dict.fromkeys(LIMITS, "device")
 
@@ -56,7 +51,7 @@ def choose_rows(text: str) -> list[str]:
     return list(dict.fromkeys(names))
 
 
-def run(settings: BenchmarkSettings) -> dict[str, Any]:
+def run(settings: BenchmarkSettings) -> dict[str, object]:
     rows = choose_rows(settings.rows)
     os.environ["OMP_NUM_THREADS"] = str(settings.threads)
     import torch
@@ -78,33 +73,39 @@ def run(settings: BenchmarkSettings) -> dict[str, Any]:
             samples |= getattr(model, row)(case, settings.turns)
         else:
             speech = {"source": settings.corpus}
-            arguments: dict[str, Any] = {"kmeans": speech, "device": speech | {"clock": settings.clock}}
+            arguments: dict[str, Mapping[str, object]] = {
+                "kmeans": speech,
+                "device": {**speech, "clock": settings.clock},
+            }
             samples |= importlib.import_module(f"scripts.benchmarks.{row}").measure(**arguments.get(row, {}))
     hardware = torch.cuda.get_device_name() if on_gpu else _processor()
     return summarise(samples) | {"setup": vars(case) | {"hardware": hardware, "torch": str(torch.__version__)}}
 
 
-def summarise(samples: dict[str, list[float]]) -> dict[str, Any]:
-    medians = {key: statistics.median(values) for key, values in samples.items()}
+def summarise(samples: dict[str, list[float]]) -> dict[str, object]:
+    """Each key's median, and under `spread` its lowest and highest sample."""
+    medians: dict[str, object] = {key: statistics.median(values) for key, values in samples.items()}
     return medians | {"spread": {key: [min(values), max(values)] for key, values in samples.items()}}
 
 
-def describe(result: dict[str, Any]) -> str:
+def describe(result: dict[str, object]) -> str:
+    medians, spread = cast(dict[str, float], result), cast(dict[str, list[float]], result["spread"])
+    setup = cast(dict[str, object], result["setup"])
     targets = dict(TARGETS)
     for name in ("device", "precision"):
-        targets |= _OTHER_TARGETS.get(result["setup"].get(name), {})
-    keys = sorted(result["spread"], key=lambda key: key not in targets | LIMITS)
+        targets |= _OTHER_TARGETS.get(str(setup.get(name)), {})
+    keys = sorted(spread, key=lambda key: key not in targets | LIMITS)
     width = max(map(len, keys))
     lines = [f"{'':{width}} {'median':>9} {'lowest':>9} {'highest':>9}  target"]
     for key in keys:
-        figures = " ".join(f"{value:9.4g}" for value in (result[key], *result["spread"][key]))
+        figures = " ".join(f"{value:9.4g}" for value in (medians[key], *spread[key]))
         verdict = ""
         if key in targets:
-            verdict = f"  {targets[key]:g}: {'met' if result[key] >= targets[key] else 'missed'}"
+            verdict = f"  {targets[key]:g}: {'met' if medians[key] >= targets[key] else 'missed'}"
         elif key in LIMITS:
-            verdict = f"  at most {LIMITS[key]:g}: {'met' if result[key] <= LIMITS[key] else 'missed'}"
+            verdict = f"  at most {LIMITS[key]:g}: {'met' if medians[key] <= LIMITS[key] else 'missed'}"
         lines.append(f"{key:{width}} {figures}{verdict}")
-    return "\n".join([*lines, "", ", ".join(f"{name} {value}" for name, value in result["setup"].items())])
+    return "\n".join([*lines, "", ", ".join(f"{name} {value}" for name, value in setup.items())])
 
 
 def _processor() -> str:

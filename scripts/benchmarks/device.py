@@ -1,4 +1,4 @@
-"""What an update of `base` on the CUDA path asks of a GPU, counted without one, and what a loader core can feed it."""
+"""Kernels, memory traffic and waits of an update of `base` on a GPU, counted without one; and the loader's speed."""
 
 import tempfile
 from pathlib import Path
@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 
 from scripts.benchmarks import loader_core
-from scripts.benchmarks.apart import in_own_process
+from scripts.benchmarks.processes import in_own_process
 from zipssl.messages import say
 
 # The cap is what `--max-duration auto` finds on a GPU with room to spare. One tick of the clock is one update.

@@ -1,19 +1,23 @@
-"""The share of a real update that goes to the guards: the fault flags, the finite check, the verdicts, the checksum."""
+"""The share of a real update that goes to the guards: fault flags, finite check, loss monitor and checksum."""
 
 import time
 from collections.abc import Callable
 from contextlib import ExitStack
 from pathlib import Path
-from typing import Any
+from typing import ParamSpec, TypeVar
 from unittest.mock import patch
 
-from scripts.benchmarks.apart import in_own_process
+from scripts.benchmarks.processes import in_own_process
 from scripts.benchmarks.real_run import labelled_corpus, pretrain
+from zipssl.data.loader import PendingBatches
+from zipssl.data.sampler import PlannedUpdate
 from zipssl.train.distributed import weights_checksum
 from zipssl.train.divergence import LossMonitor
 from zipssl.train.loop import CHECKSUM_INTERVAL, Trainer
 from zipssl.train.state import TrainState
 
+P = ParamSpec("P")
+T = TypeVar("T")
 _UPDATES, _WARMUP_UPDATES = 9, 4
 _GUARDS = ((Trainer, "_all_reduce"), (LossMonitor, "after_loading"), (LossMonitor, "after_update"))
 
@@ -29,19 +33,19 @@ def measure() -> dict[str, list[float]]:
 def _shares(corpus: Path, model: str) -> list[float]:
     update, spent_s, shares = Trainer.update, [], []
 
-    def timed(function: Callable[..., Any], sign: int = 1) -> Callable[..., Any]:
-        def call(*arguments: Any) -> Any:
+    def timed(function: Callable[P, T], sign: int = 1) -> Callable[P, T]:
+        def call(*arguments: P.args, **options: P.kwargs) -> T:
             start = time.perf_counter()
-            result = function(*arguments)
+            result = function(*arguments, **options)
             spent_s.append(sign * (time.perf_counter() - start))
             return result
 
         return call
 
-    def accounted(trainer: Trainer, *arguments: Any) -> Any:
+    def accounted(trainer: Trainer, planned: PlannedUpdate, pending: PendingBatches) -> dict[str, float]:
         spent_s.clear()
-        totals = timed(update)(trainer, *arguments)
-        timed(weights_checksum)(trainer.state.flat.values)  # a single rank has no need of it, but several do
+        totals = timed(update)(trainer, planned, pending)
+        timed(weights_checksum)(trainer.state.flat.values)  # only runs with several ranks compute it
         *guards_s, update_s, checksum_s = spent_s
         shares.append((sum(guards_s) + checksum_s / CHECKSUM_INTERVAL) / update_s)
         return totals

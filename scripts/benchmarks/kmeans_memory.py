@@ -18,7 +18,7 @@ from kmeans.command import COMMAND as KMEANS
 from kmeans.settings import KmeansSettings
 from manifests.prepare import COMMAND as PREPARE
 from manifests.prepare import PrepareSettings
-from scripts.benchmarks.apart import in_own_process
+from scripts.benchmarks.processes import in_own_process
 from zipssl.audio.rates import FRAME_RATE_HZ, SAMPLE_RATE
 
 BUDGET_MB = 40

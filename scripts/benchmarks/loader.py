@@ -1,15 +1,17 @@
 """The speed of `ssl.pretrain` on Opus files, over its speed on the same batches already in memory."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from itertools import repeat
 from pathlib import Path
-from typing import Any
 from unittest.mock import patch
 
-from scripts.benchmarks.apart import in_own_process
+from scripts.benchmarks.processes import in_own_process
 from scripts.benchmarks.real_run import labelled_corpus, pretrain
-from zipssl.data.loader import Loader
+from zipssl.data.dataset import Split
+from zipssl.data.loader import Loader, PendingBatches
+from zipssl.data.microbatches import MicroBatch
+from zipssl.data.sampler import PlannedUpdate
 from zipssl.train.loop import Trainer
 
 _TURNS, _UPDATES = 3, 90  # with `tiny`, which leaves the loader the least time
@@ -26,12 +28,14 @@ def measure() -> dict[str, list[float]]:
 def _seconds(corpus: Path, in_memory: bool) -> dict[str, float]:
     prefetch, update, ends = Loader.prefetch, Trainer.update, []
 
-    def all_at_once(*arguments: Any) -> Iterator[Any]:
-        shares = list(prefetch(*arguments))
-        return iter([(label, [(part, repeat(get()).__next__) for part, get in loaded]) for label, loaded in shares])
+    def all_at_once(
+        loader: Loader, split: Split, work: Iterable[tuple[object, list[MicroBatch]]]
+    ) -> Iterator[tuple[object, PendingBatches]]:
+        updates = list(prefetch(loader, split, work))
+        return iter([(label, [(part, repeat(get()).__next__) for part, get in loaded]) for label, loaded in updates])
 
-    def timed(*arguments: Any) -> dict[str, float]:
-        totals = update(*arguments)
+    def timed(trainer: Trainer, planned: PlannedUpdate, pending: PendingBatches) -> dict[str, float]:
+        totals = update(trainer, planned, pending)
         ends.append(time.perf_counter())
         return totals
 

@@ -1,4 +1,4 @@
-"""The audio that one loader core gives a GPU's rank: uncached, from 16-bit FLAC, with the hand-over.
+"""Seconds of audio that one core loads per second for a GPU: uncached 16-bit FLAC, with the copy to the rank.
 
 python -m scripts.benchmarks.loader_core [FOLDER_OF_AUDIO]
 """
@@ -17,18 +17,16 @@ import numpy as np
 import soundfile
 from threadpoolctl import threadpool_limits
 
-from scripts.benchmarks.apart import in_own_process
+from scripts.benchmarks.processes import in_own_process
+from scripts.benchmarks.random_labels import write_random_labels
 from zipssl.audio.io import read_audio
-from zipssl.audio.rates import FRAME_HOP_SAMPLES, SAMPLE_RATE
-from zipssl.data.corpus import Corpus
+from zipssl.audio.rates import SAMPLE_RATE
 from zipssl.data.cut import AUDIO_SUFFIXES
 from zipssl.data.dataset import Batch, Dataset
-from zipssl.data.labels.store import write_labels
 from zipssl.data.loader import Loader
 from zipssl.data.microbatches import MicroBatch
 from zipssl.data.sampler import SampledItems
 from zipssl.errors import AudioError, UserError
-from zipssl.paths import labels_in
 from zipssl.pretrain.command import COMMAND
 from zipssl.pretrain.dataset import PretrainDataset
 from zipssl.pretrain.task import PretrainTask
@@ -37,8 +35,8 @@ from zipssl.tools.demo import CORPUS
 from zipssl.tools.stages import run_stage
 
 _CLIPS_S = (15.2, 12.9, 14.1, 16.0, 8.3, 14.8, 13.5, 3.6, 15.6, 11.4)  # as LibriSpeech's, which average 12.3
-_NUM_CLIPS, _NUM_CLASSES = 48, 500  # a micro-batch of about 600 s
-_TURNS, _WARM_UP, _BATCHES = 3, 12, 12  # each collecting thread faults in a heap of its own first
+_NUM_CLIPS = 48  # a micro-batch of about 600 s
+_TURNS, _WARM_UP, _BATCHES = 3, 12, 12  # each of the rank's threads must first fault its own heap in
 
 
 def measure(source: Path | None = None) -> dict[str, list[float]]:
@@ -60,12 +58,12 @@ def _audio_s_per_core_s(manifest_dir: Path) -> float:
     threadpool_limits(1)
     flags = ["--manifest-dir", str(manifest_dir), "--model", "base", "--device", "cuda", "--on-the-fly-feats", "1"]
     task = PretrainTask(COMMAND.parse(flags, "ssl.pretrain")[0], None)
-    items = task.datasets["train"]
-    draws, times_s = SampledItems.of(items, np.arange(items.count(0))), []
+    dataset = task.datasets["train"]
+    sampled, times_s = SampledItems.of(dataset, np.arange(dataset.count(0))), []
     with patch.object(PretrainDataset, "load", _timed_load), closing(Loader(task.datasets, 1)) as loader:
-        for _, loaded in loader.prefetch("train", [(None, [MicroBatch((0,), draws)])] * (_WARM_UP + _BATCHES)):
+        for _, loaded in loader.prefetch("train", [(None, [MicroBatch((0,), sampled)])] * (_WARM_UP + _BATCHES)):
             times_s.append(float(loaded[0][1]().arrays["worker_s"]) + time.process_time())
-    return _BATCHES * int(draws.lengths.sum()) / SAMPLE_RATE / (times_s[-1] - times_s[-1 - _BATCHES])
+    return _BATCHES * int(sampled.lengths.sum()) / SAMPLE_RATE / (times_s[-1] - times_s[-1 - _BATCHES])
 
 
 def _flac_corpus(source: Path, folder: Path) -> Path:
@@ -79,7 +77,7 @@ def _flac_corpus(source: Path, folder: Path) -> Path:
     manifest_dir = folder / "manifests"
     run_stage("prepare", [folder / "train", "--dev", folder / "dev", "--manifest-dir", manifest_dir])
     for split in ("train", "dev"):
-        _label(manifest_dir, split)
+        write_random_labels(manifest_dir, split, np.random.default_rng(0))
     return manifest_dir
 
 
@@ -94,19 +92,6 @@ def _clips(source: Path) -> Iterator[np.ndarray]:
         while len(rest) >= (size := int(_CLIPS_S[count % len(_CLIPS_S)] * SAMPLE_RATE)):
             yield rest[:size]
             rest, count = rest[size:], count + 1
-
-
-def _label(manifest_dir: Path, split: str) -> None:
-    corpus, rng = Corpus.of_split(manifest_dir, split), np.random.default_rng(0)
-    write_labels(
-        labels_in(manifest_dir),
-        split,
-        corpus,
-        lambda row: rng.integers(_NUM_CLASSES, size=corpus.num_samples[row] // FRAME_HOP_SAMPLES),
-        rate_hz=SAMPLE_RATE // FRAME_HOP_SAMPLES,
-        num_classes=_NUM_CLASSES,
-        codebook_hash="random",
-    )
 
 
 if __name__ == "__main__":

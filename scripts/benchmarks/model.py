@@ -2,9 +2,9 @@
 
 from dataclasses import replace
 from functools import partial
-from typing import Any
 
 import torch
+from torch.autograd.profiler_util import FunctionEvent
 
 from scripts.benchmarks import peer, workloads
 from scripts.benchmarks.turns import Measured, Side, start_workload, take_turns
@@ -24,18 +24,8 @@ _OPERATION_KINDS = {
     "reductions": ("sum", "min", "linalg_vector_norm"),
     "overhead": (
         *("as_strided", "view", "slice", "select", "permute", "transpose", "t", "mT", "flatten", "unflatten"),
-        *(
-            "unsqueeze",
-            "expand",
-            "narrow",
-            "reshape",
-            "detach",
-            "to",
-            "_to_copy",
-            "empty",
-            "empty_strided",
-            "new_empty",
-        ),
+        *("unsqueeze", "expand", "narrow", "reshape", "detach", "to", "_to_copy"),
+        *("empty", "empty_strided", "new_empty"),
     ),
 }
 
@@ -125,8 +115,8 @@ def _against_peer_encoder(key: str, side: Side, turns: int, runs_per_turn: int =
     }
 
 
-def _kind(event: Any) -> str:
-    ancestor = event
+def _kind(event: FunctionEvent) -> str:
+    ancestor: FunctionEvent | None = event
     while ancestor is not None:
         if ancestor.name == "optimizer":
             return "optimizer"

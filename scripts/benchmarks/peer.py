@@ -5,10 +5,9 @@ import os
 import subprocess
 import sys
 import types
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -34,19 +33,8 @@ def install(peers: Path = PEERS) -> None:
     if (folder / "zipformer" / "modules").is_dir():
         return
     say(f"Installing {REQUIREMENT} into {folder}")
-    command = [
-        sys.executable,
-        "-m",
-        "pip",
-        "install",
-        "--quiet",
-        "--no-deps",
-        "--no-compile",
-        "--target",
-        str(folder),
-        REQUIREMENT,
-    ]
-    done = subprocess.run(command, capture_output=True, text=True)
+    pip = [sys.executable, "-m", "pip", "install", "--quiet", "--no-deps", "--no-compile"]
+    done = subprocess.run([*pip, "--target", str(folder), REQUIREMENT], capture_output=True, text=True)
     if done.returncode:
         raise UserError(
             f"pip could not install {REQUIREMENT}:\n{done.stderr}",
@@ -54,7 +42,7 @@ def install(peers: Path = PEERS) -> None:
         )
 
 
-def load(name: str, device_type: str) -> Any:
+def load(name: str, device_type: str) -> types.ModuleType:
     """Import one of `zipformer.modules`, without the rest of its package, and with autocast bound to the device."""
     if "zipformer" not in sys.modules:
         package, utils = types.ModuleType("zipformer"), types.ModuleType("zipformer.utils")
@@ -67,7 +55,7 @@ def load(name: str, device_type: str) -> Any:
     return importlib.import_module(f"zipformer.modules.{name}")
 
 
-def _on_device(decorator: Any, device: str, /, *args: Any, **options: Any) -> Any:
+def _on_device(decorator: Callable[..., object], device: str, /, *args: object, **options: object) -> object:
     return decorator(*args, **options | {"device_type": device})
 
 

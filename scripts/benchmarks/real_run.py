@@ -1,4 +1,4 @@
-"""`ssl.pretrain` on the demo corpus, in a process of its own, with probes put in first."""
+"""`ssl.pretrain` on the demo corpus, run in the caller's process so that the caller can patch timers into it."""
 
 import shutil
 import tempfile

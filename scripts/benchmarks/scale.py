@@ -12,14 +12,14 @@ import tempfile
 import time
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import NotRequired, TypedDict
 from unittest.mock import patch
 
 import numpy as np
 import soundfile
 
 from manifests import prepare
-from scripts.benchmarks.apart import in_own_process
+from scripts.benchmarks.processes import in_own_process
 from zipssl.audio.io import AudioInfo
 from zipssl.audio.rates import FRAME_HOP_SAMPLES, FRAME_RATE_HZ, SAMPLE_RATE
 from zipssl.command import Command
@@ -51,7 +51,12 @@ class ScaleSettings:
     work_dir: Path | None = option(None, "a disk with room (default: the temporary folder)")
 
 
-def run(settings: ScaleSettings) -> dict[str, Any]:
+class ScaleResult(TypedDict):
+    sizes: dict[int, dict[str, float]]  # the figures, by the number of cuts
+    private_bytes_per_added_cut: NotRequired[float]
+
+
+def run(settings: ScaleSettings) -> ScaleResult:
     sizes = {}
     for num_cuts in settings.cuts:
         with tempfile.TemporaryDirectory(dir=settings.work_dir) as name:
@@ -64,14 +69,14 @@ def run(settings: ScaleSettings) -> dict[str, Any]:
             figures |= in_own_process(_start, folder, True)
         sizes[num_cuts] = figures
         say(f"{num_cuts:,} cuts: {figures}")
-    result: dict[str, Any] = {"sizes": sizes}
+    result = ScaleResult(sizes=sizes)
     if added := settings.cuts[-1] - settings.cuts[0]:
         small, large = sizes[settings.cuts[0]], sizes[settings.cuts[-1]]
         result["private_bytes_per_added_cut"] = (large["private_mb"] - small["private_mb"]) * 1e6 / added
     return result
 
 
-def describe(result: dict[str, Any]) -> str:
+def describe(result: ScaleResult) -> str:
     sizes = result["sizes"]
     lines = [f"{'cuts':28}" + "".join(f"{num_cuts:14,}" for num_cuts in sizes)]
     for name in next(iter(sizes.values())):
@@ -120,14 +125,19 @@ def _write_labels(folder: Path) -> None:
     labels = np.random.default_rng(0).integers(NUM_CLASSES, size=LONGEST_CUT_S * FRAME_RATE_HZ)
     for split in SPLITS:
         corpus = Corpus.of_split(folder / "manifests", split)
-        identity: dict[str, Any] = {"rate_hz": FRAME_RATE_HZ, "num_classes": NUM_CLASSES, "codebook_hash": "synthetic"}
-        layout = LabelHeader.plan(labels_in(folder / "manifests") / split, corpus, **identity)
-        layout.save()
-        for shard in range(layout.num_shards):
-            rows = np.asarray(layout.rows(shard))
+        header = LabelHeader.plan(
+            labels_in(folder / "manifests") / split,
+            corpus,
+            rate_hz=FRAME_RATE_HZ,
+            num_classes=NUM_CLASSES,
+            codebook_hash="synthetic",
+        )
+        header.save()
+        for shard in range(header.num_shards):
+            rows = np.asarray(header.rows(shard))
             lengths = (corpus.num_samples[rows] // FRAME_HOP_SAMPLES).tolist()
             cuts = zip(corpus.id_hashes[rows].tolist(), (labels[:length] for length in lengths), strict=True)
-            write_shard_file(layout.shard_path(shard), cuts, NUM_CLASSES, layout.identity(shard))
+            write_shard_file(header.shard_path(shard), cuts, NUM_CLASSES, header.identity(shard))
 
 
 def _start(folder: Path, resume: bool) -> dict[str, float]:

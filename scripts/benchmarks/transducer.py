@@ -11,7 +11,7 @@ from dataclasses import replace
 
 import torch
 
-from scripts.benchmarks.apart import in_own_process
+from scripts.benchmarks.processes import in_own_process
 from zipssl.asr.config import HeadSettings
 from zipssl.asr.heads.pruned_loss import Targets
 from zipssl.asr.heads.transducer import TransducerHead
@@ -50,7 +50,7 @@ def peak_gigabytes(rate_hz: int, vocab_size: int = 6800, audio_s: int = 600) -> 
 def step_shares(rate_hz: int, repeats: int, vocab_size: int = 500, audio_s: int = 30) -> list[float]:
     """The head's part of the processor time of `base`'s two passes. The optimiser would only lower it."""
     torch.manual_seed(0)
-    tune_for_training()  # As training does.
+    tune_for_training()
     model = AsrModel(replace(PRESETS["base"], output_downsampling_factor=FRAME_RATE_HZ // rate_hz), HEADS, vocab_size)
     rows = audio_s // UTTERANCE_S
     fbank = torch.randn(rows, UTTERANCE_S * SAMPLE_RATE // FBANK_HOP_SAMPLES, NUM_MEL_BINS)

@@ -1,4 +1,4 @@
-"""Each side of a comparison lives in a process of its own, and the sides take turns, so drift hits all alike."""
+"""Each side of a comparison has a process of its own. The sides take turns, so the machine's drift cancels."""
 
 import multiprocessing
 import random

@@ -9,7 +9,6 @@ every other aligned speaker ("tuning"), and the rest ("held out") only confirm t
 from dataclasses import dataclass, replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any
 
 import numpy as np
 
@@ -28,7 +27,7 @@ COLUMNS = ("pnmi", "pnmi_tuning", "pnmi_held_out", "phone_purity", "cluster_puri
 
 
 @dataclass(frozen=True)
-class Settings:
+class LabelQualitySettings:
     """Compare first-round features, or the layers of a teacher, with phone alignments."""
 
     corpus: Path = option(REQUIRED, "a folder with train/, dev/ and dev-phones.ctm", positional=True)
@@ -37,7 +36,7 @@ class Settings:
     max_frames: int | None = option(None, "frames to fit on; fewer for a slow teacher", at_least=1)
 
 
-def run(settings: Settings) -> dict[str, Any]:
+def run(settings: LabelQualitySettings) -> dict[str, dict[str, float]]:
     ctm = settings.corpus / "dev-phones.ctm"
     cut_ids = read_ctm(ctm).phones
     aligned = tuple(path for path in sorted((settings.corpus / "dev").rglob("*")) if path.stem in cut_ids)
@@ -48,8 +47,8 @@ def run(settings: Settings) -> dict[str, Any]:
         spare = next((settings.corpus / "train").rglob(f"*{aligned[0].suffix}"))
         PREPARE.run(PrepareSettings(source=aligned, dev=spare, manifest_dir=scored, max_cut_duration=60))
         table = {}
-        for index, flags in enumerate(_variants(settings)):
-            steps = KmeansSettings(manifest_dir=fitted, label_dir=Path(name, str(index)), **flags)
+        for index, variant in enumerate(_variants(settings)):
+            steps = replace(variant, manifest_dir=fitted, label_dir=Path(name, str(index)))
             KMEANS.run(replace(steps, step="dump", max_frames=settings.max_frames))
             KMEANS.run(replace(steps, step="fit"))
             result = KMEANS.run(replace(steps, step="label", manifest_dir=scored))
@@ -59,10 +58,10 @@ def run(settings: Settings) -> dict[str, Any]:
     return table
 
 
-def _variants(settings: Settings) -> list[dict[str, Any]]:
+def _variants(settings: LabelQualitySettings) -> list[KmeansSettings]:
     if settings.teacher:
-        return [{"teacher": settings.teacher, "layer": layer} for layer in settings.layers or [None]]
-    return [{"features": "mfcc"}, {"features": "cepstra"}]
+        return [KmeansSettings(teacher=settings.teacher, layer=layer) for layer in settings.layers or [None]]
+    return [KmeansSettings(features="mfcc"), KmeansSettings(features="cepstra")]
 
 
 def _score(corpus: Corpus, label_dir: Path, ctm: Path) -> dict[str, float]:
@@ -78,12 +77,12 @@ def _score(corpus: Corpus, label_dir: Path, ctm: Path) -> dict[str, float]:
     }
 
 
-def describe(table: dict[str, Any]) -> str:
+def describe(table: dict[str, dict[str, float]]) -> str:
     rows = [[title, *(f"{scores[column]:.3f}" for column in COLUMNS)] for title, scores in table.items()]
     return "\n".join("".join(f"{cell:>16}" for cell in row) for row in [["", *COLUMNS], *rows])
 
 
-COMMAND = Command(Settings, run, describe)
+COMMAND = Command(LabelQualitySettings, run, describe)
 
 if __name__ == "__main__":
     COMMAND.main()

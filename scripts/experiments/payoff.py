@@ -9,42 +9,42 @@ import sys
 from pathlib import Path
 
 from scripts.experiments.corpora import digits, read_speech
-from scripts.experiments.notebook import Notebook, Result, rate_with_interval
+from scripts.experiments.runner import Measure, Result, StageRunner, rate_with_interval
 
 SEEDS = (1, 2, 3)
 READ_SPEECH_PRETRAINING = "--num-updates 5000"  # the default, rounded
 READ_SPEECH_ROWS = {"fifth": 5, "twentieth": 20}
 
 
-def digits_row(fsdd: Path, notebook: Notebook) -> None:
-    manifests = digits(fsdd, notebook.folder / "digits", tuning=False)
+def digits_row(fsdd: Path, runner: StageRunner) -> None:
+    manifests = digits(fsdd, runner.folder / "digits", tuning=False)
     pairs = []
     for seed in SEEDS:
         flags = f"--seed {seed}"
-        encoder = notebook.pretrain(manifests, notebook.labels(manifests, flags), flags)
-        pretrained = notebook.finetune(manifests, encoder, flags)
-        scratch = notebook.finetune(manifests, None, f"{flags} --num-updates {_updates_in_equal_time(pretrained)}")
+        encoder = runner.pretrain(manifests, runner.labels(manifests, flags), flags)
+        pretrained = runner.finetune(manifests, encoder, flags)
+        scratch = runner.finetune(manifests, None, f"{flags} --num-updates {_updates_in_equal_time(pretrained)}")
         _show(f"digits, seed {seed}", "wer", pretrained, scratch)
         pairs.append((pretrained["wer"], scratch["wer"]))
     means = map(statistics.mean, zip(*pairs, strict=True))
     print("digits, mean WER: pretrained {:.1f}%, from scratch {:.1f}%".format(*means))
 
 
-def read_speech_row(librispeech: Path, notebook: Notebook, every: int) -> None:
-    manifests = read_speech(librispeech, notebook.folder / f"read-{every}", every, tuning=False)
-    pretrained = notebook.finetune(manifests, read_speech_encoder(librispeech, notebook))
-    scratch = notebook.finetune(manifests, None, f"--num-updates {_updates_in_equal_time(pretrained)}")
+def read_speech_row(librispeech: Path, runner: StageRunner, every: int) -> None:
+    manifests = read_speech(librispeech, runner.folder / f"read-{every}", every, tuning=False)
+    pretrained = runner.finetune(manifests, read_speech_encoder(librispeech, runner))
+    scratch = runner.finetune(manifests, None, f"--num-updates {_updates_in_equal_time(pretrained)}")
     _show(f"one transcript in {every}", "cer", pretrained, scratch)
 
 
-def read_speech_audio(librispeech: Path, notebook: Notebook) -> Path:
+def read_speech_audio(librispeech: Path, runner: StageRunner) -> Path:
     """Pretraining reads no transcripts, so these cuts serve every share of them."""
-    return read_speech(librispeech, notebook.folder / "read-20", 20, tuning=False)
+    return read_speech(librispeech, runner.folder / "read-20", 20, tuning=False)
 
 
-def read_speech_encoder(librispeech: Path, notebook: Notebook) -> Result:
-    audio = read_speech_audio(librispeech, notebook)
-    return notebook.pretrain(audio, notebook.labels(audio), READ_SPEECH_PRETRAINING)
+def read_speech_encoder(librispeech: Path, runner: StageRunner) -> Result:
+    audio = read_speech_audio(librispeech, runner)
+    return runner.pretrain(audio, runner.labels(audio), READ_SPEECH_PRETRAINING)
 
 
 def _updates_in_equal_time(pretrained: Result) -> int:
@@ -52,21 +52,21 @@ def _updates_in_equal_time(pretrained: Result) -> int:
     return int(1.1 * pretrained["updates"] * pretrained["total_minutes"] / pretrained["minutes"])
 
 
-def _show(title: str, measure: str, pretrained: Result, scratch: Result) -> None:
+def _show(title: str, measure: Measure, pretrained: Result, scratch: Result) -> None:
     for name, result in {"pretrained": pretrained, "from scratch": scratch}.items():
         figures = f"{measure.upper()} {rate_with_interval(result, measure)} in {result['total_minutes']:.1f} min"
         print(f"{title}, {name}: {figures}", flush=True)
 
 
 def main(corpus: str, out: str, *rows: str) -> None:
-    notebook = Notebook(Path(out))
+    runner = StageRunner(Path(out))
     if not rows or set(rows) - {"digits", *READ_SPEECH_ROWS}:
         sys.exit(__doc__)
     for row in rows:
         if row == "digits":
-            digits_row(Path(corpus), notebook)
+            digits_row(Path(corpus), runner)
         else:
-            read_speech_row(Path(corpus), notebook, READ_SPEECH_ROWS[row])
+            read_speech_row(Path(corpus), runner, READ_SPEECH_ROWS[row])
 
 
 if __name__ == "__main__":

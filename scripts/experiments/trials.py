@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from scripts.experiments.corpora import read_speech
-from scripts.experiments.notebook import Notebook, Result, rate_with_interval
 from scripts.experiments.payoff import read_speech_audio, read_speech_encoder
+from scripts.experiments.runner import Result, StageRunner, rate_with_interval
 
 # A later flag wins, so each trial names only what it changes.
 _START = "--output-rate 25 --base-lr 0.06 --mask-prob 0.3 --mask-length 4 --spectral-jitter 1 --num-updates 600"
@@ -61,39 +61,39 @@ TRIALS = (*FROM_SCRATCH, *FINETUNING, *PRETRAINING, *LABELS, *TEACHERS)
 @dataclass(frozen=True)
 class Trials:
     librispeech: Path
-    notebook: Notebook
+    runner: StageRunner
 
     def finetuned(self, name: str) -> Result:
         flags = (FROM_SCRATCH | FINETUNING).get(name, _SCALE)
-        return self.notebook.finetune(self._tuning_set(), self._encoder(name), f"{_START} {flags}")
+        return self.runner.finetune(self._tuning_set(), self._encoder(name), f"{_START} {flags}")
 
     def probed(self, name: str) -> Result:
-        return self.notebook.finetune(self._tuning_set(), self._encoder(name), _PROBE)
+        return self.runner.finetune(self._tuning_set(), self._encoder(name), _PROBE)
 
     def _tuning_set(self) -> Path:
-        return read_speech(self.librispeech, self.notebook.folder / "read-20-tuning", 20, tuning=True)
+        return read_speech(self.librispeech, self.runner.folder / "read-20-tuning", 20, tuning=True)
 
     def _encoder(self, name: str) -> Result | None:
-        notebook = self.notebook
+        runner = self.runner
         if name in FROM_SCRATCH:
             return None
         if name in FINETUNING:
-            return read_speech_encoder(self.librispeech, notebook)
+            return read_speech_encoder(self.librispeech, runner)
         if name == "outside-teacher":  # On a CPU, it takes an hour for all of the audio.
-            fifth = read_speech(self.librispeech, notebook.folder / "read-fifth-tuning", 20, tuning=True, audio_every=5)
-            return notebook.pretrain(fifth, notebook.labels(fifth, _TEACHER), _SHORT_PRETRAINING)
+            fifth = read_speech(self.librispeech, runner.folder / "read-fifth-tuning", 20, tuning=True, audio_every=5)
+            return runner.pretrain(fifth, runner.labels(fifth, _TEACHER), _SHORT_PRETRAINING)
         teacher = None
         if name in TEACHERS:
             teacher = self._encoder("pretrained") if name == "second-round" else self.finetuned("pretrained")
-        audio = read_speech_audio(self.librispeech, notebook)
-        labels = notebook.labels(audio, LABELS.get(name, ""), teacher)
-        return notebook.pretrain(audio, labels, f"{_SHORT_PRETRAINING} {PRETRAINING.get(name, '')}")
+        audio = read_speech_audio(self.librispeech, runner)
+        labels = runner.labels(audio, LABELS.get(name, ""), teacher)
+        return runner.pretrain(audio, labels, f"{_SHORT_PRETRAINING} {PRETRAINING.get(name, '')}")
 
 
 def main(librispeech: str, out: str, *names: str) -> None:
     if unknown := set(names) - set(TRIALS):
         sys.exit(f"There is no trial {min(unknown)}. Give some of: {' '.join(TRIALS)}")
-    trials = Trials(Path(librispeech), Notebook(Path(out)))
+    trials = Trials(Path(librispeech), StageRunner(Path(out)))
     for name in names or TRIALS:
         result = trials.finetuned(name)
         probe = f"; probe CER {trials.probed(name)['cer']:.1f}%" if name in PROBED else ""

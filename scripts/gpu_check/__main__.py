@@ -5,19 +5,25 @@ import os
 import signal
 import sys
 from pathlib import Path
-from typing import Any, get_args
+from typing import TypedDict, get_args
 
 from scripts.gpu_check import bundle
 from scripts.gpu_check.parts import PARTS
-from scripts.gpu_check.settings import ROOT, CheckSettings, Part
-from scripts.gpu_check.steps import PartFailed, PartSkipped, Steps
+from scripts.gpu_check.settings import ROOT, GpuCheckSettings, Part
+from scripts.gpu_check.steps import PartFailed, PartRecord, PartSkipped, Steps
 from zipssl.command import Command
 from zipssl.errors import UserError
 from zipssl.files import write_json
-from zipssl.messages import copying_messages_to, say
+from zipssl.messages import copying_messages_to, format_duration, say
 
 
-def run(settings: CheckSettings) -> dict[str, Any]:
+class GpuCheckResult(TypedDict):
+    ok: bool
+    out: str
+    parts: dict[str, PartRecord]
+
+
+def run(settings: GpuCheckSettings) -> GpuCheckResult:
     if settings.speech and not settings.speech.is_dir():
         raise UserError(f"there is no folder {settings.speech}", "Give --speech a folder laid out as LibriSpeech")
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the running part is ended too
@@ -26,18 +32,18 @@ def run(settings: CheckSettings) -> dict[str, Any]:
     for folder in (out, work_dir):
         folder.mkdir(parents=True, exist_ok=True)
     summary_path = out / "summary.json"
-    summary = json.loads(summary_path.read_text()) if summary_path.exists() else {}  # of parts that were run alone
+    summary = json.loads(summary_path.read_text()) if summary_path.exists() else {}  # keeps the parts of earlier calls
     names = settings.parts or get_args(Part)
     with copying_messages_to(out / "log.txt"):
         environment = _environment(settings.bundle.resolve(), work_dir)
         for name in names:
             say(f"\n==== {name}")
-            entry = summary[name] = {"status": "unfinished", "device": settings.device, "results": {}}
+            entry = summary[name] = PartRecord(status="unfinished", device=settings.device, results={})
             steps = Steps(
                 environment, work_dir, out, settings.part_seconds, entry, lambda: write_json(summary_path, summary)
             )
             _run_part(name, settings, steps)
-    parts = {name: summary[name] for name in names}
+    parts: dict[str, PartRecord] = {name: summary[name] for name in names}
     return {"ok": all(part["status"] != "failed" for part in parts.values()), "out": str(out), "parts": parts}
 
 
@@ -50,25 +56,25 @@ def _environment(bundle_dir: Path, work_dir: Path) -> dict[str, str]:
     return environment | {"PYTHONPATH": os.pathsep.join(paths)}
 
 
-def _run_part(name: str, settings: CheckSettings, steps: Steps) -> None:
-    steps.note()
+def _run_part(name: str, settings: GpuCheckSettings, steps: Steps) -> None:
+    steps.save()
     try:
-        steps.note(status="passed", summary=PARTS[name](settings, steps))
+        steps.finish("passed", PARTS[name](settings, steps))
     except PartSkipped as reason:
-        steps.note(status="skipped", summary=str(reason))
+        steps.finish("skipped", str(reason))
     except (PartFailed, UserError, OSError) as failure:
-        steps.note(status="failed", summary=str(failure))
+        steps.finish("failed", str(failure))
 
 
-def describe(result: dict[str, Any]) -> str:
+def describe(result: GpuCheckResult) -> str:
     lines = [
-        f"{name:<10} {part['status']:<8} {part['seconds']:4.0f} s  {part['summary']}"
+        f"{name:<10} {part['status']:<8} {format_duration(part['seconds']):>8}  {part['summary']}"
         for name, part in result["parts"].items()
     ]
     return "\n".join(["", *lines, f"The figures and the log are in {result['out']}."])
 
 
-COMMAND = Command(CheckSettings, run, describe, has_failed=lambda result: not result["ok"])
+COMMAND = Command(GpuCheckSettings, run, describe, has_failed=lambda result: not result["ok"])
 
 if __name__ == "__main__":
     if sys.argv[1:2] == ["gather"]:

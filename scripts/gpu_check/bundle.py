@@ -6,26 +6,19 @@ import subprocess
 import sys
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TypedDict
 
 from scripts.gpu_check.settings import BUNDLE, ROOT
 from zipssl.command import Command
 from zipssl.config import option
 from zipssl.errors import UserError
-from zipssl.messages import format_bytes, say
+from zipssl.messages import format_bytes, format_count, say
 
 WHEELS, PEERS, SHARED = Path("wheels"), Path("peers"), Path("shared")
 SPEECH, VECTORS = SHARED / "speech" / "librispeech", SHARED / "method" / "vectors"
-_SELDOM_THERE = (
-    "soundfile",
-    "cffi",
-    "pycparser",
-    "soxr",
-    "faiss-cpu",
-    "kaldialign",
-    "msgspec",
-    "openpyxl",
-    "et-xmlfile",
+_OFTEN_MISSING = (
+    *("soundfile", "cffi", "pycparser", "soxr", "faiss-cpu"),
+    *("kaldialign", "msgspec", "openpyxl", "et-xmlfile"),
 )
 _DEV_SHARE = 0.1
 
@@ -38,12 +31,18 @@ class GatherSettings:
     python_version: str = option("3.12", "of that machine")
     architecture: str = option("x86_64", "of that machine")
     glibc_minor: int = option(28, "that machine has glibc 2.N or later", at_least=17)
-    wheels: tuple[str, ...] = option(_SELDOM_THERE, "what it lacks, dependencies included; torch must be there")
+    wheels: tuple[str, ...] = option(_OFTEN_MISSING, "what it lacks, dependencies included; torch must be there")
     speech: Path | None = option(None, "real speech, laid out as LibriSpeech, or train/ and dev/")
     max_mb: float = option(50.0, "the speech fills the folder up to this size", above=0)
 
 
-def gather(settings: GatherSettings) -> dict[str, Any]:
+class GatherResult(TypedDict):
+    bundle: str
+    bytes: int
+    parts: dict[str, int]  # bytes of each
+
+
+def gather(settings: GatherSettings) -> GatherResult:
     from scripts.benchmarks import peer
 
     folder = settings.bundle
@@ -64,7 +63,7 @@ def gather(settings: GatherSettings) -> dict[str, Any]:
     return {"bundle": str(folder), "bytes": _size_bytes(folder), "parts": sizes}
 
 
-def describe(result: dict[str, Any]) -> str:
+def describe(result: GatherResult) -> str:
     parts = ", ".join(f"{name} {format_bytes(size)}" for name, size in result["parts"].items())
     return f"Wrote {format_bytes(result['bytes'])} to {result['bundle']}: {parts}."
 
@@ -88,12 +87,12 @@ def copy_some_speech(source: Path, target: Path, room_bytes: float) -> Path:
 
 
 def variables(folder: Path) -> dict[str, str]:
-    """These lead the benchmark and the tests to their parts of the bundle."""
+    """Environment variables that point the benchmark and the tests at the bundle."""
     return {"ZIPSSL_PEERS": str(folder / PEERS), "ZIPSSL_SHARED": str(folder / SHARED)}
 
 
 def install_missing(folder: Path, work_dir: Path) -> Path:
-    """The folder to import them from. What this Python already has, it keeps."""
+    """Install the wheels that this Python lacks into a folder of their own, and return it."""
     site = work_dir / f"site-{sys.implementation.cache_tag}"
     places = [*sys.path, str(site)]
     missing = [
@@ -102,7 +101,7 @@ def install_missing(folder: Path, work_dir: Path) -> Path:
         if not any(True for _ in importlib.metadata.distributions(name=wheel.name.split("-")[0], path=places))
     ]
     if missing:
-        say(f"Installing {len(missing)} wheel(s) into {site}")
+        say(f"Installing {format_count(len(missing), 'wheel')} into {site}")
         _pip("install", "--no-index", "--no-compile", "--upgrade", "--target", site, *missing)
     return site
 

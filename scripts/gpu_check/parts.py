@@ -6,12 +6,11 @@ import shutil
 from collections import Counter
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 from xml.etree import ElementTree
 
 from scripts.gpu_check.bundle import SPEECH, copy_some_speech
-from scripts.gpu_check.settings import ROOT, CheckSettings
-from scripts.gpu_check.steps import PartFailed, PartSkipped, Steps
+from scripts.gpu_check.settings import ROOT, GpuCheckSettings
+from scripts.gpu_check.steps import CommandResult, PartFailed, PartSkipped, Steps
 
 _TARGET_OVER_PEER = 3.0  # of the encoder, on a GPU
 _TAKES_DEVICE = re.compile(r"def \w+\([^)]*\bdevice\b|mark\.cuda")
@@ -30,7 +29,7 @@ _SPEECH_FLAGS = {
 }
 
 
-def warm_up(settings: CheckSettings, steps: Steps) -> str:
+def warm_up(settings: GpuCheckSettings, steps: Steps) -> str:
     """Compiling keeps about one core busy, so each variant of the layer gets a process."""
     commands = {"model": ["scripts.gpu_check.profile", "--warm-up", *_hardware_flags(settings)]}
     for name in ("pretrain", "resume-pretrain", "out-of-memory"):
@@ -38,7 +37,7 @@ def warm_up(settings: CheckSettings, steps: Steps) -> str:
     return f"ready on the {steps.run_together(commands)['model'].get('path')} path"
 
 
-def selftest(settings: CheckSettings, steps: Steps) -> str:
+def selftest(settings: GpuCheckSettings, steps: Steps) -> str:
     words = ["zipssl", "selftest", "--world-size", settings.world_size, *_hardware_flags(settings)]
     checks = {check["name"]: check for check in steps.run("selftest", words)["checks"]}
     counts, speed = Counter(check["status"] for check in checks.values()), checks["speed"]["figures"]
@@ -48,7 +47,7 @@ def selftest(settings: CheckSettings, steps: Steps) -> str:
     )
 
 
-def tests(settings: CheckSettings, steps: Steps) -> str:
+def tests(settings: GpuCheckSettings, steps: Steps) -> str:
     # The other files import libraries that a GPU machine need not have.
     files = [path for path in sorted(ROOT.glob("tests/**/test_*.py")) if _TAKES_DEVICE.search(path.read_text("utf-8"))]
     choice = ["-m", "cuda", "--numprocesses", 4] if settings.on_gpu else ["-m", "not cuda", "-k", "cpu"]
@@ -59,11 +58,11 @@ def tests(settings: CheckSettings, steps: Steps) -> str:
     suite = ElementTree.parse(report).getroot()[0].attrib
     total, skipped = int(suite["tests"]), int(suite["skipped"])
     if total == skipped:
-        raise PartFailed(f"all {total} tests were skipped; does torch find a GPU?")
+        raise PartFailed("every test was skipped; does torch find a GPU?")
     return f"{total - skipped} passed, {skipped} skipped"
 
 
-def benchmark(settings: CheckSettings, steps: Steps) -> str:
+def benchmark(settings: GpuCheckSettings, steps: Steps) -> str:
     sizes = [] if settings.on_gpu else ["--precision", "fp32", "--batch-size", 1, "--turns", 1]
     lines, faults = [], []
     for row in settings.rows:  # one by one, so that the time limit costs only the last ones
@@ -80,7 +79,7 @@ def benchmark(settings: CheckSettings, steps: Steps) -> str:
     return f"over the peer: {', '.join(lines)}"
 
 
-def profile(settings: CheckSettings, steps: Steps) -> str:
+def profile(settings: GpuCheckSettings, steps: Steps) -> str:
     found = steps.run("profile", ["scripts.gpu_check.profile", "--out", steps.out, *_hardware_flags(settings)])
     verdict = _verdict(found["audio_s_per_s"], found["target_audio_s_per_s"]) if settings.on_gpu else ""
     return (
@@ -89,7 +88,7 @@ def profile(settings: CheckSettings, steps: Steps) -> str:
     )
 
 
-def speech(settings: CheckSettings, steps: Steps) -> str:
+def speech(settings: GpuCheckSettings, steps: Steps) -> str:
     source, folder = (settings.speech or settings.bundle / SPEECH).resolve(), steps.work_dir / "speech"
     if not source.is_dir():
         raise PartSkipped("there is no speech; give --speech")
@@ -102,7 +101,7 @@ def speech(settings: CheckSettings, steps: Steps) -> str:
     steps.run("prepare", ["manifests.prepare", *splits, *manifests])
     steps.run("kmeans", ["ssl.kmeans", *manifests, "--device", settings.device, *flags["kmeans"]])
 
-    def train(stage: str, module: str, *words: object) -> dict[str, Any]:
+    def train(stage: str, module: str, *words: object) -> CommandResult:
         common = [*manifests, "--exp-dir", folder / stage, "--world-size", settings.world_size]
         common += ["--save-every-n", 1000, "--valid-interval", 1000, *_hardware_flags(settings)]
         result = steps.run(stage, [module, *common, *flags[stage], *words])
@@ -127,11 +126,11 @@ def _check_run(stage: str, folder: Path) -> None:
         raise PartFailed(f"{stage}: the loss did not fall; see {folder}")
 
 
-def _read_lines(path: Path) -> list[dict[str, Any]]:
+def _read_lines(path: Path) -> list[CommandResult]:
     return [json.loads(line) for line in path.read_bytes().splitlines()] if path.exists() else []
 
 
-def _hardware_flags(settings: CheckSettings) -> list[str]:
+def _hardware_flags(settings: GpuCheckSettings) -> list[str]:
     return ["--device", settings.device, *([] if settings.compile is None else [f"--compile={settings.compile}"])]
 
 
@@ -140,7 +139,7 @@ def _verdict(found: float, target: float) -> str:
     return f" (target {target:,g}: {'met' if found >= target else 'missed'})"
 
 
-PARTS: dict[str, Callable[[CheckSettings, Steps], str]] = {
+PARTS: dict[str, Callable[[GpuCheckSettings, Steps], str]] = {
     "warm-up": warm_up,
     "selftest": selftest,
     "tests": tests,

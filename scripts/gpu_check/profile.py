@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal
+from typing import Literal
 
 import torch
 from torch.autograd import DeviceType
@@ -43,7 +43,7 @@ class ProfileSettings:
     warm_up: bool = option(False, "only train briefly, which fills the compiler's cache")
 
 
-def run(settings: ProfileSettings) -> dict[str, Any]:
+def run(settings: ProfileSettings) -> dict[str, object]:
     tune_for_training()
     with tempfile.TemporaryDirectory() as folder:
         flags = SelftestSettings(device=settings.device, compile=settings.compile)
@@ -54,12 +54,12 @@ def run(settings: ProfileSettings) -> dict[str, Any]:
             raise UserError(str(failure), "See `zipssl selftest`") from None
 
 
-def _warm_up(context: Context) -> dict[str, Any]:
+def _warm_up(context: Context) -> dict[str, object]:
     with open_trainer(context, new_run(context, "pretrain", "run", timing_flags(context, 3), "long")) as trainer:
         return dict(train(context, trainer))
 
 
-def _profile(context: Context, out: Path) -> dict[str, Any]:
+def _profile(context: Context, out: Path) -> dict[str, object]:
     on_gpu = context.device_type == "cuda"
     num_warming, num_timed, num_profiled = _UPDATES[context.device_type]
     last_timed, last = num_warming + num_timed, num_warming + num_timed + num_profiled

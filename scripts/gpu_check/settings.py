@@ -12,7 +12,7 @@ Part = Literal["warm-up", "selftest", "tests", "benchmark", "profile", "speech"]
 
 
 @dataclass(frozen=True)
-class CheckSettings:
+class GpuCheckSettings:
     """Run the self-test, the CUDA tests, the benchmark, a profile, and the three commands on real speech.
 
     A part that fails does not stop the rest. For a machine without a network, see `scripts/gpu-check gather --help`.
@@ -21,8 +21,7 @@ class CheckSettings:
     parts: tuple[Part, ...] = option(
         (),
         "some of warm-up (which compiles for the others), selftest, tests, benchmark, profile, speech",
-        "common",
-        True,
+        positional=True,
     )
     device: Literal["cuda", "cpu"] = option("cuda", "`cpu` rehearses every part at small sizes")
     speech: Path | None = option(

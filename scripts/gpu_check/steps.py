@@ -13,12 +13,26 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, Literal, NotRequired, TypeAlias, TypedDict
 
 from scripts.gpu_check.settings import ROOT
 from zipssl.messages import say
 
 _WIND_UP_SHARE = 0.03  # of the limit, between the request to stop and the kill
+
+
+CommandResult: TypeAlias = dict[str, Any]  # another process's `--json`, as `json.loads` returns it
+Status = Literal["unfinished", "passed", "skipped", "failed"]
+
+
+class PartRecord(TypedDict):
+    """A part's entry in summary.json."""
+
+    status: Status
+    device: str
+    results: dict[str, CommandResult]
+    seconds: NotRequired[float]
+    summary: NotRequired[str]
 
 
 class PartFailed(Exception):
@@ -36,22 +50,26 @@ class Steps:
         work_dir: Path,
         out: Path,
         limit_s: float,
-        entry: dict[str, Any],
+        entry: PartRecord,
         save: Callable[[], None],
     ) -> None:
         self.work_dir, self.out = work_dir, out
         self._environment, self._limit_s, self._entry, self._save = environment, limit_s, entry, save
         self._started_at = time.monotonic()
 
-    def note(self, **facts: Any) -> None:
-        self._entry |= facts | {"seconds": round(time.monotonic() - self._started_at, 1)}
+    def save(self) -> None:
+        self._entry["seconds"] = round(time.monotonic() - self._started_at, 1)
         self._save()
 
-    def run(self, name: str, words: Sequence[object], as_json: bool = True) -> dict[str, Any]:
+    def finish(self, status: Status, summary: str) -> None:
+        self._entry["status"], self._entry["summary"] = status, summary
+        self.save()
+
+    def run(self, name: str, words: Sequence[object], as_json: bool = True) -> CommandResult:
         """The result of `python -m WORDS`."""
         return self.run_together({name: words}, as_json)[name]
 
-    def run_together(self, commands: Mapping[str, Sequence[object]], as_json: bool = True) -> dict[str, dict[str, Any]]:
+    def run_together(self, commands: Mapping[str, Sequence[object]], as_json: bool = True) -> dict[str, CommandResult]:
         results, faults = self._entry["results"], []
         with ExitStack() as stack:
             started = {name: stack.enter_context(self._started(words, as_json)) for name, words in commands.items()}
@@ -62,7 +80,7 @@ class Steps:
                     raise PartFailed(f"{name} did not end within the part's {self._limit_s:g} s") from None
                 output.seek(0)
                 results[name] = _last_object(output.read())
-                self.note()
+                self.save()
                 if status or (as_json and not results[name]):
                     faults.append(partial(_cause, name, results[name], status, last_lines))
         if faults:  # only now has each command's last line been read
@@ -78,8 +96,10 @@ class Steps:
         last_lines: list[str] = []
         reader, writer = os.pipe()
         with tempfile.TemporaryFile() as output:
-            options: dict[str, Any] = {"stdout": output if as_json else writer, "stderr": writer, "cwd": ROOT}
-            process = subprocess.Popen(command, env=self._environment, start_new_session=True, **options)
+            stdout = output if as_json else writer
+            process = subprocess.Popen(
+                command, stdout=stdout, stderr=writer, cwd=ROOT, env=self._environment, start_new_session=True
+            )
             os.close(writer)
             relay = threading.Thread(target=_relay, args=(reader, last_lines), daemon=True)
             relay.start()
@@ -90,7 +110,7 @@ class Steps:
                 relay.join(1)
 
     def _end_group(self, process: subprocess.Popen[bytes]) -> None:
-        """An interrupt comes first, on which a command says how far it got."""
+        """Interrupt before killing, so that the command can say how far it got."""
         if process.poll() is None:
             os.killpg(process.pid, signal.SIGINT)
             with suppress(subprocess.TimeoutExpired):
@@ -111,12 +131,12 @@ def _relay(descriptor: int, last_lines: list[str]) -> None:
                 last_lines[:] = [line.strip()]
 
 
-def _last_object(output: bytes) -> dict[str, Any]:
+def _last_object(output: bytes) -> CommandResult:
     """A library may have written to standard output too."""
     lines = [line for line in output.splitlines() if line.startswith(b'{"')]
     return json.loads(lines[-1]) if lines else {}
 
 
-def _cause(name: str, result: Mapping[str, Any], status: int, last_lines: Sequence[str]) -> str:
+def _cause(name: str, result: CommandResult, status: int, last_lines: Sequence[str]) -> str:
     checks = [f"{each['name']}: {each['cause']}" for each in result.get("checks", ()) if each["status"] == "failed"]
     return "; ".join(checks) or f"{name} ended with status {status}: {''.join(last_lines)}"

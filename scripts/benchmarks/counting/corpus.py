@@ -7,37 +7,17 @@ import numpy as np
 import soundfile
 
 from manifests.output import cuts_writer
-from zipssl.audio.rates import FRAME_HOP_SAMPLES, FRAME_RATE_HZ, SAMPLE_RATE
-from zipssl.data.corpus import Corpus, cuts_path_of
-from zipssl.data.labels.store import write_labels
-from zipssl.paths import labels_in
+from scripts.benchmarks.random_labels import write_random_labels
+from zipssl.audio.rates import SAMPLE_RATE
+from zipssl.data.corpus import cuts_path_of
 
 # Every twentieth quantile of the lengths in train-clean-5.
 _QUANTILES_S = (
-    1.9,
-    4.1,
-    6.3,
-    8.6,
-    10,
-    11.3,
-    12.3,
-    12.7,
-    13.2,
-    13.6,
-    13.9,
-    14.2,
-    14.5,
-    14.7,
-    14.9,
-    15.2,
-    15.4,
-    15.5,
-    15.8,
-    16,
-    17.3,
+    *(1.9, 4.1, 6.3, 8.6, 10, 11.3, 12.3, 12.7, 13.2, 13.6, 13.9),
+    *(14.2, 14.5, 14.7, 14.9, 15.2, 15.4, 15.5, 15.8, 16, 17.3),
 )
 _NUM_CUTS = {"train": 28_000, "dev": 8}  # as in train-clean-100
-_TRANSCRIBED_CUTS, _WORDS_PER_S, _NUM_CLASSES = 3000, 2.7, 500
+_TRANSCRIBED_CUTS, _WORDS_PER_S = 3000, 2.7
 
 
 def write_corpus(folder: Path) -> None:
@@ -56,17 +36,4 @@ def write_corpus(folder: Path) -> None:
                 supervisions = [span | {"recording_id": "noise", "text": text}] * (index < _TRANSCRIBED_CUTS)
                 cut = span | {"supervisions": supervisions, "recording": recording, "type": "MonoCut"}
                 file.write(json.dumps(cut).encode() + b"\n")
-        _label(folder, split, rng)
-
-
-def _label(folder: Path, split: str, rng: np.random.Generator) -> None:
-    corpus = Corpus.of_split(folder, split)
-    write_labels(
-        labels_in(folder),
-        split,
-        corpus,
-        lambda row: rng.integers(_NUM_CLASSES, size=corpus.num_samples[row] // FRAME_HOP_SAMPLES),
-        rate_hz=FRAME_RATE_HZ,
-        num_classes=_NUM_CLASSES,
-        codebook_hash="random",
-    )
+        write_random_labels(folder, split, rng)

@@ -8,7 +8,6 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
-from typing import Any
 from unittest.mock import patch
 
 import sympy
@@ -27,11 +26,11 @@ from torch._inductor.virtualized import V
 from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_map
 
-from scripts.benchmarks.counting.tally import PRODUCTS, Counting
+from scripts.benchmarks.counting.tally import PRODUCTS, Counting, TorchInternal
 from zipssl.models.zipformer.compiled import rules
 
 _H100 = DeviceProperties("cuda", 0, 132, 90, 9, 65536, 2048, 1024, 32)
-_RULE_OPERATORS: dict[Any, Callable[..., Any]] = {
+_RULE_OPERATORS: dict[object, Callable[..., object]] = {
     torch.ops.zipssl.adjust_.default: rules.adjust_,
     torch.ops.zipssl.balancer_line.default: rules.balancer_line,
 }
@@ -40,21 +39,21 @@ _SYMPY_FUNCTIONS = {"FloorDiv": lambda a, b: a // b, "Min": min, "Max": max}
 
 @contextmanager
 def compiling_to_counts(counting: Counting) -> Iterator[None]:
-    def backend(graph: torch.fx.GraphModule, inputs: Sequence[Any], options: dict[str, Any]) -> Any:
+    def backend(graph: torch.fx.GraphModule, inputs: Sequence[TorchInternal], options: dict[str, object]) -> object:
         counting.tally.compilations += 1
         options = options | {"force_disable_caches": True}
-        counted: Any = partial(_Counted, counting)
+        counted: TorchInternal = partial(_Counted, counting)
         return compile_fx.compile_fx(graph, inputs, counted, options)
 
     compile_really = torch.compile
-    logging.getLogger("torch._inductor.template_heuristics.registry").disabled = True  # it finds none for this device
+    logging.getLogger("torch._inductor.template_heuristics.registry").disabled = True  # it warns about this device
     common.init_backend_registration()
     common.register_backend_for_device("meta", TritonScheduling, PythonWrapperCodegen)
     with ExitStack() as stack:
         stack.enter_context(
             patch.object(torch, "compile", lambda f, **more: compile_really(f, backend=backend, **more))
         )
-        utils.get_gpu_type()  # which is cached, and would look for a module torch.meta
+        utils.get_gpu_type()  # cached now, since after the next patch it would look for `torch.meta`
         stack.enter_context(patch.object(utils, "GPU_TYPES", [*utils.GPU_TYPES, "meta"]))
         stack.enter_context(patch.object(DeviceProperties, "create", lambda _: _H100))
         stack.enter_context(patch.object(scheduler.Scheduler, "create_backend", lambda own, _: TritonScheduling(own)))
@@ -68,19 +67,21 @@ def compiling_to_counts(counting: Counting) -> Iterator[None]:
 class _Counted:
     """Stands in for a compiled graph. The regularisers' operators are really called, as they launch kernels too."""
 
-    def __init__(self, counting: Counting, module: Any, inputs: Sequence[Any], **kinds: Any) -> None:
+    def __init__(
+        self, counting: Counting, module: TorchInternal, inputs: Sequence[TorchInternal], **options: object
+    ) -> None:
         self._counting, self._module = counting, module
         self._boxed_call = True  # AOTAutograd then passes the arguments as one list
         with _disable_current_modes():
-            kernels, products = _schedule(module, inputs, kinds.get("is_backward", False))
+            kernels, products = _schedule(module, inputs, bool(options.get("is_backward")))
         self._inputs = [node.meta.get("val") for node in module.graph.find_nodes(op="placeholder")]
         self._calls = [node for node in module.graph.nodes if node.target in _RULE_OPERATORS]
         self._places = {node: index for index, node in enumerate(module.graph.find_nodes(op="placeholder"))}
         self._kinds = [(kind, count) for kind, count, _ in kernels]
         self._bytes, self._sides = _evaluator([size for _, _, size in kernels]), _evaluator(products)
-        self._layouts: dict[torch.fx.Node, Callable[[dict[str, int]], Any]] = {}
+        self._layouts: dict[torch.fx.Node, Callable[[dict[str, int]], TorchInternal]] = {}
 
-    def __call__(self, arguments: list[Any]) -> Any:
+    def __call__(self, arguments: list[TorchInternal]) -> list[object]:
         sizes: dict[str, int] = {}
         for traced, real in zip(self._inputs, arguments, strict=True):
             is_tensor = isinstance(traced, torch.Tensor)
@@ -96,7 +97,7 @@ class _Counted:
         for sides in self._sides(sizes):
             tally.add_product(sides)
 
-        def value(node: Any) -> Any:
+        def value(node: object) -> object:
             if not isinstance(node, torch.fx.Node):
                 return node
             if node in self._places:
@@ -113,7 +114,7 @@ class _Counted:
             return torch.empty(span, dtype=traced.dtype, device="meta").as_strided(shape, strides, offset).data
 
         for call in self._calls:
-            # Called as an operator, it would run below the counting, and go to its stand-in for the meta device.
+            # Called as an operator, it would bypass the counting and run its fake version for the meta device.
             _RULE_OPERATORS[call.target](
                 *map(value, call.args), **{name: value(each) for name, each in call.kwargs.items()}
             )
@@ -121,9 +122,11 @@ class _Counted:
             return [value(node) for node in self._module.graph.output_node().args[0]]
 
 
-def _schedule(module: torch.fx.GraphModule, inputs: Sequence[Any], is_backward: bool) -> tuple[list[Any], list[Any]]:
+def _schedule(
+    module: torch.fx.GraphModule, inputs: Sequence[TorchInternal], is_backward: bool
+) -> tuple[list[TorchInternal], list[TorchInternal]]:
     """Each kernel's kind, launches and bytes, and each matrix product's sides, in terms of the sizes that vary."""
-    fake_mode: Any = detect_fake_mode(inputs)
+    fake_mode: TorchInternal = detect_fake_mode(inputs)
     with V.set_fake_mode(fake_mode), DebugContext():
         compile_fx.view_to_reshape(module)
         with torch.no_grad():
@@ -142,7 +145,7 @@ def _schedule(module: torch.fx.GraphModule, inputs: Sequence[Any], is_backward: 
                     kind = "fused reduction" if node.is_reduction() else "fused elementwise"
                     kernels.append((kind, 1, _fused_bytes(node)))
                     continue
-                extern: Any = node.node
+                extern: TorchInternal = node.node
                 is_result = isinstance(extern, ir.MultiOutput)  # one of an operator's several, each a kernel
                 operator = (extern.inputs[0] if is_result else extern).op_overload
                 name = operator.overloadpacket.__name__
@@ -160,11 +163,11 @@ def _schedule(module: torch.fx.GraphModule, inputs: Sequence[Any], is_backward: 
     )
 
 
-def _bytes(operand: Any) -> Any:
+def _bytes(operand: TorchInternal) -> sympy.Expr:
     return sympy.prod(operand.get_size()) * operand.get_dtype().itemsize
 
 
-def _fused_bytes(node: Any) -> Any:
+def _fused_bytes(node: TorchInternal) -> sympy.Expr:
     """Each buffer is read at most once, and one that only this kernel uses stays in registers."""
     own = {part.get_name() for part in node.get_nodes()}
     written = {dependency.name for dependency in node.read_writes.writes}
@@ -192,10 +195,10 @@ def _fused_bytes(node: Any) -> Any:
 _Least = sympy.Function("Min")  # sympy's own would spend seconds trying to order its arguments
 
 
-def _expression(size: Any) -> Any:
+def _expression(size: object) -> object:
     return size.node.expr if isinstance(size, torch.SymInt) else size
 
 
-def _evaluator(expressions: Any) -> Callable[[dict[str, int]], Any]:
+def _evaluator(expressions: object) -> Callable[[dict[str, int]], TorchInternal]:
     code = compile(str(expressions), "sizes", "eval")
     return lambda sizes: eval(code, _SYMPY_FUNCTIONS, sizes)

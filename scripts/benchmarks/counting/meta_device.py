@@ -1,8 +1,8 @@
 """What the meta device lacks of a GPU: generators, autocast and the CTC loss."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from typing import Any, ClassVar
+from typing import ClassVar
 from unittest.mock import patch
 
 import torch
@@ -31,7 +31,7 @@ class _Autocast:
 
 
 def _ctc_loss(log_probs: Tensor, tokens: Tensor, frame_lengths: Tensor, token_lengths: Tensor, **_: object) -> Tensor:
-    """Lengths on the device would cost torch's own two more waits."""
+    """torch's own loss would wait twice to read lengths that are on the device, so they must be on the host."""
     assert tokens.is_meta and frame_lengths.is_cpu and token_lengths.is_cpu
     return log_probs.sum(dim=(0, 2))
 
@@ -41,12 +41,12 @@ def like_a_gpu() -> Iterator[None]:
     linear, autocast = functional.linear, torch.autocast
     is_enabled, get_dtype = torch.is_autocast_enabled, torch.get_autocast_dtype
 
-    def narrowing_linear(*operands: Any) -> Tensor:
+    def narrowing_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         if not torch.compiler.is_compiling() and (dtype := _Autocast.dtypes[-1]):
-            operands = tuple(None if operand is None else operand.to(dtype) for operand in operands)
-        return linear(*operands)
+            x, weight, bias = x.to(dtype), weight.to(dtype), None if bias is None else bias.to(dtype)
+        return linear(x, weight, bias)
 
-    def on_meta(stand_in: Any, real: Any) -> Any:
+    def on_meta(stand_in: Callable[..., object], real: Callable[..., object]) -> Callable[..., object]:
         return lambda *args, **options: (stand_in if args[:1] == ("meta",) else real)(*args, **options)
 
     with ExitStack() as stack:

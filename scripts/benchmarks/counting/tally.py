@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeAlias
 
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -11,6 +11,7 @@ from torch.utils._pytree import tree_leaves
 
 from zipssl.models.shapes import TENSOR_CORE_STEP
 
+TorchInternal: TypeAlias = Any  # a value from the dispatcher or from Inductor, which have no usable types
 PRODUCTS = ("mm", "addmm", "addmm_", "bmm", "baddbmm", "baddbmm_")
 _ALLOCATIONS = ("empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided", "_unsafe_view")
 _OVERWRITES = ("copy_", "zero_", "fill_", "_foreach_copy_")  # these do not read what they write
@@ -51,7 +52,9 @@ class Counting(TorchDispatchMode):
     def ignore_compile_internals(cls) -> bool:
         return True
 
-    def __torch_dispatch__(self, function: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(
+        self, function: TorchInternal, types: object, args: Sequence[TorchInternal] = (), kwargs: TorchInternal = None
+    ) -> object:
         kwargs, name = kwargs or {}, function.overloadpacket.__name__
         first = args[0] if args and isinstance(args[0], Tensor) else None
         if name == "_to_copy" and first is not None and first.is_meta and str(kwargs.get("device")) == "cpu":
@@ -75,7 +78,7 @@ class Counting(TorchDispatchMode):
         return result
 
 
-def _on_device(tree: Any) -> list[Tensor]:
+def _on_device(tree: object) -> list[Tensor]:
     return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, Tensor) and leaf.is_meta]
 
 

@@ -1,33 +1,27 @@
-"""Real updates of a real run on the meta device, with what each asked of it."""
+"""Real updates of a real run on the meta device, with the work that each gave it."""
 
 import threading
 from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from finetune.task import FinetuneTask
-from finetune.train import COMMAND as FINETUNE
 from scripts.benchmarks.counting.meta_device import like_a_gpu
 from scripts.benchmarks.counting.tally import Counting, Tally
 from zipssl.audio.rates import SAMPLE_RATE
 from zipssl.data.loader import Loader
 from zipssl.data.sampler import SamplerState
 from zipssl.models.regularisers import Regularisation
-from zipssl.pretrain.command import COMMAND as PRETRAIN
-from zipssl.pretrain.task import PretrainTask
+from zipssl.tools.stages import find_training_command
 from zipssl.train.checkpointing import ExpDir
 from zipssl.train.distributed import RankGroup
 from zipssl.train.hardware import Hardware
 from zipssl.train.loop import Trainer
 from zipssl.train.setup import set_up
 from zipssl.train.task import StepContext
-
-_STAGES: dict[str, Any] = {"pretrain": (PRETRAIN, PretrainTask), "finetune": (FINETUNE, FinetuneTask)}
 
 
 class UpdateCounter:
@@ -37,10 +31,10 @@ class UpdateCounter:
 
     def count(self, stage: str, corpus: Path, flags: str, clocks: Sequence[float]) -> list[Tally]:
         """An update at each of the regularisers' clocks, after one that warms up."""
-        command, task_class = _STAGES[stage]
+        command = find_training_command(stage)
         flags += f" --compile 1 --device cpu --precision bf16 --on-the-fly-feats 1 --num-updates {10**7}"
         settings = command.parse([*flags.split(), "--manifest-dir", str(corpus)], stage)[0]
-        run = set_up(settings, task_class, ExpDir(corpus / "never-written", stage), 1)
+        run = set_up(settings, command.import_task(), ExpDir(corpus / "never-written", stage), 1)
         self._num_sums = len(run.task.sum_names)
         hardware = Hardware(run.settings, "cpu", RankGroup(), 1)
         hardware.device = torch.device("meta")
@@ -56,7 +50,7 @@ class UpdateCounter:
                 run.progress.position = replace(run.progress.position, samples=samples)
                 self.counting.tally = Tally(audio_s=float(update.sampled.lengths.sum()) / SAMPLE_RATE)
                 with self.counting:
-                    if clock is None:  # what a run's check of its first batch does on the compiled path
+                    if clock is None:  # compile every regulariser, as a run's check of its first batch does
                         accumulator.run(
                             "train", loaded, StepContext(Regularisation(0, 0, every_rule_fires=True)), 1.0, 0
                         )

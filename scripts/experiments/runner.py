@@ -6,20 +6,39 @@ import os
 import resource
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Literal, TypedDict, cast
 
 from zipssl.files import file_lock, write_json
 from zipssl.tools.stages import run_stage
 
-Result = dict[str, Any]
+Measure = Literal["wer", "cer"]
 
 # None of these changes the weights. They keep each command on one core, so that two experiments can share two.
 _TRAINING = "--num-workers 0 --tensorboard 0 --valid-interval 100000"
 _ONE_CORE = {"kmeans": "--num-workers 0", "pretrain": _TRAINING, "finetune": _TRAINING}
 
 
+class _Details(TypedDict):
+    interval: list[float]
+
+
+class Result(TypedDict):
+    """The keys that the experiments read. A stage has only those of its own `--json`, and the first three."""
+
+    folder: str
+    minutes: float  # of processor time
+    total_minutes: float  # with all the stages that led to it
+    checkpoint: str
+    updates: int
+    valid_loss: float
+    wer: float
+    cer: float
+    wer_details: _Details
+    cer_details: _Details
+
+
 @dataclass(frozen=True)
-class Notebook:
+class StageRunner:
     """Results are filed under their command line, so experiments share stages, and a repeat skips what is finished."""
 
     folder: Path
@@ -38,7 +57,6 @@ class Notebook:
         )
 
     def _run(self, command: str, manifests: Path, flags: str, earlier: Result | None) -> Result:
-        """The command's result, with its `folder`, its `minutes`, and the `total_minutes` of all that led to it."""
         data = ["--manifest-dir", str(manifests)]
         words = [*data, *_ONE_CORE[command].split(), *flags.split()]
         folder = self.folder / f"{command}-{hashlib.sha256(' '.join(words).encode()).hexdigest()[:8]}"
@@ -47,18 +65,19 @@ class Notebook:
             if not record_path.exists():
                 os.environ["OMP_NUM_THREADS"] = "1"
                 before_s = _children_cpu_s()
-                result = run_stage(command, [*words, "--label-dir" if command == "kmeans" else "--exp-dir", folder])
+                place = ["--label-dir" if command == "kmeans" else "--exp-dir", str(folder)]
+                result = dict(run_stage(command, [*words, *place]))
                 minutes = (_children_cpu_s() - before_s) / 60
                 if command == "finetune":
                     result |= run_stage("decode", [*data, "--checkpoint", result["checkpoint"]])
                 total_minutes = minutes + (earlier["total_minutes"] if earlier else 0)
                 kept = {"words": words, "folder": str(folder), "minutes": minutes, "total_minutes": total_minutes}
                 write_json(record_path, result | kept)
-        return dict(json.loads(record_path.read_bytes()))
+        return cast(Result, json.loads(record_path.read_bytes()))
 
 
-def rate_with_interval(result: Result, measure: str) -> str:
-    low, high = result[f"{measure}_details"]["interval"]
+def rate_with_interval(result: Result, measure: Measure) -> str:
+    low, high = result["wer_details" if measure == "wer" else "cer_details"]["interval"]
     return f"{result[measure]:.1f}% ({low:.1f} to {high:.1f})"
 
 
