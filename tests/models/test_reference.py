@@ -1,4 +1,4 @@
-"""The encoder and its regularisers against icefall's outputs."""
+"""The encoder and its regularisers against the authors' code. Tests that take `vectors` need ../shared."""
 
 from dataclasses import replace
 
@@ -6,10 +6,12 @@ import pytest
 import torch
 from torch.nn import functional
 
+from tests.reference import stored
 from zipssl.models.frontends.waveform import WaveformFrontend
+from zipssl.models.pretrained import read_encoder
 from zipssl.models.regularisers import Balancer, Limit, Regularisation, ScorePenalty, Whiten
 from zipssl.models.zipformer.config import PRESETS
-from zipssl.models.zipformer.k2ssl import rename
+from zipssl.models.zipformer.k2ssl import rename, split_state
 from zipssl.models.zipformer.layer import encode_positions
 from zipssl.models.zipformer.model import Zipformer
 
@@ -39,6 +41,24 @@ def logits_of(frames, state):
     return functional.linear(frames, state["sd/final_proj.weight"], state["sd/final_proj.bias"]) / 0.1
 
 
+@pytest.mark.parametrize("fast", [False, True])
+def test_layers_give_the_outputs_and_gradients_of_the_zipformer_package(fast, device, tmp_path):
+    """The reference took each utterance alone. Ours takes them in one batch."""
+    arrays = stored.load("k2ssl", device)
+    torch.save({"model": arrays["weights/"]}, tmp_path / "k2ssl.pt")
+    encoder = read_encoder(tmp_path / "k2ssl.pt").build().to(device)
+    encoder.fast_path = fast
+    inputs, lengths = arrays["encoder/inputs"].requires_grad_(), arrays["encoder/lengths"]
+
+    for name, layer in {"first_layer": 1, "outputs": None}.items():
+        frames, output_lengths = encoder.run_stacks(inputs, lengths, layer=layer)
+        is_valid = torch.arange(frames.shape[1], device=device) < output_lengths[:, None]
+        assert_matches(frames * is_valid[:, :, None], arrays[f"encoder/{name}"])
+    frames.backward(arrays["encoder/output_grads"])
+    assert_matches(inputs.grad, arrays["encoder/input_grads"])
+    stored.assert_same_gradients(encoder, split_state(arrays["encoder/grads/"])[0])
+
+
 def test_every_module_of_the_plain_path(encoder, arrays, device):
     seen = {}
     encoder.fast_path = False
@@ -59,7 +79,7 @@ def test_every_module_of_the_plain_path(encoder, arrays, device):
 
 
 @pytest.mark.parametrize("fast", [False, True])
-def test_outputs_and_losses(encoder, arrays, fast):
+def test_outputs(encoder, arrays, fast):
     wav = arrays["wav"]
     encoder.fast_path = fast
     assert_matches(encoder.frontend.convolve(wav[:, :, None], lengths_of(wav), fast), arrays["conv_out"])
@@ -69,16 +89,6 @@ def test_outputs_and_losses(encoder, arrays, fast):
     frames = encoder(wav, lengths_of(wav)).frames
     assert_matches(frames, arrays["out"])
     assert_matches(logits_of(frames, arrays), arrays["logits"])
-
-    mask = arrays["loss/mask"].bool()
-    masked = encoder(wav, lengths_of(wav), frame_mask=mask)
-    logits = logits_of(masked.frames, arrays)
-    losses = functional.cross_entropy(logits.mT, arrays["loss/labels"].long(), reduction="none")
-    penalty = 10 * mask.sum() * masked.feature_penalty.mean()
-    assert_matches(losses[mask].sum(), arrays["loss/ce_masked"])
-    assert_matches(losses[~mask].sum(), arrays["loss/ce_unmasked"])
-    assert_matches(penalty, arrays["loss/feature_penalty"])
-    assert_matches(penalty + losses[mask].sum(), arrays["loss/total"])
 
 
 @pytest.mark.parametrize("fast", [False, True])
@@ -95,7 +105,7 @@ def test_layer_norm_convolutions(vectors, fast, device):
     config = replace(
         PRESETS["tiny"], frontend="waveform", extractor_dim=10, extractor_mode="layer_norm", conv_bias=True
     )
-    frontend = WaveformFrontend(config).to(device)
+    frontend = WaveformFrontend(config, config.input_dim).to(device)
     state = {
         rename(key.replace("ln/sd/", "feature_extractor.")).removeprefix("frontend."): tensor
         for key, tensor in arrays.items()

@@ -5,6 +5,7 @@ import torch
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from tests.reference import stored
 from zipssl.optim.build import build_optimizer
 from zipssl.optim.flat import FlatParameters
 from zipssl.optim.schedules import eden_factor
@@ -15,7 +16,25 @@ def flatten(named_parameters, name="scaled-adam"):
     return flat, build_optimizer(name, flat.groups["all"])
 
 
-def test_scaled_adam_and_eden_follow_the_reference(vectors, device):
+def test_scaled_adam_and_eden_follow_the_zipformer_package(device):
+    expected, (values, gradients) = stored.load("scaled_adam", device), stored.optimizer_problem()
+    parameters = {name: nn.Parameter(value.to(device)) for name, value in values.items()}
+    _, optimizer = flatten(parameters.items())
+    num_clipped = 0
+    for step in range(stored.OPTIMIZER_STEPS):
+        for name, grad in gradients(step, parameters).items():
+            parameters[name].grad.copy_(grad)
+        lr = 0.045 * eden_factor((step + 1) / 75, step // 50 / 3.5, (step + 1) / 20, 0.1)
+        assert lr == pytest.approx(expected["lr"][step].item(), rel=1e-6)
+        optimizer.step(lr)
+        num_clipped += optimizer.clip_factor < 1
+        if (step + 1) % stored.STEPS_BETWEEN_RECORDS == 0:
+            wanted = {name: expected[name][step // stored.STEPS_BETWEEN_RECORDS] for name in parameters}
+            torch.testing.assert_close(parameters, wanted, atol=1e-7, rtol=1e-4)
+    assert num_clipped >= 6 and parameters["bounded"] == 10
+
+
+def test_scaled_adam_and_eden_follow_icefall(vectors, device):
     arrays = vectors("scaled_adam", device)
     parameters = {key[5:]: nn.Parameter(value) for key, value in arrays.items() if key.startswith("init/")}
     flat, optimizer = flatten(parameters.items())
