@@ -28,6 +28,13 @@ def vectors(shared):
     return load
 
 
+@pytest.fixture(scope="session")
+def tunes(tmp_path_factory):
+    from tests.train.kit import make_corpus
+
+    return make_corpus(tmp_path_factory.mktemp("tunes"))
+
+
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
 def device(request):
     """`pytest -m cuda` selects the cases that need a GPU. They run without TF32, so that fp32 means fp32."""
