@@ -1,1 +1,1 @@
-"""Tokens, heads, losses, decoding and export."""
+"""The fine-tuning task, and the commands train, decode, transcribe and export."""

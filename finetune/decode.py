@@ -1,25 +1,24 @@
 """Score a fine-tuned model on transcribed cuts."""
 
 import json
+import re
 import tempfile
 import time
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
 
-from finetune.source import ModelSource
+from finetune.settings import ModelSource
+from zipssl.asr import scoring
 from zipssl.asr.search.settings import SearchSettings
 from zipssl.audio.rates import SAMPLE_RATE
 from zipssl.command import Command
 from zipssl.config import option
 from zipssl.errors import UserError
 from zipssl.files import write_json, write_text
-from zipssl.messages import progress, warn
+from zipssl.messages import format_count, progress, warn
 from zipssl.paths import MANIFEST_DIR
-
-if TYPE_CHECKING:
-    from zipssl.data.corpus import Corpus
 
 FORMAT_VERSION = 1
 _ERRORS_SHOWN = 5
@@ -40,24 +39,58 @@ class DecodeSettings:
     search: SearchSettings = field(default_factory=SearchSettings)
 
 
-def run(settings: DecodeSettings) -> dict[str, Any]:
-    from finetune.references import References
-    from zipssl.asr import scoring
+class DecodeResult(scoring.Scores):
+    utterances: int
+    untranscribed: int
+    unreadable: int
+    audio_seconds: float
+    audio_seconds_per_second: float
+    checkpoint: str
+    cuts: str
+    head: str
+    decoding_method: str
+    commonest_errors: dict[str, int]
+    results_file: str
+    errors_file: str
+
+
+@dataclass(order=True)
+class ScoredCut:
+    """A line of the results file."""
+
+    id: str
+    duration: float
+    reference: str
+    hypothesis: str
+
+    def __post_init__(self) -> None:
+        self.format_version = FORMAT_VERSION
+        *edits, self.words = scoring.count_errors(self.reference.split(), self.hypothesis.split())
+        self.errors, self.alignment = sum(edits), scoring.align(self.reference, self.hypothesis)
+
+
+def run(settings: DecodeSettings) -> DecodeResult:
+    from finetune.references import References, cut_hashes
     from zipssl.asr.loading import load_model
     from zipssl.asr.recognizer import Recognizer
-    from zipssl.asr.record import cut_marks
     from zipssl.data.corpus import Corpus
 
     saved = load_model(settings.source.checkpoint, settings.source.avg)
     recognizer = Recognizer(saved, settings.search, max_duration_s=settings.max_duration)
     corpus = Corpus.open(settings.cuts) if settings.cuts else Corpus.of_split(settings.manifest_dir, "dev")
-    references = References(corpus, saved.normalisation)
+    references = References(corpus, saved.record.normalisation)
     rows = references.rows
-    if seen := saved.trained_on.intersection(cut_marks(corpus, rows)):
-        warn(f"{saved.path} was trained on at least {len(seen)} of these {len(rows)} cuts, so the scores flatter it")
-    folder, split = settings.out or saved.path.parent, _split_name(corpus.cuts_path)
-    stem = folder / "decode" / _results_name(settings, saved.path, split, recognizer.head)
-    _check_writable(stem.parent)
+    if seen := set(saved.record.trained_on).intersection(cut_hashes(corpus, rows)):
+        warn(f"{saved.path} was trained on at least {format_count(len(seen), 'cut')} of these, so it scores too well")
+    folder = settings.out or saved.path.parent
+    split = re.sub(r"^cuts_|(\.jsonl?)?(\.gz)?$", "", corpus.cuts_path.name)
+    options = "-lm" * bool(settings.search.lm) + f"-avg{settings.source.avg}" * (settings.source.avg > 1)
+    stem = folder / "decode" / f"{saved.path.stem}-{split}-{recognizer.head}-{settings.search.decoding_method}{options}"
+    try:  # fail before decoding, which may take hours
+        stem.parent.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=stem.parent).close()
+    except OSError as error:
+        raise UserError(f"The results cannot be written to {folder} ({error.strerror}).", "Give --out DIR.") from error
 
     started = time.perf_counter()
     ahead_samples = 0 if recognizer.device.type == "cpu" else int(2 * recognizer.max_duration_s * SAMPLE_RATE)
@@ -65,10 +98,11 @@ def run(settings: DecodeSettings) -> dict[str, Any]:
     hypotheses = [transcript.text for transcript in progress(transcripts, "Decoding", len(rows))]
     elapsed_s, audio_s = time.perf_counter() - started, int(corpus.num_samples[rows].sum()) / SAMPLE_RATE
 
-    records = [_record(corpus, *utterance) for utterance in zip(rows, references.texts, hypotheses, strict=True)]
-    records.sort(key=lambda record: record["id"])
-    commonest = scoring.commonest_errors([record["alignment"] for record in records])
-    result = {
+    durations_s = (corpus.num_samples[rows] / SAMPLE_RATE).tolist()
+    scored = sorted(map(ScoredCut, map(corpus.cut_id, rows), durations_s, references.texts, hypotheses))
+    errors = Counter(scoring.show_pair(said, heard) for cut in scored for said, heard in cut.alignment if said != heard)
+    commonest = sorted(errors.items(), key=lambda item: (-item[1], item[0]))
+    result: DecodeResult = {
         **scoring.score(references.texts, hypotheses),
         "utterances": len(rows),
         "untranscribed": len(corpus) - len(rows),
@@ -83,75 +117,40 @@ def run(settings: DecodeSettings) -> dict[str, Any]:
         "results_file": f"{stem}.jsonl",
         "errors_file": f"{stem}.errors.txt",
     }
-    _write_results(result, records, commonest)
-    worst = sorted((each for each in records if each["errors"]), key=lambda each: -each["errors"])[:_WORST_KEPT]
+    _write_results(result, scored, commonest)
+    worst = [vars(cut) for cut in sorted(scored, key=lambda cut: -cut.errors)[:_WORST_KEPT] if cut.errors]
     write_json(folder / f"decode-{split}.json", {"format_version": FORMAT_VERSION, **result, "worst": worst})
     return result
 
 
-def _check_writable(folder: Path) -> None:
-    """Fail before the work, not after it."""
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        tempfile.TemporaryFile(dir=folder).close()
-    except OSError as error:
-        raise UserError(f"The results cannot be written to {folder} ({error.strerror}).", "Give --out DIR.") from error
-
-
-def _split_name(cuts_path: Path) -> str:
-    return cuts_path.name.removesuffix(".gz").removesuffix(".jsonl").removesuffix(".json").removeprefix("cuts_")
-
-
-def _results_name(settings: DecodeSettings, checkpoint: Path, split: str, head: str) -> str:
-    parts = [checkpoint.stem, split, head, settings.search.decoding_method]
-    parts += ["lm"] if settings.search.lm else []
-    parts += [f"avg{settings.source.avg}"] if settings.source.avg > 1 else []
-    return "-".join(parts)
-
-
-def _record(corpus: "Corpus", row: int, reference: str, hypothesis: str) -> dict[str, Any]:
-    from zipssl.asr import scoring
-
-    *edits, words = scoring.count_errors(reference.split(), hypothesis.split())
-    return {
-        "format_version": FORMAT_VERSION,
-        "id": corpus.cut_id(row),
-        "duration": int(corpus.num_samples[row]) / SAMPLE_RATE,
-        "reference": reference,
-        "hypothesis": hypothesis,
-        "errors": sum(edits),
-        "words": words,
-        "alignment": scoring.align(reference, hypothesis),
-    }
-
-
-def _write_results(result: dict[str, Any], records: list[dict[str, Any]], commonest: list[tuple[str, int]]) -> None:
-    from zipssl.asr.scoring import show_pair
-
-    write_text(Path(result["results_file"]), "".join(json.dumps(each, ensure_ascii=False) + "\n" for each in records))
+def _write_results(result: DecodeResult, scored: list[ScoredCut], commonest: list[tuple[str, int]]) -> None:
+    records = (json.dumps(vars(cut), ensure_ascii=False) + "\n" for cut in scored)
+    write_text(Path(result["results_file"]), "".join(records))
     lines = [*_rate_lines(result), "", "Utterances, with errors as (said->heard):"]
-    lines += [f"{each['id']}: {' '.join(show_pair(*pair) for pair in each['alignment'])}" for each in records]
+    lines += [f"{cut.id}: {' '.join(scoring.show_pair(*pair) for pair in cut.alignment)}" for cut in scored]
     lines += ["", "Errors by count:", *(f"{count:7} {error}" for error, count in commonest)]
     write_text(Path(result["errors_file"]), "\n".join(lines) + "\n")
 
 
-def _rate_lines(result: dict[str, Any]) -> Iterator[str]:
-    for name, units in (("wer", "words"), ("cer", "characters"), ("mer", "words and CJK characters")):
-        details = result[f"{name}_details"]
-        if name != "mer" or details != result["wer_details"]:
-            low, high = details["interval"]
-            yield (
-                f"{name.upper()} {result[name]:.1f}% (95% interval {low:.1f} to {high:.1f}): "
-                f"{details['substitutions']} substituted, {details['deletions']} deleted, "
-                f"{details['insertions']} inserted, of {details['reference_length']} {units}"
-            )
+def _rate_lines(scores: scoring.Scores) -> Iterator[str]:
+    rates = [("WER", scores["wer"], scores["wer_details"], "word")]
+    rates += [("CER", scores["cer"], scores["cer_details"], "character")]
+    if scores["mer_details"] != scores["wer_details"]:
+        rates += [("MER", scores["mer"], scores["mer_details"], "mixed unit")]
+    for name, rate, details, unit in rates:
+        low, high = details["interval"]
+        yield (
+            f"{name} {rate:.1f}% (95% interval {low:.1f} to {high:.1f}): "
+            f"{details['substitutions']} substituted, {details['deletions']} deleted, "
+            f"{details['insertions']} inserted, of {format_count(details['reference_length'], unit)}"
+        )
 
 
-def describe(result: dict[str, Any]) -> str:
+def describe(result: DecodeResult) -> str:
     left_out = f"; {result['untranscribed']} without transcripts left out" if result["untranscribed"] else ""
     left_out += f"; {result['unreadable']} unreadable" if result["unreadable"] else ""
-    lines = list(_rate_lines(result))
-    lines.append(f"{result['utterances']} utterances, {result['head']} head, {result['decoding_method']}{left_out}")
+    count = format_count(result["utterances"], "utterance")
+    lines = [*_rate_lines(result), f"{count}, {result['head']} head, {result['decoding_method']}{left_out}"]
     if commonest := result["commonest_errors"]:
         lines.append("Commonest errors: " + ", ".join(f"{error} x{count}" for error, count in commonest.items()))
     return "\n".join([*lines, f"Aligned errors: {result['errors_file']}"])

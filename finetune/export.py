@@ -5,29 +5,19 @@ import os
 import tempfile
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TypedDict
 
-from finetune.source import ModelSource
-from zipssl.asr.onnx.plan import (
-    CTC,
-    PRECISIONS,
-    TOKENS_FILE,
-    TRANSDUCER,
-    Bundle,
-    plan_export,
-    token_table,
-)
+from finetune.settings import ModelSource
+from zipssl.asr.config import Head
+from zipssl.asr.onnx.plan import CTC, PRECISIONS, TOKENS_FILE, TRANSDUCER, plan_export, token_table
 from zipssl.command import Command
 from zipssl.config import option
 from zipssl.errors import UserError
 from zipssl.files import PARTIAL_SUFFIX
-from zipssl.messages import format_bytes, say, warn
-
-if TYPE_CHECKING:
-    from finetune.references import References
-    from zipssl.asr.loading import SavedModel
+from zipssl.messages import format_bytes, format_count, say, warn
 
 _PACKAGES = ("onnx", "onnxscript", "onnxruntime")
+_GRAPH_FILES = [name for bundle in (CTC, TRANSDUCER) for each in PRECISIONS for name in bundle.files(each).values()]
 
 
 @dataclass(frozen=True)
@@ -39,38 +29,49 @@ class ExportSettings:
     cuts: Path | None = option(None, "transcribed cuts on which to measure each export's WER and speed in sherpa-onnx")
 
 
-def run(settings: ExportSettings) -> dict[str, Any]:
+class ExportResult(TypedDict):
+    checkpoint: str
+    out: str
+    files: dict[str, int]  # sizes in bytes
+    loaders: dict[Head, str]
+    differences: dict[str, float]  # by file
+    sherpa_onnx: dict[Head, dict[str, dict[str, float]]] | None  # then by precision
+    warnings: list[str]
+
+
+def run(settings: ExportSettings) -> ExportResult:
     if missing := [name for name in _PACKAGES if not importlib.util.find_spec(name)]:
         raise UserError(f"Exporting needs {', '.join(missing)}.", f"Run `pip install {' '.join(missing)}`.")
 
     from finetune.references import References
     from zipssl.asr.loading import load_model
-    from zipssl.asr.onnx import check, graphs, sherpa
+    from zipssl.asr.onnx import check, graphs
     from zipssl.data.corpus import Corpus
 
-    if settings.cuts and not sherpa.is_installed():
+    has_sherpa = importlib.util.find_spec("sherpa_onnx") is not None
+    if settings.cuts and not has_sherpa:
         raise UserError("--cuts measures the files in sherpa-onnx, which is absent.", "Run `pip install sherpa-onnx`.")
     saved = load_model(settings.source.checkpoint, settings.source.avg)
     bundles, notes = plan_export(saved.model.encoder.config, saved.model.heads.names)
-    references = References(Corpus.open(settings.cuts), saved.normalisation) if settings.cuts else None
+    references = References(Corpus.open(settings.cuts), saved.record.normalisation) if settings.cuts else None
+    clips, texts = (references.clips, references.texts) if references else (check.probe_clips, [])
 
     settings.out.mkdir(parents=True, exist_ok=True)
-    # Files reach their names only once every check has passed, so a failure leaves an earlier export as it was.
+    # Files are moved into place only after every check has passed, so a failure leaves an earlier export intact.
     with tempfile.TemporaryDirectory(PARTIAL_SUFFIX, ".export-", settings.out) as name:
         staging = Path(name)
-        heads = " and ".join(bundle.head for bundle in bundles)
-        say(f"Exporting the {heads} head{'s' * (len(bundles) > 1)}; this can take minutes")
+        say(f"Exporting {' and '.join(f'the {bundle.head} head' for bundle in bundles)}; this can take minutes")
         graphs.write_graphs(saved.model, bundles, staging)
-        (staging / TOKENS_FILE).write_text(token_table(saved.tokenizer.symbols), encoding="utf-8")
+        (staging / TOKENS_FILE).write_text(token_table(saved.record.tokenizer.symbols), encoding="utf-8")
         differences = check.check_graphs(saved.model, bundles, staging)
-        trials = _trials(saved, bundles, staging, references) if sherpa.is_installed() else None
+        trials = {b.head: check.check_in_sherpa(saved, b, staging, clips, texts) for b in bundles if has_sherpa}
         sizes = {file.name: file.stat().st_size for file in sorted(staging.iterdir())}
         for file in sizes:
             os.replace(staging / file, settings.out / file)
 
     if lossy := [file for file, difference in differences.items() if difference > check.INT8_TOLERANCE]:
         notes.append(f"Quantising changes {', '.join(lossy)} a lot. Measure the int8 WER with --cuts before using it.")
-    if stale := [file for file in _every_graph_file() if file not in sizes and (settings.out / file).exists()]:
+    if stale := [file for file in _GRAPH_FILES if file not in sizes and (settings.out / file).exists()]:
         notes.append(f"{', '.join(stale)} in {settings.out} came from another model, and may not fit {TOKENS_FILE}.")
     for note in notes:
         warn(note)
@@ -80,26 +81,12 @@ def run(settings: ExportSettings) -> dict[str, Any]:
         "files": sizes,
         "loaders": {bundle.head: bundle.loader for bundle in bundles},
         "differences": differences,
-        "sherpa_onnx": trials,
+        "sherpa_onnx": trials or None,
         "warnings": notes,
     }
 
 
-def _trials(
-    saved: "SavedModel", bundles: list[Bundle], folder: Path, references: "References | None"
-) -> dict[str, Any]:
-    from zipssl.asr.onnx.check import probe_clips
-    from zipssl.asr.onnx.trial import try_bundle
-
-    clips, texts = (references.clips, references.texts) if references else (probe_clips, None)
-    return {bundle.head: try_bundle(saved, bundle, folder, clips, texts) for bundle in bundles}
-
-
-def _every_graph_file() -> list[str]:
-    return [name for bundle in (CTC, TRANSDUCER) for each in PRECISIONS for name in bundle.files(each).values()]
-
-
-def describe(result: dict[str, Any]) -> str:
+def describe(result: ExportResult) -> str:
     lines = [f"Wrote to {result['out']}:"]
     for name, size in result["files"].items():
         checked = f"  differs from the model by {result['differences'][name]:.1e}" if name != TOKENS_FILE else ""
@@ -107,8 +94,8 @@ def describe(result: dict[str, Any]) -> str:
     for head, loader in result["loaders"].items():
         lines.append(f"Load the {head} head with sherpa_onnx.OfflineRecognizer.{loader}")
         for precision, trial in (result["sherpa_onnx"] or {}).get(head, {}).items():
-            clips = "clips" if "wer" in trial else "synthetic clips"
-            line = f"  {precision} in sherpa-onnx: our text on {trial['same_text']} of {trial['clips']} {clips}"
+            clips = format_count(trial["clips"], "clip" if "wer" in trial else "synthetic clip")
+            line = f"  {precision} in sherpa-onnx: our text on {trial['same_text']} of {clips}"
             if "wer" in trial:
                 line += f", WER {trial['wer']:.1f}%, {trial['audio_seconds_per_second']:.0f} s of audio a second"
             lines.append(line)

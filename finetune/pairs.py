@@ -53,10 +53,8 @@ class PairRule:
         is_tight = fits & (count_frames(corpus.num_samples[rows], self.config.input_spec, fastest) < needed)
         if not fits.all():
             notes.append(self._report(corpus, rows, fits, split))
-        if is_tight.any():
-            notes.append(
-                f"{split}: never sped up, as the transcript would not fit: {format_count(is_tight.sum(), 'cut')}"
-            )
+        if num_tight := is_tight.sum():
+            notes.append(f"{split}: never sped up, as the transcript would not fit: {format_count(num_tight, 'cut')}")
         kept = [tokens for tokens, is_kept in zip(encoded, fits, strict=True) if is_kept]
         offsets = np.cumsum([0, *map(len, kept)])
         return Pairs(rows[fits], offsets, np.concatenate([np.zeros(0, np.int32), *kept]), is_tight[fits])

@@ -1,4 +1,4 @@
-"""The transcribed cuts of a corpus, as something to score against."""
+"""The transcribed cuts of a corpus, to score a model against."""
 
 from collections.abc import Iterator
 
@@ -6,9 +6,15 @@ import numpy as np
 
 from zipssl.asr.text import Normalisation
 from zipssl.data.corpus import Corpus
+from zipssl.data.epoch_order import IntArray
 from zipssl.data.read_ahead import read_ahead
 from zipssl.errors import AudioError, UserError
 from zipssl.messages import warn
+
+
+def cut_hashes(corpus: Corpus, rows: IntArray | list[int]) -> list[int]:
+    """A hash of each cut's id and length, in rising order."""
+    return sorted((corpus.id_hashes[rows] ^ corpus.num_samples[rows].astype("u8")).tolist())
 
 
 class References:
@@ -34,6 +40,4 @@ class References:
                 self.unreadable[row] = error
                 yield np.zeros(0, np.float32)
         if len(self.unreadable) == len(self.rows):
-            raise UserError(
-                f"None of the audio of {self.corpus.cuts_path} can be read.", "Restore it, or prepare the corpus again."
-            )
+            raise UserError(f"No audio of {self.corpus.cuts_path} can be read.", "Restore it, or prepare it again.")

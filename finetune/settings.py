@@ -1,4 +1,4 @@
-"""The flags of `finetune.train`."""
+"""The flags of `finetune.train`, and those by which the other commands name its model."""
 
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -11,6 +11,12 @@ from zipssl.models.settings import EncoderSettings
 from zipssl.train.settings import DurationSettings, FreezeSettings, MaskSettings, TrainingSettings
 
 MAX_DROPPED_SHARE = 0.05
+
+
+@dataclass(frozen=True)
+class ModelSource:
+    checkpoint: Path = option(Path("finetune.pt"), "a fine-tuned model; a bare name is also looked for in exp/finetune")
+    avg: int = option(1, "average it with its run's checkpoints before it, this many in all", at_least=1)
 
 
 @dataclass(frozen=True)

@@ -9,11 +9,12 @@ from torch import Tensor
 
 from finetune.dataset import AsrDataset
 from finetune.pairs import SPEEDS, PairRule
+from finetune.references import cut_hashes
 from finetune.settings import MAX_DROPPED_SHARE, FinetuneSettings
 from finetune.vocabulary import Vocabulary
 from zipssl.asr.heads.transducer import choose_recursion
 from zipssl.asr.model import AsrModel
-from zipssl.asr.record import cut_marks, task_record
+from zipssl.asr.record import AsrRecord
 from zipssl.audio.rates import SAMPLE_RATE
 from zipssl.checkpoint import Checkpoint
 from zipssl.data.corpus import Corpus
@@ -36,7 +37,7 @@ from zipssl.train.task import LoopTask, StepContext
 _BREAK_PROB, _PAUSE_PROB = 0.4, 0.2
 _SHORTEST_S = 0.04
 _TRANSDUCER_WARMUP_UPDATES = 2000
-_REMEMBERED_CUTS = 20_000  # of more, a random sample still shows any large overlap
+_REMEMBERED_CUTS = 20_000  # the lowest hashes are a random sample, enough to show any large overlap
 _HEAD_SHAPES = ("_dim", "_layers", "_heads", "context_size", "use_ctc", "use_transducer", "use_attention_decoder")
 
 
@@ -57,11 +58,9 @@ class FinetuneTask(LoopTask):
         self.frames_per_s = rate_hz = round(1 / self.encoder_config.output_frame_s)
         self.notes.append(f"{vocabulary.note}; heads: {', '.join(heads.names)}, at {rate_hz} Hz")
 
-        speeds = SPEEDS if settings.speed_perturb else (1.0,)
-        train = self._dataset("train", corpus, rows, vocabulary.texts, speeds, settings.masks.over(self.preset.augment))
         dev_corpus, dev_rows, dev_texts = self._transcribed("dev")
-        dev_texts = [vocabulary.normalisation(text) for text in dev_texts]
-        dev = self._dataset("dev", dev_corpus, dev_rows, dev_texts, (1.0,), AugmentConfig(mask_prob=0))
+        train = self._dataset("train", corpus, rows, vocabulary.texts)
+        dev = self._dataset("dev", dev_corpus, dev_rows, [vocabulary.normalisation(text) for text in dev_texts])
         train = replace(train, noise=self._noise(), pause_prob=_PAUSE_PROB)
         self.datasets = {"train": train, "dev": dev}
         self.notes += [f"data: {describe_rows(corpus, train.pairs.rows)}", train.inputs.note]
@@ -78,9 +77,8 @@ class FinetuneTask(LoopTask):
         self.sum_names = ("loss", "frames", "tokens", *self._loss_names)
         self._entropy_nats = max(entropy_nats(np.bincount(tokens)), 0.1)
         typical_s = float(np.quantile(train.lengths(0, np.arange(train.count(0))), 0.9)) / SAMPLE_RATE
-        self.record = task_record(heads, vocabulary.tokenizer, vocabulary.normalisation, typical_s) | {
-            "trained_on": cut_marks(corpus, train.pairs.rows)[:_REMEMBERED_CUTS]
-        }
+        trained_on = tuple(cut_hashes(corpus, train.pairs.rows)[:_REMEMBERED_CUTS])
+        self.record = AsrRecord(heads, vocabulary.tokenizer, vocabulary.normalisation, typical_s, trained_on).to_dict()
         self.identity_data = {
             "cuts": corpus.fingerprint,
             "cuts_in_use": len(train.pairs.rows),
@@ -116,25 +114,15 @@ class FinetuneTask(LoopTask):
         rows = np.asarray(rows_within(corpus, rows, limits_s, split, self.notes))
         return corpus, rows, [corpus.text(row) or "" for row in rows.tolist()]
 
-    def _dataset(
-        self,
-        split: Split,
-        corpus: Corpus,
-        rows: IntArray,
-        texts: list[str],
-        speeds: tuple[float, ...],
-        augment: AugmentConfig,
-    ) -> AsrDataset:
+    def _dataset(self, split: Split, corpus: Corpus, rows: IntArray, texts: list[str]) -> AsrDataset:
         settings, config, seed = self._settings, self.encoder_config, self._settings.training.seed
-        tokenizer = self._vocabulary.tokenizer
-        rule = PairRule(tokenizer, settings.heads, config, settings.max_dropped_share)
+        is_train, cache_bytes = split == "train", settings.training.cache_bytes
+        speeds = SPEEDS if is_train and settings.speed_perturb else (1.0,)
+        augment = settings.masks.over(self.preset.augment) if is_train else AugmentConfig(mask_prob=0)
+        rule = PairRule(self._vocabulary.tokenizer, settings.heads, config, settings.max_dropped_share)
         pairs = rule.select(corpus, rows, texts, max(speeds), split, self.notes)
-        utterances = Utterances(
-            corpus, pairs.rows, seed, join=split == "train", break_prob=_BREAK_PROB, mix_speakers=True
-        )
-        inputs = InputReader(
-            corpus, pairs.rows, config.input_spec, settings.training.cache_bytes, speeds, on_gpu_path=self._on_gpu_path
-        )
+        utterances = Utterances(corpus, pairs.rows, seed, join=is_train, break_prob=_BREAK_PROB, mix_speakers=True)
+        inputs = InputReader(corpus, pairs.rows, config.input_spec, cache_bytes, speeds, on_gpu_path=self._on_gpu_path)
         return AsrDataset(utterances, inputs, augment, config.input_dim, seed, pairs, rule, speeds)
 
     def _noise(self) -> NoiseSource | None:

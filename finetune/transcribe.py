@@ -5,10 +5,14 @@ import os
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import Any, Literal
+from typing import Literal, TypedDict
 
-from finetune.source import ModelSource
+import msgspec
+import numpy as np
+
+from finetune.settings import ModelSource
 from zipssl.asr.search.settings import SearchSettings
+from zipssl.asr.transcript import Transcript, to_srt
 from zipssl.command import Command
 from zipssl.config import REQUIRED, option
 from zipssl.errors import AudioError, UserError
@@ -30,7 +34,13 @@ class TranscribeSettings:
     search: SearchSettings = field(default_factory=SearchSettings)
 
 
-def run(settings: TranscribeSettings) -> dict[str, Any]:
+class TranscribeResult(TypedDict):
+    format: str
+    files: list[dict[str, object]]  # a `Transcript`'s fields, with "audio" and "output"
+    skipped: list[str]
+
+
+def run(settings: TranscribeSettings) -> TranscribeResult:
     targets = _targets(settings)
 
     from zipssl.asr.loading import load_model
@@ -39,13 +49,11 @@ def run(settings: TranscribeSettings) -> dict[str, Any]:
 
     recognizer = Recognizer(load_model(settings.source.checkpoint, settings.source.avg), settings.search)
     if recognizer.head == "attention" and settings.format != "text":
-        raise UserError(
-            "The attention head gives no word times.", "Give --format text, or use a CTC or transducer head."
-        )
+        raise UserError("The attention head gives no word times.", "Give --format text, or use another --head.")
     files = []
     failures: dict[Path, AudioError] = {}
 
-    def blocks(audio: Path) -> Iterator[Any]:
+    def blocks(audio: Path) -> Iterator[np.ndarray]:
         try:
             yield from stream_audio(audio)
         except AudioError as error:
@@ -69,7 +77,7 @@ def run(settings: TranscribeSettings) -> dict[str, Any]:
 
 
 def _targets(settings: TranscribeSettings) -> dict[Path, Path | None]:
-    """Where each file's transcript goes. Mistakes are found here, before any hours of work."""
+    """Where each file's transcript goes. Mistakes are refused here, before decoding starts."""
     for audio in settings.audio:
         if audio.suffix == ".pt":
             raise UserError(f"{audio} is a model, not audio.", f"Give it as --checkpoint {audio}.")
@@ -82,7 +90,7 @@ def _targets(settings: TranscribeSettings) -> dict[Path, Path | None]:
         return dict.fromkeys(settings.audio)
     if settings.out.suffix == _SUFFIXES[settings.format] and len(settings.audio) == 1 and not settings.out.is_dir():
         return {settings.audio[0]: _unless_a_reference(settings.out, settings.audio[0])}
-    # Folders below the common one are kept, so that a/1.wav and b/1.wav do not meet.
+    # Folders below the common one are kept, so that a/1.wav and b/1.wav get different files.
     absolute = {audio: Path(os.path.abspath(audio)) for audio in settings.audio}
     root = os.path.commonpath([path.parent for path in absolute.values()])
     sources: dict[Path, Path] = {}
@@ -94,22 +102,22 @@ def _targets(settings: TranscribeSettings) -> dict[Path, Path | None]:
 
 
 def _unless_a_reference(target: Path, audio: Path) -> Path:
+    """Refuse to overwrite a .txt beside the audio, which is where corpora keep their transcripts."""
     if target.suffix == ".txt" and target.exists() and target.resolve().parent == audio.absolute().parent.resolve():
         raise UserError(f"{target} may be the true transcript of {audio}.", "Give another --out, or remove it.")
     return target
 
 
-def _render(record: dict[str, Any], form: str) -> str:
-    from zipssl.asr.transcript import Word, to_srt
-
+def _render(record: dict[str, object], form: str) -> str:
     if form == "srt":
-        return to_srt([Word(**word) for word in record["words"]], record["duration"])
+        transcript = msgspec.convert(record, Transcript)
+        return to_srt(transcript.words, transcript.duration)
     if form == "json":
         return json.dumps({key: value for key, value in record.items() if key != "output"}, ensure_ascii=False)
     return str(record["text"])
 
 
-def describe(result: dict[str, Any]) -> str:
+def describe(result: TranscribeResult) -> str:
     files, form = result["files"], result["format"]
     if files[0]["output"]:
         return "\n".join(f"Wrote {file['output']}" for file in files)

@@ -4,9 +4,9 @@ import json
 from dataclasses import asdict
 
 from finetune.settings import TokenSettings
-from zipssl.asr.record import read_record
+from zipssl.asr.record import AsrRecord
 from zipssl.asr.text import Normalisation
-from zipssl.asr.tokens import Tokenizer, build_tokenizer, read_tokenizer
+from zipssl.asr.tokens import build_tokenizer, read_tokenizer
 from zipssl.checkpoint import Checkpoint
 from zipssl.rng import keyed_seed
 
@@ -21,10 +21,9 @@ class Vocabulary:
         self.normalisation = Normalisation(case, settings.keep_punctuation)
         self.texts = [self.normalisation(text) for text in raw_texts]
         # A resume keeps its tokenizer: another version of SentencePiece might build another.
-        saved = read_record(resumed.task)[1] if resumed else None
-        self.tokenizer: Tokenizer = (
-            own or saved or build_tokenizer(self.texts, settings.tokens, settings.vocab_size, settings.byte_fallback)
-        )
+        saved = AsrRecord.from_dict(resumed.task).tokenizer if resumed else None
+        choices = settings.tokens, settings.vocab_size, settings.byte_fallback
+        self.tokenizer = own or saved or build_tokenizer(self.texts, *choices)
         kind = "subwords" if self.tokenizer.is_subword else "characters"
         kind = "whole words and characters" if self.tokenizer.has_word_tokens else kind
         self.note = f"tokens: {self.tokenizer.vocab_size} {kind}, from {own_path or 'the transcripts'}"

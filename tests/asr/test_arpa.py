@@ -4,7 +4,7 @@ import math
 import pytest
 
 from zipssl.asr.search.arpa import read_arpa
-from zipssl.asr.search.fusion import read_fusion
+from zipssl.asr.search.fusion import LmState, read_fusion
 from zipssl.asr.text import Normalisation
 from zipssl.asr.tokens import Tokenizer
 from zipssl.errors import UserError
@@ -41,7 +41,7 @@ def written(tmp_path, content):
 
 def fused_log10(path, tokenizer, text):
     fusion = read_fusion(path, tokenizer, Normalisation(), scale=1.0, bonus=0.0)
-    state, total = fusion.start, 0.0
+    state, total = LmState(), 0.0
     for token in tokenizer.encode(text):
         state, score = fusion.advance(state, token)
         total += score

@@ -9,7 +9,7 @@ from tests.finetune.tones import JOINT, TOKENIZER, padded, untrained
 from zipssl.asr.config import HeadSettings, min_frames
 from zipssl.asr.heads.pruned_loss import Targets
 from zipssl.asr.heads.transducer import NO_TOKEN
-from zipssl.asr.record import read_record, task_record
+from zipssl.asr.record import AsrRecord
 from zipssl.asr.text import Normalisation
 from zipssl.errors import UserError
 from zipssl.models import output_layer
@@ -113,22 +113,25 @@ def test_searching_sees_the_probabilities_that_training_does(context_size):
 
 def test_the_attention_decoder_cannot_see_later_tokens():
     head, frames = untrained().attention, torch.randn(1, 9, 32)
-    first, second = head(frames, torch.tensor([9]), *padded([[2, 3, 4], [2, 3, 5]]))
+    first, second = head(frames, Targets(*padded([[2, 3, 4], [2, 3, 5]]), torch.tensor([9])))
     torch.testing.assert_close(first[:3], second[:3])
     assert not torch.allclose(first[3], second[3])
 
 
 def test_the_attention_loss_is_torchs_smoothed_cross_entropy():
-    head, arguments = untrained().attention, (torch.randn(1, 9, 32), torch.tensor([9]), *padded([[2, 3, 4]]))
+    head, arguments = untrained().attention, (torch.randn(1, 9, 32), Targets(*padded([[2, 3, 4]]), torch.tensor([9])))
     wanted = torch.tensor([2, 3, 4, 0])
     expected = torch.nn.functional.cross_entropy(head(*arguments)[0], wanted, reduction="sum", label_smoothing=0.1)
-    torch.testing.assert_close(head.cross_entropy(*arguments, smoothing=0.1)[0], expected)
+    torch.testing.assert_close(head.loss(*arguments, None, smoothing=0.1)[0], expected)
 
 
 def test_the_record_is_plain_data_and_forgets_the_back_end():
-    record = task_record(replace(JOINT, transducer_backend="k2"), TOKENIZER, Normalisation("upper"))
-    heads, tokenizer, normalisation = read_record(json.loads(json.dumps(record)))
-    assert (heads, tokenizer.symbols, normalisation) == (JOINT, TOKENIZER.symbols, Normalisation("upper"))
+    stored = AsrRecord(replace(JOINT, transducer_backend="k2"), TOKENIZER, Normalisation("upper"), 3.5, (7,)).to_dict()
+    assert list(stored) == ["heads", "tokenizer", "normalisation", "typical_duration_s", "trained_on"]
+    assert stored == json.loads(json.dumps(stored))
+    record = AsrRecord.from_dict(stored)
+    assert record == AsrRecord(JOINT, record.tokenizer, Normalisation("upper"), 3.5, (7,))
+    assert record.tokenizer.symbols == TOKENIZER.symbols
 
 
 @pytest.mark.parametrize(

@@ -150,7 +150,7 @@ def test_without_k2_auto_takes_torch_and_asking_for_k2_is_refused(monkeypatch):
 
 @pytest.mark.parametrize("name", ["chunks", "lattice", "pruned_loss"])
 def test_the_loss_keeps_to_what_k2s_python_has(name):
-    tree = ast.parse((ROOT / f"finetune/heads/{name}.py").read_text(), feature_version=(3, 9))
+    tree = ast.parse((ROOT / f"zipssl/asr/heads/{name}.py").read_text(), feature_version=(3, 9))
     modules = {node.module for node in ast.walk(tree) if isinstance(node, ast.ImportFrom)}
     foreign = {module for module in modules if module.split(".")[0] not in {*sys.stdlib_module_names, "torch"}}
     assert "__future__" in modules and foreign <= {"zipssl.asr.heads.chunks", "zipssl.asr.heads.lattice"}

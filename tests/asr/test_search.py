@@ -10,6 +10,7 @@ import torch
 
 from tests.finetune.tones import padded, speak, untrained
 from zipssl.asr.config import HeadSettings
+from zipssl.asr.heads.pruned_loss import Targets
 from zipssl.asr.heads.transducer import TransducerHead
 from zipssl.asr.loading import load_model
 from zipssl.asr.search import attention, ctc
@@ -123,7 +124,7 @@ def test_rescoring_a_wide_beam_equals_exhaustive_search(seed):
     head, frames, log_probs = untrained(seed=seed).attention, torch.randn(3, 32), random_log_probs(seed, 3, 3).numpy()
     wanted = every_ctc_sequence(log_probs)
     for tokens in wanted:
-        steps = head(frames[None], torch.tensor([3]), *padded([tokens]))[0].log_softmax(1)
+        steps = head(frames[None], Targets(*padded([tokens]), torch.tensor([3])))[0].log_softmax(1)
         wanted[tokens] += 2 * float(steps[range(len(steps)), [*tokens, 0]].sum())
     best = attention.rescore(head, frames, ctc.prefix_beam_search(log_probs, WIDE), scale=2.0)
     assert (best.tokens, best.score) == (max(wanted, key=wanted.get), pytest.approx(max(wanted.values()), abs=1e-4))
@@ -134,7 +135,7 @@ def test_the_attention_decoder_generates_its_own_likeliest_tokens_and_then_ends(
     model = load_model(checkpoint).model
     frames, lengths, _ = model.encoder(*encoder_inputs([speak("ba")[0]], model.encoder.config.input_spec))
     tokens = attention.greedy_batch(model.attention, frames[:1], torch.tensor([frames.shape[1]]), [99])[0].tokens
-    assert tokens and model.attention(frames, lengths, *padded([tokens]))[0].argmax(1).tolist() == [*tokens, 0]
+    assert tokens and model.attention(frames, Targets(*padded([tokens]), lengths))[0].argmax(1).tolist() == [*tokens, 0]
 
 
 @torch.no_grad()

@@ -126,7 +126,7 @@ def test_a_letter_table_with_a_bar_between_words(tmp_path):
         ("tokens.txt", "", "lists no tokens"),
         ("bpe.model", "text", "not a SentencePiece model"),
         ("bpe.model", "", "not a SentencePiece model"),
-        ("other", "", "holds neither"),
+        ("other", "", "There is no .*tokens.txt"),
     ],
 )
 def test_bad_tokens_are_refused(tmp_path, name, content, message):

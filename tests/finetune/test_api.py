@@ -16,11 +16,11 @@ def test_an_encoder_gives_any_layer_whatever_the_padding(tmp_path, frontend):
     assert isinstance(encoder, torch.nn.Module) and not encoder.training and encoder.num_layers == 1
     for layer, count in (
         (None, model.encoder.config.num_output_frames),
-        (0, model.encoder.config.num_frames),
+        (0, model.encoder.config.input_spec.frames_of_samples),
         (1, None),
     ):
         features, lengths = encoder(waveforms, samples, layer=layer)
-        assert lengths.tolist() == (count or model.encoder.config.num_frames)(samples).tolist()
+        assert lengths.tolist() == (count or model.encoder.config.input_spec.frames_of_samples)(samples).tolist()
         alone, _ = encoder(waveforms[1, :5000], layer=layer)
         torch.testing.assert_close(features[1, : lengths[1]], alone[0], atol=1e-5, rtol=1e-5)
         assert not features[1, lengths[1] :].any() and features.shape[2] == encoder.output_dim

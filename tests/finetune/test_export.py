@@ -53,7 +53,7 @@ def test_a_joint_model_runs_in_sherpa_and_a_faulty_export_replaces_nothing(
     assert len(result["warnings"]) == 1 and "attention head is left out" in result["warnings"][0]
     for name in ("encoder.int8.onnx", "joiner.int8.onnx", "model.int8.onnx"):
         assert "MatMulInteger" in {node.op_type for node in onnx.load(out / name).graph.node}
-    assert b"finetune/deploy" not in (out / "model.onnx").read_bytes()
+    assert b"zipssl/asr" not in (out / "model.onnx").read_bytes()
 
     clips = {"blip": (tones.speak("c")[0][2400:2880], "c"), "long": (tones.speak("cab ƒa bcƒ " * 9)[0], "")}
     tones.write_cuts(tmp_path / "more.jsonl", clips)
@@ -97,7 +97,7 @@ def test_equal_text_is_doubted_when_there_is_none(cuts, tmp_path, result_of, cap
 
 def test_a_50_hz_transducer_is_exported_with_a_warning_about_its_times():
     bundles, notes = plan_export(tones.untrained(output_downsampling_factor=1).encoder.config, ("transducer", "ctc"))
-    assert bundles == [TRANSDUCER, CTC] and len(notes) == 1 and "halve its timestamps" in notes[0]
+    assert bundles == [TRANSDUCER, CTC] and len(notes) == 1 and "multiply its timestamps by 0.5" in notes[0]
 
 
 @pytest.mark.parametrize(

@@ -44,7 +44,7 @@ def test_six_minutes_are_as_accurate_as_clips_in_the_memory_of_two(checkpoint, c
 def test_long_audio_is_cut_to_suit_the_model_and_no_word_is_cut(typical_s, least_s, most_s):
     samples, spans = tones.speak("cab " * 70)
     *found, (last, _) = pieces(np.array_split(samples, 7), typical_s)
-    edges = np.array([(place.start_sample, place.start_sample + len(piece)) for place, piece in found]) / 16000
+    edges = np.array([(start, start + len(piece)) for (start, _), piece in found]) / 16000
     assert last == (len(samples), True) and least_s < np.diff(edges).max() <= most_s
     assert all(((edges[:, 0] < start) & (end - 0.02 < edges[:, 1])).sum() == 1 for start, end in spans)
     assert [len(piece) for _, piece in pieces([samples[: 30 * 16000]], typical_s)] == [30 * 16000]

@@ -1,7 +1,7 @@
 """A synthetic language in which each token is a tone. A small model learns it in seconds, and its times are known."""
 
 import json
-from dataclasses import asdict, replace
+from dataclasses import replace
 
 import numpy as np
 import soundfile
@@ -10,11 +10,12 @@ from torch.nn.utils.rnn import pad_sequence
 
 from zipssl.asr.config import HeadSettings
 from zipssl.asr.model import AsrModel
-from zipssl.asr.record import task_record
+from zipssl.asr.record import AsrRecord
 from zipssl.asr.text import Normalisation
 from zipssl.asr.tokens import build_tokenizer
-from zipssl.checkpoint import save_checkpoint
+from zipssl.checkpoint import Checkpoint, save_checkpoint
 from zipssl.data.waveforms import encoder_inputs
+from zipssl.models.registry import config_to_dict
 from zipssl.models.zipformer.config import ZipformerConfig
 
 # The last letter would make sherpa-onnx take the token table for byte-level BPE.
@@ -72,7 +73,7 @@ def train(steps=150):
     schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.02, steps, pct_start=0.1, cycle_momentum=False)
     for step in range(steps):
         texts = [sentence(generator) for _ in range(8)]
-        frames, lengths, _ = model.encoder(*encoder_inputs([speak(text)[0] for text in texts], CONFIG))
+        frames, lengths, _ = model.encoder(*encoder_inputs([speak(text)[0] for text in texts], CONFIG.input_spec))
         tokens = padded([TOKENIZER.encode(text) for text in texts])
         optimizer.zero_grad()
         model.losses(frames, lengths, *tokens, warmup=2 * step / steps, regularisation=None)["loss"].backward()
@@ -88,9 +89,9 @@ def untrained(heads=JOINT, seed=0, **encoder_changes):
 
 
 def save(model, path, update=1, /, **changes):
-    task = task_record(model.heads, TOKENIZER, Normalisation(), typical_duration_s=3.5)
-    content = {"stage": "finetune", "model": model.state_dict(), "encoder": asdict(model.encoder.config), "task": task}
-    save_checkpoint(path, {**content, "update": update, **changes})
+    task = AsrRecord(model.heads, TOKENIZER, Normalisation(), typical_duration_s=3.5).to_dict()
+    checkpoint = Checkpoint("finetune", model.state_dict(), config_to_dict(model.encoder.config), task, update)
+    save_checkpoint(path, replace(checkpoint, **changes))
     return path
 
 

@@ -1,9 +1,9 @@
-"""Which heads a recogniser has, and their sizes and loss weights. Nothing here imports torch."""
+"""Which heads a recogniser has, and their sizes and loss weights. This imports no torch, so `--help` is quick."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import pairwise
-from typing import Literal
+from itertools import compress, pairwise
+from typing import Literal, get_args
 
 from zipssl.config import option
 from zipssl.errors import UserError
@@ -11,13 +11,13 @@ from zipssl.errors import UserError
 Head = Literal["transducer", "ctc", "attention"]
 
 PREDICTOR_GROUP_SIZE = 4  # Channels in each group of the transducer decoder's convolution.
-_FULL_WIDTH = 512  # icefall's heads, which every encoder at least this wide gets.
+FULL_WIDTH = 512  # The width of icefall's heads, and the most that ours take by default.
 _TRANSDUCER, _ATTENTION = "transducer head", "attention head"
 
 
 @dataclass(frozen=True)
 class HeadSettings:
-    """Sizes left as None follow the encoder's width: see `width` and `attention_shape`."""
+    """Sizes left as None follow the encoder's width: see `default_width`."""
 
     use_ctc: bool | None = option(None, "train a CTC head (default: 1, unless --use-transducer is 1)")
     use_transducer: bool = option(False, "train a pruned transducer head")
@@ -52,12 +52,8 @@ class HeadSettings:
     @property
     def names(self) -> tuple[Head, ...]:
         """The heads in use. The first is the one that decoding takes by default."""
-        used: dict[Head, bool | None] = {
-            "transducer": self.use_transducer,
-            "ctc": self.use_ctc,
-            "attention": self.use_attention_decoder,
-        }
-        return tuple(name for name, is_used in used.items() if is_used)
+        is_used = (self.use_transducer, self.use_ctc, self.use_attention_decoder)
+        return tuple(compress(get_args(Head), is_used))
 
     def loss_weights(self, warmup: float = 1.0) -> dict[str, float]:
         """The weight of each loss, `warmup` of the way through the warm-up."""
@@ -71,22 +67,10 @@ class HeadSettings:
             weights["attention_loss"] = 1.0 if alone else self.attention_decoder_loss_scale
         return weights
 
-    def attention_shape(self, encoder_dim: int) -> tuple[int, int, int, int]:
-        """Width, layers, heads and feed-forward width."""
-        dim = self.attention_decoder_dim or width(encoder_dim)
-        num_layers = self.attention_decoder_num_layers or max(2, 6 * min(dim, _FULL_WIDTH) // _FULL_WIDTH)
-        num_heads = self.attention_decoder_num_heads or (8 if dim >= _FULL_WIDTH else 4)
-        if dim % num_heads or dim % 2:
-            raise UserError(
-                f"An attention decoder of width {dim} cannot have {num_heads} heads.",
-                "Give an even --attention-decoder-dim that --attention-decoder-num-heads divides.",
-            )
-        return dim, num_layers, num_heads, self.attention_decoder_feedforward_dim or 4 * dim
 
-
-def width(encoder_dim: int) -> int:
+def default_width(encoder_dim: int) -> int:
     """The default width of a head: the encoder's, rounded up to a multiple of 8, and no more than icefall's."""
-    return min(-(-encoder_dim // 8) * 8, _FULL_WIDTH)
+    return min(-(-encoder_dim // 8) * 8, FULL_WIDTH)
 
 
 def min_frames(tokens: Sequence[int], heads: HeadSettings) -> int:

@@ -2,17 +2,14 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import cast
 
 from torch import Tensor
 
 from zipssl.asr.model import AsrModel
-from zipssl.asr.record import read_record
-from zipssl.asr.text import Normalisation
-from zipssl.asr.tokens import Tokenizer
+from zipssl.asr.record import AsrRecord
 from zipssl.checkpoint import Checkpoint, load_checkpoint
 from zipssl.errors import UserError
-from zipssl.messages import say
+from zipssl.messages import format_count, say
 from zipssl.models.pretrained import read_encoder
 from zipssl.train.checkpointing import ExpDir
 
@@ -20,11 +17,8 @@ from zipssl.train.checkpointing import ExpDir
 @dataclass(frozen=True)
 class SavedModel:
     path: Path
-    model: AsrModel  # On the CPU, in eval mode.
-    tokenizer: Tokenizer
-    normalisation: Normalisation
-    typical_duration_s: float | None  # Of its longer training examples.
-    trained_on: frozenset[int] = frozenset()  # See `cut_marks`.
+    model: AsrModel  # on the CPU, in eval mode
+    record: AsrRecord
 
 
 def load_model(name: Path, avg: int = 1) -> SavedModel:
@@ -39,8 +33,8 @@ def load_model(name: Path, avg: int = 1) -> SavedModel:
         )
     weights = checkpoint.model if avg == 1 else _averaged(path, checkpoint, avg)
     try:
-        heads, tokenizer, normalisation = read_record(checkpoint.task)
-        model = AsrModel(saved.config, heads, tokenizer.vocab_size)
+        record = AsrRecord.from_dict(checkpoint.task)
+        model = AsrModel(saved.config, record.heads, record.tokenizer.vocab_size)
         model.load_state_dict(weights)
     except (KeyError, TypeError, RuntimeError) as error:
         raise UserError(
@@ -49,20 +43,16 @@ def load_model(name: Path, avg: int = 1) -> SavedModel:
         ) from error
     if not all(tensor.isfinite().all() for tensor in weights.values()):
         raise UserError(f"{path} holds weights that are NaN or infinite.", "Use an earlier checkpoint.")
-    typical_duration_s = cast(float | None, checkpoint.task.get("typical_duration_s"))
-    trained_on = frozenset(cast(list[int], checkpoint.task.get("trained_on", [])))
-    return SavedModel(
-        path, model.eval().requires_grad_(False), tokenizer, normalisation, typical_duration_s, trained_on
-    )
+    return SavedModel(path, model.eval().requires_grad_(False), record)
 
 
 def _averaged(path: Path, last: Checkpoint, count: int) -> dict[str, Tensor]:
-    """The mean of its weights and those of its run's latest earlier checkpoints, read one at a time."""
+    """The mean of the weights in `last` and in the checkpoints just before it, which are read one at a time."""
     folder = ExpDir.containing(path, "finetune")
     updates = [update for update in folder.saved_updates() if update < last.update][1 - count :]
     if len(updates) < count - 1:
         raise UserError(
-            f"--avg {count} needs {count - 1} checkpoint(s) from before update {last.update}, "
+            f"--avg {count} needs {format_count(count - 1, 'checkpoint')} from before update {last.update}, "
             f"and the run in {folder.path} has {len(updates)}.",
             f"Give --avg {len(updates) + 1} or less, or save and keep more checkpoints when fine-tuning.",
         )

@@ -1,11 +1,13 @@
 """A recogniser: the speech encoder and any of the three heads."""
 
+from contextlib import nullcontext
+
 import torch
 from torch import Tensor
 from torch.nn import functional
 
 from zipssl.asr.config import HeadSettings
-from zipssl.asr.heads.attention import LABEL_SMOOTHING, AttentionHead
+from zipssl.asr.heads.attention import AttentionHead
 from zipssl.asr.heads.ctc import CtcHead
 from zipssl.asr.heads.pruned_loss import Targets
 from zipssl.asr.heads.transducer import TransducerHead
@@ -31,7 +33,7 @@ class AsrModel(EncoderModel):
         if heads.use_transducer:
             self.transducer = TransducerHead(dim, vocab_size, heads)
         if heads.use_attention_decoder:
-            self.attention = AttentionHead(dim, vocab_size, *heads.attention_shape(dim))
+            self.attention = AttentionHead(dim, vocab_size, heads)
 
     def losses(
         self,
@@ -46,7 +48,7 @@ class AsrModel(EncoderModel):
         """Sums over the batch, in fp32: each term of `heads.loss_weights()`, and their weighted total as "loss".
 
         frames: the encoder's output (B, T, D). tokens: (B, U), padded with 0.
-        The lengths belong on the host; any that are not cost a wait for the device.
+        Pass the lengths on the host, or reading them waits for the device.
         warmup: how far the transducer's warm-up has come, from 0 to 1.
         regularisation: None turns off every drop and gradient rule.
         """
@@ -56,24 +58,15 @@ class AsrModel(EncoderModel):
         if spare := count_spare(tokens.shape[1] + 1, frames):  # The decoders put a start mark before them.
             tokens = functional.pad(tokens, (0, spare))
         targets = Targets(tokens, token_lengths.cpu(), frame_lengths.cpu())
-        if frames.is_cpu and frames.shape[2] < _NARROWEST_CPU_AUTOCAST:
-            with torch.autocast("cpu", enabled=False):
-                terms = self._terms(frames.float(), targets, regularisation)
-        else:
-            terms = self._terms(frames, targets, regularisation)
+        is_fp32, terms = frames.is_cpu and frames.shape[2] < _NARROWEST_CPU_AUTOCAST, {}
+        with torch.autocast("cpu", enabled=False) if is_fp32 else nullcontext():
+            frames = frames.float() if is_fp32 else frames
+            if self.heads.use_transducer:
+                terms["simple_loss"], terms["pruned_loss"] = self.transducer.losses(frames, targets, regularisation)
+            if self.heads.use_ctc:
+                terms["ctc_loss"] = self.ctc.loss(frames, targets, regularisation)
+            if self.heads.use_attention_decoder:
+                terms["attention_loss"] = self.attention.loss(frames, targets.on_device, regularisation)
         sums = {name: term.sum() for name, term in terms.items()}
         weighted = [weight * sums[name] for name, weight in self.heads.loss_weights(min(warmup, 1.0)).items()]
         return {"loss": torch.stack(weighted).sum(), **sums}
-
-    def _terms(self, frames: Tensor, targets: Targets, now: Regularisation | None) -> dict[str, Tensor]:
-        terms = {}
-        if self.heads.use_transducer:
-            terms["simple_loss"], terms["pruned_loss"] = self.transducer.losses(frames, targets, now)
-        if self.heads.use_ctc:
-            terms["ctc_loss"] = self.ctc.loss(frames, targets, now)
-        if self.heads.use_attention_decoder:
-            there = targets.on_device
-            terms["attention_loss"] = self.attention.cross_entropy(
-                frames, there.frame_lengths, there.tokens, there.token_lengths, now, LABEL_SMOOTHING
-            )
-        return terms

@@ -39,31 +39,29 @@ class Recognizer:
         max_duration_s: float | None = None,
     ) -> None:
         self.device = torch.device(device or ("cuda" if torch.cuda.is_available() else "cpu"))
-        self.model, self.tokenizer = saved.model.to(self.device), saved.tokenizer
+        self.model, self.tokenizer = saved.model.to(self.device), saved.record.tokenizer
         self.head = search.choose_head(saved.model.heads.names)
         self._search = search
         default_s = gpu_batch_s(self.device) if self.device.type == "cuda" else DEFAULT_BATCH_S
         self.max_duration_s = default_s if max_duration_s is None else max_duration_s
         self._frame_s = self.model.encoder.config.output_frame_s
-        self._typical_duration_s = saved.typical_duration_s
-        self._fusion = None
-        if search.lm:
-            lm = Path(search.lm)
-            self._fusion = read_fusion(lm, saved.tokenizer, saved.normalisation, search.lm_scale, search.lm_bonus)
+        self._typical_duration_s = saved.record.typical_duration_s
+        text_rule, scale, bonus = saved.record.normalisation, search.lm_scale, search.lm_bonus
+        self._fusion = read_fusion(Path(search.lm), self.tokenizer, text_rule, scale, bonus) if search.lm else None
 
     def transcribe(self, audio: Audio, sample_rate: int = SAMPLE_RATE) -> str:
         """The text of a file, or of samples at `sample_rate`."""
         return self.recognize(audio, sample_rate).text
 
     def recognize(self, audio: Audio, sample_rate: int = SAMPLE_RATE) -> Transcript:
-        """The same with word times. A file is read a block at a time, so its length does not matter."""
+        """The text and its word times. A file is read a block at a time, so its length does not matter."""
         blocks = stream_audio(Path(audio)) if isinstance(audio, str | os.PathLike) else [_mono(audio, sample_rate)]
         return next(self.recognize_all([blocks]))
 
     def recognize_all(self, recordings: Iterable[Iterable[np.ndarray]]) -> Iterator[Transcript]:
         """A transcript for each recording, which comes as consecutive 16 kHz blocks. Recordings share batches."""
-        habits = self._typical_duration_s, self.tokenizer.has_word_tokens
-        every_piece = (piece for blocks in recordings for piece in pieces(blocks, *habits))
+        typical_s, has_words = self._typical_duration_s, self.tokenizer.has_word_tokens
+        every_piece = (piece for blocks in recordings for piece in pieces(blocks, typical_s, has_words))
         texts: list[str] = []
         words: list[Word] = []
         for batch in batches(every_piece, self.max_duration_s):
@@ -79,14 +77,12 @@ class Recognizer:
     def search(self, waveforms: Sequence[np.ndarray]) -> list[Hypothesis]:
         """The best hypothesis for each 16 kHz waveform of one batch."""
         rows = [row for row, samples in enumerate(waveforms) if len(samples) >= MIN_SPEECH_SAMPLES]
-        found: dict[int, Hypothesis] = {}
-        if rows:
-            encoder = self.model.encoder
-            with true_fp32(self.device):  # TF32 would let a text depend on its batch, and differ from an export's
-                encoded = encoder(
-                    *encoder_inputs([waveforms[row] for row in rows], encoder.config.input_spec, self.device)
-                )
-                found = dict(zip(rows, self._search_frames(encoded.frames, encoded.lengths), strict=True))
+        if not rows:
+            return [Hypothesis()] * len(waveforms)
+        spec = self.model.encoder.config.input_spec
+        with true_fp32(self.device):  # with TF32, a text would depend on its batch and differ from an export's
+            encoded = self.model.encoder(*encoder_inputs([waveforms[row] for row in rows], spec, self.device))
+            found = dict(zip(rows, self._search_frames(encoded.frames, encoded.lengths), strict=True))
         return [found.get(row, Hypothesis()) for row in range(len(waveforms))]
 
     def _search_frames(self, frames: Tensor, lengths: Tensor) -> list[Hypothesis]:
@@ -111,7 +107,7 @@ class Recognizer:
         return [beam[0] for beam in beams]
 
     def _ctc_scores(self, rows: list[Tensor]) -> list[np.ndarray]:
-        """They leave the device in one transfer."""
+        """Each row's log-probabilities, copied from the device in one transfer."""
         scores = self.model.ctc(torch.cat(rows)).cpu().numpy()
         scores[:, BLANK_ID] -= self._search.blank_penalty
         return np.split(scores, np.cumsum([len(row) for row in rows[:-1]], dtype=np.intp))

@@ -1,8 +1,7 @@
 """Word, character and mixed error rates, with bootstrap intervals and aligned errors."""
 
-from collections import Counter
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import TypedDict, cast
 
 import kaldialign
 import numpy as np
@@ -19,24 +18,40 @@ BOOTSTRAP_SAMPLES = 1000
 GAP = ""  # No unit is empty, so this cannot be mistaken for one.
 
 
+class RateDetails(TypedDict):
+    interval: list[float]
+    substitutions: int
+    deletions: int
+    insertions: int
+    reference_length: int
+
+
+class Scores(TypedDict):
+    wer: float  # each in percent
+    cer: float
+    mer: float
+    wer_details: RateDetails
+    cer_details: RateDetails
+    mer_details: RateDetails
+
+
 def count_errors(reference: Sequence[str], hypothesis: Sequence[str]) -> tuple[int, int, int, int]:
-    """The figures that COUNTS names."""
+    """The counts, in the order of COUNTS."""
     if not reference:
         return 0, 0, len(hypothesis), 0
     edits = kaldialign.edit_distance(reference, hypothesis)
     return edits["sub"], edits["del"], edits["ins"], len(reference)
 
 
-def score(references: Sequence[str], hypotheses: Sequence[str]) -> dict[str, Any]:
-    """Each rate in percent under its name, and its interval and counts under NAME_details."""
-    scores: dict[str, Any] = {}
+def score(references: Sequence[str], hypotheses: Sequence[str]) -> Scores:
+    scores: dict[str, object] = {}
     for name, split in UNITS.items():
         counts = np.array([count_errors(*map(split, pair)) for pair in zip(references, hypotheses, strict=True)])
         errors, lengths = counts[:, :3].sum(axis=1), counts[:, 3]
         scores[name] = _percent(errors, lengths)
         totals = dict(zip(COUNTS, counts.sum(axis=0).tolist(), strict=True))
         scores[f"{name}_details"] = {"interval": _bootstrap_interval(errors, lengths), **totals}
-    return scores
+    return cast(Scores, scores)
 
 
 def _percent(errors: np.ndarray, lengths: np.ndarray) -> float:
@@ -57,8 +72,3 @@ def align(reference: str, hypothesis: str) -> list[tuple[str, str]]:
 
 def show_pair(said: str, heard: str) -> str:
     return said if said == heard else f"({said or '*'}->{heard or '*'})"
-
-
-def commonest_errors(alignments: Sequence[list[tuple[str, str]]]) -> list[tuple[str, int]]:
-    counts = Counter(show_pair(said, heard) for pairs in alignments for said, heard in pairs if said != heard)
-    return sorted(counts.items(), key=lambda item: (-item[1], item[0]))

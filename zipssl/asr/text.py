@@ -3,9 +3,8 @@
 import functools
 import re
 import unicodedata
-from collections.abc import Mapping
-from dataclasses import asdict, dataclass
-from typing import Any, Literal
+from dataclasses import dataclass
+from typing import Literal
 
 WORD_START = "▁"
 
@@ -41,15 +40,8 @@ class Normalisation:
         for parts, whole in _RECOMPOSED.items():
             text = text.replace(parts, whole)
         if not self.keep_punctuation:
-            text = _without_punctuation(text)
+            text = "".join(_replacement(text, at) if _is_punctuation(each) else each for at, each in enumerate(text))
         return " ".join(text.split())
-
-    def to_dict(self) -> dict[str, Any]:
-        return asdict(self)
-
-    @classmethod
-    def from_dict(cls, values: Mapping[str, Any]) -> "Normalisation":
-        return cls(**values)
 
 
 def is_unspaced(character: str) -> bool:
@@ -72,15 +64,8 @@ def _is_punctuation(character: str) -> bool:
     return unicodedata.category(character)[0] == "P" and character not in _SPOKEN_PUNCTUATION
 
 
-def _without_punctuation(text: str) -> str:
-    kept = list(text)
-    for index, character in enumerate(text):
-        if _is_punctuation(character):
-            kept[index] = _replacement(text, index)
-    return "".join(kept)
-
-
 def _replacement(text: str, index: int) -> str:
+    """A punctuation mark stays inside a word or number, and otherwise separates words."""
     mark, before, after = text[index], text[index - 1 : index], text[index + 1 : index + 2]
     if is_unspaced(before) or is_unspaced(after):
         return ""

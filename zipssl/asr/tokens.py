@@ -4,15 +4,17 @@ import base64
 import io
 import re
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import Any, Literal
+from typing import Literal
 
 import sentencepiece
 
 from zipssl.asr.text import WORD_START
 from zipssl.data.text_files import TextFile
 from zipssl.errors import UserError
+
+Kind = Literal["auto", "char", "bpe"]
 
 BLANK_ID = 0
 BLANK, UNKNOWN = "<blk>", "<unk>"
@@ -38,26 +40,18 @@ class Tokenizer:
         self.symbols = tuple(symbols)
         self.unknown_id = self.symbols.index(UNKNOWN) if UNKNOWN in self.symbols else None
         self._ids = {symbol: index for index, symbol in enumerate(self.symbols) if not _SPECIAL.fullmatch(symbol)}
-        self._longest = max(map(len, self._ids), default=1)
+        longest_first = sorted((symbol for symbol in self._ids if len(symbol) > 1), key=len, reverse=True)
+        self._next_piece = re.compile("|".join([*map(re.escape, longest_first), "."]))
         self._prefix = WORD_START if any(symbol.startswith(WORD_START) for symbol in self._ids) else ""
         has_bytes = set(_BYTE_SYMBOLS) <= set(self.symbols)
         self._byte_ids = [self.symbols.index(symbol) for symbol in _BYTE_SYMBOLS] if has_bytes else []
         self.spellings = tuple(
             _BYTE_OF_SYMBOL.get(symbol) or symbol.replace(WORD_START, " ").encode() for symbol in self.symbols
         )
-
-    @property
-    def vocab_size(self) -> int:
-        return len(self.symbols)
-
-    @property
-    def is_subword(self) -> bool:
-        return any(len(symbol.lstrip(WORD_START)) > 1 for symbol in self._ids)
-
-    @property
-    def has_word_tokens(self) -> bool:
-        """Whether its longer symbols are all whole words, as in a closed vocabulary."""
-        return self.is_subword and all(symbol.startswith(WORD_START) for symbol in self._ids if len(symbol) > 1)
+        self.vocab_size = len(self.symbols)
+        self.is_subword = any(len(symbol.lstrip(WORD_START)) > 1 for symbol in self._ids)
+        # As in a closed vocabulary, where every symbol but the letters is a whole word.
+        self.has_word_tokens = self.is_subword and all(each[0] == WORD_START for each in self._ids if len(each) > 1)
 
     @property
     def case(self) -> Literal["lower", "upper", "keep"]:
@@ -74,20 +68,18 @@ class Tokenizer:
         spelling = b"".join(self.spellings[token] for token in tokens if token != BLANK_ID)
         return " ".join(spelling.decode(errors="replace").split())
 
-    def to_dict(self) -> dict[str, Any]:
+    def to_dict(self) -> dict[str, object]:
         return {"symbols": list(self.symbols)}
 
     def _encode_word(self, word: str) -> list[int]:
-        rest, tokens = self._prefix + word, []
-        while rest:
-            length = next((size for size in range(min(self._longest, len(rest)), 0, -1) if rest[:size] in self._ids), 0)
-            if length:
-                tokens.append(self._ids[rest[:length]])
+        tokens = []
+        for piece in self._next_piece.findall(self._prefix + word):
+            if piece in self._ids:
+                tokens.append(self._ids[piece])
             elif self._byte_ids:
-                tokens += [self._byte_ids[value] for value in rest[0].replace(WORD_START, " ").encode()]
+                tokens += [self._byte_ids[value] for value in piece.replace(WORD_START, " ").encode()]
             elif self.unknown_id is not None:
                 tokens.append(self.unknown_id)
-            rest = rest[max(length, 1) :]
         return tokens
 
 
@@ -102,7 +94,7 @@ class SentencePieceTokenizer(Tokenizer):
         self._shift = 0 if pieces[0] in _BLANK_NAMES else 1
         super().__init__([BLANK, *pieces[1 - self._shift :]])
 
-    def to_dict(self) -> dict[str, Any]:
+    def to_dict(self) -> dict[str, object]:
         return {"sentencepiece": base64.b64encode(self._model).decode()}
 
     def _encode_word(self, word: str) -> list[int]:
@@ -110,17 +102,17 @@ class SentencePieceTokenizer(Tokenizer):
         return [token + self._shift for token in self._processor.encode(word) if token + self._shift != BLANK_ID]
 
 
-def tokenizer_from_dict(values: Mapping[str, Any]) -> Tokenizer:
-    if "sentencepiece" in values:
-        return SentencePieceTokenizer(base64.b64decode(values["sentencepiece"]))
-    return Tokenizer(values["symbols"])
+def tokenizer_from_dict(values: object) -> Tokenizer:
+    match values:
+        case {"sentencepiece": str(model)}:
+            return SentencePieceTokenizer(base64.b64decode(model))
+        case {"symbols": list(symbols)}:
+            return Tokenizer(symbols)
+    raise TypeError("its tokenizer is of no known kind")
 
 
 def build_tokenizer(
-    normalised_texts: Iterable[str],
-    kind: Literal["auto", "char", "bpe"] = "auto",
-    vocab_size: int | None = None,
-    byte_fallback: bool = False,
+    normalised_texts: Iterable[str], kind: Kind = "auto", vocab_size: int | None = None, byte_fallback: bool = False
 ) -> Tokenizer:
     """The same texts, in any order, give the same tokenizer. `vocab_size` is an upper limit, and implies subwords."""
     texts = sorted(text for text in normalised_texts if text.strip())
@@ -151,7 +143,7 @@ def _closed_vocabulary(texts: list[str]) -> list[str]:
         counts.update(text.split())
         if len(counts) > _LARGEST_CLOSED_VOCABULARY:
             return []
-    # Good and Turing: the chance of a new word is the share of those seen once.
+    # The Good-Turing estimate of the chance of a new word is the share of words seen once.
     seen_once = sum(count == 1 for count in counts.values())
     is_closed = counts.total() >= _LEAST_WORDS_TO_JUDGE and seen_once <= 0.01 * counts.total()
     return sorted(counts) if is_closed else []
@@ -161,7 +153,7 @@ def _train_sentencepiece(texts: list[str], alphabet: list[str], vocab_size: int,
     stride = -(-len(texts) // _TRAINING_SENTENCES)
     model = io.BytesIO()
     sentencepiece.SentencePieceTrainer.train(
-        sentence_iterator=iter([*texts[::stride], *alphabet]),  # No character is lost to the sampling.
+        sentence_iterator=iter([*texts[::stride], *alphabet]),  # The sample may lack a character.
         model_writer=model,
         model_type="unigram",
         vocab_size=vocab_size,
@@ -175,7 +167,7 @@ def _train_sentencepiece(texts: list[str], alphabet: list[str], vocab_size: int,
         unk_id=1,
         bos_id=-1,
         eos_id=-1,
-        num_threads=1,  # The order of its sums depends on the thread count.
+        num_threads=1,  # The result depends on the thread count.
         minloglevel=2,
     )
     return model.getvalue()
@@ -185,20 +177,15 @@ def read_tokenizer(path: Path | str) -> Tokenizer:
     """Read a SentencePiece model, a tokens.txt, or an icefall language folder that holds either."""
     path = Path(path)
     if path.is_dir():
-        found = [path / name for name in ("bpe.model", "tokens.txt") if (path / name).is_file()]
-        if not found:
-            raise UserError(f"{path} holds neither bpe.model nor tokens.txt.", "Give a folder with one of them.")
-        path = found[0]
+        path /= "bpe.model" if (path / "bpe.model").is_file() else "tokens.txt"
     if not path.is_file():
-        raise UserError(f"{path} does not exist.", "Give a SentencePiece model, or a folder with a tokens.txt.")
+        raise UserError(f"There is no {path}.", "Give a SentencePiece model, or a folder with bpe.model or tokens.txt.")
     if path.suffix.lower() == ".txt":
         return Tokenizer(_usable_symbols(_read_table(path), path))
     try:
         return SentencePieceTokenizer(path.read_bytes())
     except (RuntimeError, OSError, IndexError, ValueError) as error:
-        raise UserError(
-            f"{path} is not a SentencePiece model.", "Give the .model file that SentencePiece wrote."
-        ) from error
+        raise UserError(f"{path} is not a SentencePiece model.", "Give the .model file from its trainer.") from error
 
 
 def _read_table(path: Path) -> list[str]:

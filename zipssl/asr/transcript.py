@@ -64,7 +64,7 @@ def to_srt(words: Sequence[Word], duration_s: float) -> str:
     blocks = []
     for number, (cue, limit) in enumerate(zip(cues, limits, strict=False), 1):
         start, end = cue[0].start, min(cue[-1].end + _CUE_LINGER_S, limit)
-        blocks.append(f"{number}\n{_clock(start)} --> {_clock(end)}\n" + "\n".join(_lines(cue)) + "\n")
+        blocks.append(f"{number}\n{_timestamp(start)} --> {_timestamp(end)}\n" + "\n".join(_lines(cue)) + "\n")
     return "\n".join(blocks)
 
 
@@ -88,6 +88,6 @@ def _lines(cue: Sequence[Word]) -> list[str]:
     return textwrap.wrap(text, _LINE_CHARACTERS // 2 if is_unspaced(text[0]) else _LINE_CHARACTERS)
 
 
-def _clock(seconds: float) -> str:
+def _timestamp(seconds: float) -> str:
     minutes, milliseconds = divmod(round(seconds * 1000), 60_000)
     return f"{minutes // 60:02}:{minutes % 60:02}:{milliseconds // 1000:02},{milliseconds % 1000:03}"

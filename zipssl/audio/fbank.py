@@ -18,7 +18,7 @@ _BLOCK_FRAMES = 256  # keeps the intermediate arrays in the processor's cache
 
 def fbank(samples: NDArray[np.float32]) -> NDArray[np.float32]:
     """(samples,) at 16 kHz in [-1, 1] -> ((samples + 80) // 160, 80)."""
-    energies = power_spectrum(samples, snip_edges=False) @ fbank_filters()
+    energies = power_spectrum(samples, snip_edges=False) @ mel_filters()
     return np.log(np.maximum(energies, POWER_FLOOR))
 
 
@@ -41,12 +41,8 @@ def spectra(windows: NDArray[np.floating]) -> NDArray[np.complexfloating]:
     return scipy.fft.rfft(padded)[:, :-1]
 
 
-def fbank_filters() -> NDArray[np.float32]:
-    return mel_filters(NUM_MEL_BINS, 20.0, 7600.0)
-
-
 @cache
-def mel_filters(bins: int, low_hz: float, high_hz: float) -> NDArray[np.float32]:
+def mel_filters(bins: int = NUM_MEL_BINS, low_hz: float = 20.0, high_hz: float = 7600.0) -> NDArray[np.float32]:
     """(256, bins): triangles of height 1, evenly spaced in mel."""
     edges = np.linspace(_mel(low_hz), _mel(high_hz), bins + 2)
     mels = _mel(np.arange(FFT_SIZE // 2) * SAMPLE_RATE / FFT_SIZE)

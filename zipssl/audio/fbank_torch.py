@@ -13,16 +13,16 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from zipssl.audio.fbank import EDGE_SAMPLES, POWER_FLOOR, fbank_filters, spectra
+from zipssl.audio.fbank import EDGE_SAMPLES, POWER_FLOOR, mel_filters, spectra
 from zipssl.audio.rates import FBANK_HOP_SAMPLES, FBANK_WINDOW_SAMPLES, NUM_MEL_BINS
 from zipssl.devices import upload, without_tf32
 
-# Windows this many hops apart do not overlap, so a product can read them where they lie.
+# Windows this many hops apart do not overlap, so a matrix product can read them in place, without a copy.
 _PHASES = -(-FBANK_WINDOW_SAMPLES // FBANK_HOP_SAMPLES)
 
 
 def batch_fbank(waveforms: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:
-    """(B, samples) and their lengths -> fp32 (B, frames, 80), zero in padding, and its lengths, where they were."""
+    """(B, samples) and their lengths -> fp32 (B, frames, 80), zero in padding, and its lengths on their device."""
     device, (batch, num_samples) = waveforms.device, waveforms.shape
     num_frames = (num_samples + FBANK_HOP_SAMPLES // 2) // FBANK_HOP_SAMPLES
     frame_lengths = (lengths + FBANK_HOP_SAMPLES // 2) // FBANK_HOP_SAMPLES
@@ -30,8 +30,8 @@ def batch_fbank(waveforms: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:
         return waveforms.new_zeros(batch, num_frames, NUM_MEL_BINS, dtype=torch.float32), frame_lengths
     ends, frame_ends = upload(torch.stack([lengths, frame_lengths]), device)[:, :, None]
     period, row_hops = 2 * ends.clamp(min=1), num_frames + _PHASES - 1
-    places = torch.arange(-EDGE_SAMPLES, row_hops * FBANK_HOP_SAMPLES - EDGE_SAMPLES, device=device) % period
-    mirrored = waveforms.float().gather(1, torch.minimum(places, period - 1 - places))
+    positions = torch.arange(-EDGE_SAMPLES, row_hops * FBANK_HOP_SAMPLES - EDGE_SAMPLES, device=device) % period
+    mirrored = waveforms.float().gather(1, torch.minimum(positions, period - 1 - positions))
     strip = functional.pad(mirrored.flatten(), (0, strip_samples(batch * row_hops) - mirrored.numel()))
     features = strip_fbank(strip)[: batch * row_hops].unflatten(0, (batch, row_hops))[:, :num_frames]
     is_padding = torch.arange(num_frames, device=device) >= frame_ends
@@ -39,7 +39,7 @@ def batch_fbank(waveforms: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def strip_samples(num_frames: int) -> int:
-    """The length of the shortest strip that gives at least so many frames."""
+    """The fewest samples from which `strip_fbank` gives at least so many frames."""
     return (-(-num_frames // _PHASES) * _PHASES - 1) * FBANK_HOP_SAMPLES + FBANK_WINDOW_SAMPLES
 
 
@@ -54,16 +54,16 @@ def strip_fbank(strip: Tensor) -> Tensor:
 
 @contextmanager
 def exact_products(device: torch.device) -> Iterator[None]:
-    """Neither autocast nor TF32, whose rounding would drown the quiet bins."""
+    """Turn off autocast and TF32, whose rounding errors exceed the energy in quiet bins."""
     with without_tf32(), torch.autocast(device.type, enabled=False):
         yield
 
 
 @cache
-@torch.inference_mode(False)  # or a first call in that mode would leave tensors that autograd refuses
+@torch.inference_mode(False)  # autograd refuses tensors that were made, and cached, in inference mode
 def _matrices(device: torch.device) -> tuple[Tensor, Tensor]:
     """From a window to the real and imaginary parts of the FFT bins in use, and from their squares to mel energies."""
-    filters = fbank_filters()
+    filters = mel_filters()
     num_bins = int(np.flatnonzero(filters.any(axis=1))[-1]) + 1
     responses = spectra(np.eye(FBANK_WINDOW_SAMPLES))[:, :num_bins]
     transform = torch.from_numpy(np.hstack([responses.real, responses.imag])).float()

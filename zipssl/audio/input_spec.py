@@ -1,4 +1,4 @@
-"""What a front end reads, and how its frames line up with the audio. The loader follows this and nothing else."""
+"""What a front end reads, and how its frames line up with the audio."""
 
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, TypeVar
@@ -17,7 +17,7 @@ Count = TypeVar("Count", int, "NDArray[np.int64]", "Tensor")
 class InputSpec:
     takes_fbank: bool  # else samples
     hop_samples: int  # between frames; for filterbanks, a multiple of their hop
-    window_samples: int  # the reach of one frame: the audio that it depends on
+    window_samples: int  # the audio that one frame depends on
 
     @property
     def rate_hz(self) -> int:

@@ -1,4 +1,4 @@
-"""Cut a long recording at its pauses, and drop its silence."""
+"""Pause detection by energy, to cut long recordings for `prepare` and for decoding."""
 
 from collections.abc import Iterable, Iterator
 
@@ -6,15 +6,19 @@ import numpy as np
 
 from zipssl.audio.rates import FRAME_HOP_SAMPLES, FRAME_RATE_HZ
 
-_MARGIN_FRAMES = 10  # Kept on both sides of speech, for soft onsets and endings.
+Span = tuple[int, np.ndarray]  # a start sample, and the samples from there
+
+_MARGIN_FRAMES = 10  # kept on both sides of speech, for soft onsets and endings
 _SILENCE_FRAMES = FRAME_RATE_HZ
-_PAUSE_FRAMES = 11  # A cut goes in the middle of the quietest stretch of this length: longer than a stop's closure.
+_PAUSE_FRAMES = 11  # running speech is cut in the middle of its quietest stretch of this length
+_GAP_FRAMES = 4  # longer than the closure of a stop consonant
+_DIP_DB, _DIP_SMOOTHING, _DIP_SPACING_FRAMES = 10.0, np.hanning(7), 10
 _ALWAYS_SILENT_DB = -70.0
 _LOUDEST_ROOM_TONE_DB = -45.0
 
 
-def split_at_pauses(blocks: Iterable[np.ndarray], max_duration_s: float) -> Iterator[tuple[int, np.ndarray]]:
-    """Yield (start sample, samples) for pieces of at most `max_duration_s` that hold all the sound in 16 kHz blocks.
+def split_at_pauses(blocks: Iterable[np.ndarray], max_duration_s: float) -> Iterator[Span]:
+    """Pieces of at most `max_duration_s` that together hold all the sound in consecutive 16 kHz blocks.
 
     A silence of a second ends a piece and is dropped. Longer speech is cut where it is quietest.
     Pieces start on frame boundaries, and do not depend on the sizes of the blocks.
@@ -36,6 +40,23 @@ def split_at_pauses(blocks: Iterable[np.ndarray], max_duration_s: float) -> Iter
         if keep:
             yield position, stretch
         position += len(stretch)
+
+
+def split_at_gaps(samples: np.ndarray) -> Iterator[Span]:
+    """The sound between even brief silences, such as those between words, with no margin."""
+    sounding = _sounding_frames(_frame_power(samples))
+    for run in np.split(sounding, 1 + np.flatnonzero(np.diff(sounding) > _GAP_FRAMES)) if len(sounding) else ():
+        start = int(run[0]) * FRAME_HOP_SAMPLES
+        yield start, samples[start : (run[-1] + 1) * FRAME_HOP_SAMPLES]
+
+
+def split_at_dips(samples: np.ndarray) -> Iterator[Span]:
+    """Cut speech that has no silence at every clear dip in its loudness."""
+    from scipy.signal import find_peaks  # it takes most of a second to import
+
+    level_db = np.convolve(10 * np.log10(_frame_power(samples)), _DIP_SMOOTHING / _DIP_SMOOTHING.sum(), "same")
+    dips = find_peaks(-level_db, prominence=_DIP_DB, distance=_DIP_SPACING_FRAMES)[0] * FRAME_HOP_SAMPLES
+    return zip([0, *dips.tolist()], np.split(samples, dips), strict=True)
 
 
 def _frame_power(samples: np.ndarray) -> np.ndarray:
@@ -64,7 +85,7 @@ def _next_stretch(power: np.ndarray, max_frames: int) -> tuple[int, bool]:
     if last < max_frames:
         return min(last + 1 + _MARGIN_FRAMES, max_frames, len(power)), True
     smoothed = np.convolve(power, np.hanning(_PAUSE_FRAMES + 2), mode="same")
-    # Neither this piece nor what is left of the speech should be a scrap.
+    # Keep both this piece and the rest of the speech from being very short.
     earliest = max_frames // 3
     latest = max_frames if last >= len(power) - _MARGIN_FRAMES else min(max_frames, last - earliest)
     return latest - int(np.argmin(smoothed[earliest : latest + 1][::-1])), True

@@ -1,13 +1,13 @@
 """Evaluate a function a chunk at a time, and again in the backward pass, so that only one chunk's tensors ever exist.
 
-torch's own checkpointing keeps a graph for every chunk. Those small objects pin the freed blocks between them in the C
-heap, and a process then grows by about the size of all the chunks together. Nothing here outlives its chunk.
+torch's own checkpointing keeps a graph for every chunk. Those small objects fragment the C heap, and the process then
+grows by about the size of all the chunks together. Here nothing outlives its chunk.
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple  # torch leaves an autograd function's `ctx` untyped
 
 import torch
 from torch import Tensor
@@ -21,7 +21,7 @@ class Chunk(NamedTuple):
 
 
 def map_chunks(function: Callable[..., Tensor], chunks: Sequence[Chunk], *inputs: Tensor) -> Tensor:
-    """The chunks' results, one below the other. The function runs without autocast, and may use no other parameters."""
+    """The chunks' results, concatenated. `function` runs without autocast, and only `inputs` get gradients."""
     with torch.autocast(inputs[0].device.type, enabled=False):
         return function(*inputs) if len(chunks) == 1 else _Chunked.apply(function, chunks, *inputs)
 
@@ -44,7 +44,7 @@ class _Chunked(torch.autograd.Function):
         wanted = [index for index in range(len(inputs)) if ctx.needs_input_grad[2 + index]]
         sums = {index: torch.zeros_like(inputs[index], dtype=torch.float32) for index in wanted}
 
-        def add(chunk: Chunk) -> None:
+        def add(chunk: Chunk) -> None:  # a function, so that its tensors are freed before the next chunk
             parts = _select(inputs, chunk)
             leaves = [parts[index].requires_grad_() for index in wanted]
             with torch.enable_grad(), torch.autocast(grads[0].device.type, enabled=False):

@@ -9,7 +9,7 @@ RATE = 0.1
 
 
 def dropout(x: Tensor, now: Regularisation | None, site: str) -> Tensor:
-    """`site` names the place, so that each place draws on its own."""
+    """Each `site` in the model has a random stream of its own."""
     if now is None:
         return x
     generator = torch.Generator(x.device).manual_seed(now.stream(site).getrandbits(63))

@@ -39,7 +39,7 @@ def torch_recursion(symbol: Tensor, blank: Tensor, frame_lengths: Tensor, token_
     in_time = length_mask(frame_lengths, num_frames)[:, None, :]
     in_text = length_mask(token_lengths, num_tokens)[:, :, None]
     real_blank = in_time & length_mask(token_lengths + 1, num_tokens + 1)[:, :, None]
-    # Free arcs carry every utterance on from its own (T, U) to the padded corner: along row U, then up an extra
+    # Arcs of score 0 extend each utterance from its own (T, U) to the padded corner: along row U, then up an extra
     # column. The backward sum is then the forward sum of the flipped lattice, and both run as one batch.
     blank = blank.masked_fill(~real_blank, 0.0)
     exits = blank.new_zeros(batch, num_tokens, 1).masked_fill(in_text, -torch.inf)
@@ -58,12 +58,12 @@ def _forward_sums(symbol: Tensor, blank: Tensor) -> Tensor:
     Within a row only blanks move, so with their running total taken out, the row is one log-cumsum-exp.
     Those totals reach thousands and then cancel, which is why the lattice is in float64.
     """
-    waited = functional.pad(blank.cumsum(2), (1, 0))
-    steps = (symbol + waited[:, :-1]).sub_(waited[:, 1:])
-    sums = torch.zeros_like(waited)
+    blank_totals = functional.pad(blank.cumsum(2), (1, 0))
+    steps = (symbol + blank_totals[:, :-1]).sub_(blank_totals[:, 1:])
+    sums = torch.zeros_like(blank_totals)
     for row in range(symbol.shape[1]):
         sums[:, row + 1] = torch.logcumsumexp(sums[:, row] + steps[:, row], dim=1)
-    return sums.add_(waited)
+    return sums.add_(blank_totals)
 
 
 def k2_recursion(symbol: Tensor, blank: Tensor, frame_lengths: Tensor, token_lengths: Tensor) -> Paths:

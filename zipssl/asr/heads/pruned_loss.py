@@ -144,9 +144,10 @@ def prune_starts(paths: Paths, targets: Targets, widths: Tensor) -> Tensor:
     ends = (torch.arange(num_rows, device=widths.device) + widths[:, None]).clamp(max=num_rows)
     inside = below.gather(1, ends[:, :, None].expand(-1, -1, num_frames)) - below[:, :-1]
     merit = inside - functional.pad(paths.symbol_occupancy, (0, 0, 1, 0))
-    # Ranges that hold the whole posterior tie. Rounding makes the lowest win, not the noise of the batch's arithmetic.
+    # All ranges that hold the whole posterior tie. Rounding makes the lowest of them win, whatever the batch.
     merit = (merit * 1e9).round().masked_fill(~length_mask(last_start[:, 0] + 1, num_rows)[:, :, None], -torch.inf)
     starts = torch.where(length_mask(targets.frame_lengths - 1, num_frames), merit.argmax(1), last_start)
+    # Make the starts never fall, and never rise by more than a range can climb in one frame.
     starts = starts.flip(1).cummin(1).values.flip(1)
     steepest = (widths[:, None] - 1) * torch.arange(num_frames, device=widths.device)
     return (starts - steepest).flip(1).cummax(1).values.flip(1).clamp(max=0) + steepest
@@ -170,11 +171,10 @@ def _node_scores(
 
 
 def _upload(tensor: Tensor, like: Tensor) -> Tensor:
-    """`zipssl.devices.upload`, which this module may not import."""
+    """A copy of `zipssl.devices.upload`, since this module must run alone on Python 3.9, to be compared with k2."""
     return (tensor.pin_memory() if like.is_cuda else tensor).to(like.device, non_blocking=True)
 
 
 def _chunk_size(like: Tensor, elements_per_item: int) -> int:
-    return max(
-        (CPU_CHUNK_ELEMENTS if like.device.type == "cpu" else GPU_CHUNK_ELEMENTS) // max(elements_per_item, 1), 1
-    )
+    elements = CPU_CHUNK_ELEMENTS if like.device.type == "cpu" else GPU_CHUNK_ELEMENTS
+    return max(elements // max(elements_per_item, 1), 1)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from zipssl.asr.config import PREDICTOR_GROUP_SIZE, HeadSettings, width
+from zipssl.asr.config import PREDICTOR_GROUP_SIZE, HeadSettings, default_width
 from zipssl.asr.heads.lattice import Recursion, k2_recursion, length_mask, torch_recursion
 from zipssl.asr.heads.pruned_loss import Projection, PrunedLoss, Targets, prune_starts
 from zipssl.errors import UserError
@@ -60,7 +60,8 @@ class TransducerHead(nn.Module):
     def __init__(self, encoder_dim: int, vocab_size: int, settings: HeadSettings) -> None:
         super().__init__()
         self.settings, self.vocab_size, self.context_size = settings, vocab_size, settings.context_size
-        decoder_dim, joiner_dim = settings.decoder_dim or width(encoder_dim), settings.joiner_dim or width(encoder_dim)
+        width = default_width(encoder_dim)
+        decoder_dim, joiner_dim = settings.decoder_dim or width, settings.joiner_dim or width
         self.decoder = Predictor(vocab_size, decoder_dim, settings.context_size)
         self.encoder_proj = scaled_linear(encoder_dim, joiner_dim, _PROJECTION_SCALE)
         self.decoder_proj = scaled_linear(decoder_dim, joiner_dim, _PROJECTION_SCALE)

@@ -1,6 +1,11 @@
-"""Compare exported graphs, run by onnxruntime, with the model that they came from."""
+"""Compare exported files with their model: their outputs in onnxruntime, and their text in sherpa-onnx."""
 
-from collections.abc import Iterator, Sequence
+import json
+import re
+import subprocess
+import sys
+import tempfile
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -8,26 +13,34 @@ import onnxruntime
 import torch
 from torch import Tensor
 
+from zipssl.asr import scoring
 from zipssl.asr.heads.lattice import length_mask
 from zipssl.asr.heads.transducer import NO_TOKEN
+from zipssl.asr.loading import SavedModel
 from zipssl.asr.model import AsrModel
-from zipssl.asr.onnx.plan import PRECISIONS, TRANSDUCER, WAVEFORM_CTC, Bundle, file_name
+from zipssl.asr.onnx.plan import PRECISIONS, TOKENS_FILE, TRANSDUCER, WAVEFORM_CTC, Bundle, Precision, file_name
+from zipssl.asr.recognizer import DEFAULT_BATCH_S, Recognizer
+from zipssl.asr.search.settings import SearchSettings
 from zipssl.asr.tokens import BLANK_ID
 from zipssl.audio.rates import SAMPLE_RATE
+from zipssl.data.batching import batches
 from zipssl.data.waveforms import encoder_inputs
 from zipssl.errors import UserError
+from zipssl.messages import format_count, warn
 
 # Differences are root mean squares, relative to the spread of the true output.
 FP32_TOLERANCE = 1e-3
 INT8_TOLERANCE = 0.2
-REMEDY = "Nothing was written. Upgrade torch, onnx, onnxscript and onnxruntime, and report it if it happens again."
-_PROBE_DURATIONS_S = (0.06, 0.37, 0.9, 1.63, 2.5, 4.21)  # None is the traced length.
+# Rounding can change the text of a few clips. A wrong token table or graph changes most of them.
+_MAX_DIFFERING_SHARE = 1 / 3
+_REMEDY = "Nothing was written. Upgrade torch, onnx, onnxscript and onnxruntime, and report it if it happens again."
+_PROBE_DURATIONS_S = (0.06, 0.37, 0.9, 1.63, 2.5, 4.21)  # All differ from the traced length.
 
 Case = tuple[str, list[Tensor], Tensor, Tensor | None]  # A graph, its inputs, its output, and that output's lengths.
 
 
 def probe_clips() -> list[np.ndarray]:
-    """Syllable-like bursts of a gliding buzz, over faint noise: near enough to speech to stir every layer."""
+    """Syllable-like bursts of a gliding buzz, over faint noise: enough like speech to exercise every layer."""
     generator, clips = np.random.default_rng(0), []
     for duration_s in _PROBE_DURATIONS_S:
         time_s = np.arange(round(duration_s * SAMPLE_RATE)) / SAMPLE_RATE
@@ -40,17 +53,18 @@ def probe_clips() -> list[np.ndarray]:
 def check_graphs(model: AsrModel, bundles: Sequence[Bundle], folder: Path) -> dict[str, float]:
     """Each file's largest difference. An fp32 file must agree; an int8 one must run and give finite values."""
     differences: dict[str, float] = {}
-    cases = list(_cases(model, bundles))
+    cases, options = list(_cases(model, bundles)), onnxruntime.SessionOptions()
+    options.intra_op_num_threads, options.log_severity_level = torch.get_num_threads(), 4
     for precision in PRECISIONS:
         for graph in dict.fromkeys(case[0] for case in cases):
             name = file_name(graph, precision)
             try:
-                session = _open(folder / name)
+                session = onnxruntime.InferenceSession(folder / name, options, providers=["CPUExecutionProvider"])
                 found = np.max([_difference(session, case) for case in cases if case[0] == graph])
             except Exception as error:  # onnxruntime's errors share no other base class.
-                raise UserError(f"The exported {name} does not run ({str(error)[:300]}).", REMEDY) from error
+                raise UserError(f"The exported {name} does not run ({str(error)[:300]}).", _REMEDY) from error
             if not np.isfinite(found) or (precision == "fp32" and found > FP32_TOLERANCE):
-                raise UserError(f"The exported {name} differs from the model by {found:.2g} of its output.", REMEDY)
+                raise UserError(f"The exported {name} differs from the model by {found:.2g} of its output.", _REMEDY)
             differences[name] = float(found)
     return differences
 
@@ -77,12 +91,6 @@ def _cases(model: AsrModel, bundles: Sequence[Bundle]) -> Iterator[Case]:
             yield "joiner", [projected[:rows], predicted], head.join(projected[:rows] + predicted), None
 
 
-def _open(path: Path) -> onnxruntime.InferenceSession:
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads, options.log_severity_level = torch.get_num_threads(), 4
-    return onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
-
-
 def _difference(session: onnxruntime.InferenceSession, case: Case) -> float:
     _, inputs, wanted, lengths = case
     feed = {port.name: tensor.numpy() for port, tensor in zip(session.get_inputs(), inputs, strict=False)}
@@ -93,3 +101,54 @@ def _difference(session: onnxruntime.InferenceSession, case: Case) -> float:
         valid = length_mask(lengths, wanted.shape[1])
         found, wanted = found[valid], wanted[valid]
     return float((found - wanted).square().mean().sqrt() / wanted.std().clamp(min=1e-6))
+
+
+def check_in_sherpa(
+    saved: SavedModel, bundle: Bundle, folder: Path, clips: Callable[[], Iterable[np.ndarray]], references: list[str]
+) -> dict[str, dict[str, float]]:
+    """By precision: how many clips have our text and, given references, the error rates and the speed."""
+    recognizer = Recognizer(saved, SearchSettings(head=bundle.head), "cpu")
+    ours, audio_s = [], 0.0
+    for batch in batches(enumerate(clips()), DEFAULT_BATCH_S):
+        waveforms = [samples for _, samples in batch]
+        ours += [recognizer.tokenizer.decode(best.tokens) for best in recognizer.search(waveforms)]
+        audio_s += sum(map(len, waveforms)) / SAMPLE_RATE
+    if references and not any(ours):
+        warn(f"the {bundle.head} head gives no text on any of these cuts, so equal text proves nothing")
+    results: dict[str, dict[str, float]] = {}
+    for precision in PRECISIONS:
+        texts, seconds = _run_sherpa(bundle, precision, folder, clips())
+        differing = [pair for pair in zip(texts, ours, strict=True) if _letters(pair[0]) != _letters(pair[1])]
+        if precision == "fp32" and len(differing) > _MAX_DIFFERING_SHARE * len(ours):
+            raise UserError(
+                f"sherpa-onnx gives other text than the {bundle.head} model on {len(differing)} of "
+                f"{format_count(len(ours), 'clip')}, such as {differing[0][0][:80]!r} for {differing[0][1][:80]!r}.",
+                _REMEDY,
+            )
+        result: dict[str, float] = {"clips": len(ours), "same_text": len(ours) - len(differing)}
+        if references:
+            scores = scoring.score(references, texts)
+            result |= {"wer": scores["wer"], "cer": scores["cer"], "audio_seconds_per_second": audio_s / seconds}
+        results[precision] = result
+    return results
+
+
+def _run_sherpa(
+    bundle: Bundle, precision: Precision, folder: Path, clips: Iterable[np.ndarray]
+) -> tuple[list[str], float]:
+    paths = {key: str(folder / name) for key, name in (bundle.files(precision) | {"tokens": TOKENS_FILE}).items()}
+    command = [sys.executable, "-P", str(Path(__file__).with_name("sherpa.py")), bundle.loader, json.dumps(paths)]
+    with tempfile.TemporaryFile() as audio:
+        for clip in clips:
+            np.save(audio, clip)
+        audio.seek(0)
+        done = subprocess.run(command, stdin=audio, capture_output=True, text=True, errors="replace")
+    if done.returncode:
+        complaint = f"status {done.returncode}: {' '.join(done.stderr.split())[-300:]}"
+        raise UserError(f"sherpa-onnx fails on the {precision} {bundle.head} export ({complaint}).", _REMEDY)
+    return json.loads(done.stdout.splitlines()[-1])
+
+
+def _letters(text: str) -> str:
+    """The text without what sherpa-onnx may drop: some spaces, two marks, and bytes that are not UTF-8."""
+    return re.sub("SIL|</s>", "", re.sub("[ \ufffd]", "", text))

@@ -1,9 +1,9 @@
-"""The modules that become ONNX graphs, and their conversion. Inputs and outputs have icefall's names and order."""
+"""Trace a model into ONNX graphs. Inputs and outputs have icefall's names and order."""
 
 import logging
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack
 from pathlib import Path
 
 import onnx
@@ -11,7 +11,6 @@ import torch
 from onnxruntime.quantization import QuantType, quantize_dynamic
 from torch import Tensor, nn
 
-from zipssl.asr.heads.transducer import TransducerHead
 from zipssl.asr.model import AsrModel
 from zipssl.asr.onnx.plan import CTC, TRANSDUCER, WAVEFORM_CTC, Bundle, file_name
 from zipssl.audio.rates import NUM_MEL_BINS, SAMPLE_RATE
@@ -23,56 +22,25 @@ _TRACED_BATCH, _TRACED_FBANK_FRAMES = 3, 101
 _ENCODER_OUTPUTS = {CTC: ("log_probs", "log_probs_len"), TRANSDUCER: ("encoder_out", "encoder_out_lens")}
 
 
-class FbankGraph(nn.Module):
-    """The encoder with the outputs of every bundle, so that a joint model is traced only once."""
+class _Exportable(nn.Module):
+    """The exporter takes only modules, so this makes one of a function that uses `model`'s weights."""
 
-    def __init__(self, model: AsrModel, bundles: Sequence[Bundle]) -> None:
+    def __init__(self, model: nn.Module, function: Callable[..., object]) -> None:
         super().__init__()
-        self.model, self.bundles = model, bundles
+        self.model, self.function = model, function
 
-    def forward(self, x: Tensor, x_lens: Tensor) -> tuple[Tensor, ...]:
-        frames, lengths, _ = self.model.encoder(x, x_lens)
-        outputs: list[Tensor] = []
-        for bundle in self.bundles:
-            project = self.model.ctc if bundle == CTC else self.model.transducer.encoder_proj
-            outputs += [project(frames), lengths * (x_lens >= MIN_SPEECH_FBANK_FRAMES)]
-        return tuple(outputs)
-
-
-class WaveformGraph(nn.Module):
-    """The runtime gives no lengths here, and so passes one utterance at a time."""
-
-    def __init__(self, model: AsrModel) -> None:
-        super().__init__()
-        self.model = model
-
-    def forward(self, x: Tensor) -> Tensor:
-        return self.model.ctc(self.model.encoder(x, torch.full((x.shape[0],), x.shape[1])).frames)
-
-
-class DecoderGraph(nn.Module):
-    def __init__(self, head: TransducerHead) -> None:
-        super().__init__()
-        self.head = head
-
-    def forward(self, y: Tensor) -> Tensor:
-        return self.head.predict(y)
-
-
-class JoinerGraph(nn.Module):
-    def __init__(self, head: TransducerHead) -> None:
-        super().__init__()
-        self.head = head
-
-    def forward(self, encoder_out: Tensor, decoder_out: Tensor) -> Tensor:
-        return self.head.join(encoder_out + decoder_out)
+    def forward(self, *inputs: Tensor) -> object:
+        return self.function(*inputs)
 
 
 def write_graphs(model: AsrModel, bundles: Sequence[Bundle], folder: Path) -> None:
     """Write each graph of the bundles in fp32 and in int8."""
-    with _quiet():
+    # No user can act on the converters' warnings, and the files are checked afterwards.
+    with warnings.catch_warnings(action="ignore"), ExitStack() as stack:
+        stack.callback(logging.disable, logging.root.manager.disable)
+        logging.disable(logging.WARNING)
         for name, graph, metadata in _graphs(model, bundles):
-            # The quantiser transposes weights and then trips over their declared shapes. Runtimes infer them anyway.
+            # The quantiser transposes weights, and then fails on their declared shapes. Runtimes can infer shapes.
             del graph.graph.value_info[:]
             for node in graph.graph.node:
                 del node.metadata_props[:]  # Stack traces, with the paths of the machine that exported.
@@ -85,15 +53,21 @@ def write_graphs(model: AsrModel, bundles: Sequence[Bundle], folder: Path) -> No
 
 
 def _graphs(model: AsrModel, bundles: Sequence[Bundle]) -> Iterator[tuple[str, onnx.ModelProto, Mapping[str, object]]]:
+    def from_waveform(x: Tensor) -> Tensor:  # sherpa-onnx passes one utterance at a time, and no lengths
+        return model.ctc(model.encoder(x, torch.full((x.shape[0],), x.shape[1])).frames)
+
+    def from_fbank(x: Tensor, x_lens: Tensor) -> list[Tensor]:  # every bundle's outputs, to trace the encoder only once
+        frames, lengths, _ = model.encoder(x, x_lens)
+        heads = [model.ctc if bundle == CTC else model.transducer.encoder_proj for bundle in bundles]
+        return [output for head in heads for output in (head(frames), lengths * (x_lens >= MIN_SPEECH_FBANK_FRAMES))]
+
     if WAVEFORM_CTC in bundles:
-        yield "model", _trace(WaveformGraph(model), {"x": torch.zeros(2, SAMPLE_RATE)}, ["log_probs"], True), {}
+        yield "model", _trace(model, from_waveform, {"x": torch.zeros(2, SAMPLE_RATE)}, ["log_probs"]), {}
         return
-    inputs = {
-        "x": torch.zeros(_TRACED_BATCH, _TRACED_FBANK_FRAMES, NUM_MEL_BINS),
-        "x_lens": torch.full((_TRACED_BATCH,), _TRACED_FBANK_FRAMES),
-    }
+    features = torch.zeros(_TRACED_BATCH, _TRACED_FBANK_FRAMES, NUM_MEL_BINS)
+    inputs = {"x": features, "x_lens": torch.full((_TRACED_BATCH,), _TRACED_FBANK_FRAMES)}
     outputs = [name for bundle in bundles for name in _ENCODER_OUTPUTS[bundle]]
-    whole = onnx.utils.Extractor(_trace(FbankGraph(model, bundles), inputs, outputs, True))
+    whole = onnx.utils.Extractor(_trace(model, from_fbank, inputs, outputs))
     factor = model.encoder.config.input_spec.fbank_per_frame * model.encoder.config.output_downsampling_factor
     for bundle in bundles:
         metadata = {"model_type": "zipformer2_ctc" if bundle == CTC else "zipformer2", "subsampling_factor": factor}
@@ -101,37 +75,26 @@ def _graphs(model: AsrModel, bundles: Sequence[Bundle]) -> Iterator[tuple[str, o
     if TRANSDUCER in bundles:
         head = model.transducer
         contexts = torch.zeros(_TRACED_BATCH, head.context_size, dtype=torch.long)
-        decoder = _trace(DecoderGraph(head), {"y": contexts}, ["decoder_out"])
+        decoder = _trace(head, head.predict, {"y": contexts}, ["decoder_out"])
         yield "decoder", decoder, {"vocab_size": head.vocab_size, "context_size": head.context_size}
         halves = {name: torch.zeros(_TRACED_BATCH, head.output.in_features) for name in ("encoder_out", "decoder_out")}
-        yield "joiner", _trace(JoinerGraph(head), halves, ["logit"]), {"joiner_dim": head.output.in_features}
+        joiner = _trace(head, lambda frame, predicted: head.join(frame + predicted), halves, ["logit"])
+        yield "joiner", joiner, {"joiner_dim": head.output.in_features}
 
 
 def _trace(
-    module: nn.Module, inputs: Mapping[str, Tensor], outputs: Sequence[str], has_time: bool = False
+    model: nn.Module, function: Callable[..., object], inputs: Mapping[str, Tensor], outputs: Sequence[str]
 ) -> onnx.ModelProto:
-    """The batch axis stays free, and with `has_time` the second axis too."""
-    free = torch.export.Dim.DYNAMIC
+    """Every input's batch axis is dynamic, and so is the time axis of the audio, "x"."""
+    axes = tuple(dict.fromkeys([0, 1] if name == "x" else [0], torch.export.Dim.DYNAMIC) for name in inputs)
     program = torch.onnx.export(
-        module.eval(),
+        _Exportable(model, function).eval(),
         tuple(inputs.values()),
         input_names=list(inputs),
         output_names=list(outputs),
-        dynamic_shapes=[dict.fromkeys(range(min(1 + has_time, tensor.ndim)), free) for tensor in inputs.values()],
+        dynamic_shapes=(axes,),
         opset_version=OPSET,
         verbose=False,
     )
     assert program is not None
     return program.model_proto
-
-
-@contextmanager
-def _quiet() -> Iterator[None]:
-    """The converters give advice on their own workings, which no user can act on. Our checks judge the result."""
-    level = logging.root.manager.disable
-    logging.disable(logging.WARNING)
-    try:
-        with warnings.catch_warnings(action="ignore"):
-            yield
-    finally:
-        logging.disable(level)

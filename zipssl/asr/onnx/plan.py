@@ -1,4 +1,4 @@
-"""Which of a model's heads sherpa-onnx can run, and from which files. Nothing here imports torch."""
+"""Which of a model's heads sherpa-onnx can run, and from which files."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -12,7 +12,6 @@ from zipssl.models.config import EncoderConfig
 Precision = Literal["fp32", "int8"]
 PRECISIONS: tuple[Precision, ...] = ("fp32", "int8")
 TOKENS_FILE = "tokens.txt"
-_BYTE_LEVEL_MARK = 0xC6
 
 
 @dataclass(frozen=True)
@@ -22,14 +21,15 @@ class Bundle:
     head: Head
     loader: str
     graphs: tuple[str, ...]  # The stems of the files, which are also the loader's argument names.
+    assumed_rate_hz: int | None = None  # The output rate in sherpa-onnx's timestamps, if it ignores the model's own.
 
     def files(self, precision: Precision) -> dict[str, str]:
         return {graph: file_name(graph, precision) for graph in self.graphs}
 
 
 CTC = Bundle("ctc", "from_zipformer_ctc", ("model",))
-WAVEFORM_CTC = Bundle("ctc", "from_omnilingual_asr_ctc", ("model",))
-TRANSDUCER = Bundle("transducer", "from_transducer", ("encoder", "decoder", "joiner"))
+WAVEFORM_CTC = Bundle("ctc", "from_omnilingual_asr_ctc", ("model",), 50)
+TRANSDUCER = Bundle("transducer", "from_transducer", ("encoder", "decoder", "joiner"), 25)
 
 
 def file_name(graph: str, precision: Precision) -> str:
@@ -48,17 +48,13 @@ def plan_export(config: EncoderConfig, heads: Sequence[Head]) -> tuple[list[Bund
     ctc = CTC if config.input_spec.takes_fbank else WAVEFORM_CTC
     bundles = [TRANSDUCER if head == "transducer" else ctc for head in heads if head not in obstacles]
     notes = [f"The {head} head is left out: {reason}." for head, reason in obstacles.items()]
-    is_25_hz = config.output_downsampling_factor == 2
-    if TRANSDUCER in bundles and not is_25_hz:
-        notes.append(
-            "sherpa-onnx takes every transducer for 25 Hz, and this one runs at 50. Its text is right; "
-            "halve its timestamps, or fine-tune with --output-rate 25."
-        )
-    if WAVEFORM_CTC in bundles and is_25_hz:
-        notes.append(
-            "sherpa-onnx takes every waveform model for 50 Hz, and this one runs at 25. Its text is right; "
-            "double its timestamps, or fine-tune with --output-rate 50."
-        )
+    rate_hz = round(1 / config.output_frame_s)
+    notes += [
+        f"sherpa-onnx assumes that the {bundle.head} head runs at {assumed} Hz, and it runs at {rate_hz}. Its text is "
+        f"right; multiply its timestamps by {assumed / rate_hz:g}, or fine-tune with --output-rate {assumed}."
+        for bundle in bundles
+        if (assumed := bundle.assumed_rate_hz) and assumed != rate_hz
+    ]
     return bundles, notes
 
 
@@ -70,15 +66,12 @@ def _obstacle(config: EncoderConfig, head: Head) -> str | None:
     if head == "transducer":
         return "sherpa-onnx feeds a transducer filterbanks, and this encoder takes waveforms"
     if not config.do_normalize:
-        return (
-            "sherpa-onnx standardises every waveform that it feeds to a CTC model, "
-            "and this waveform encoder was trained without that (do_normalize is off)"
-        )
+        return "sherpa-onnx standardises every waveform, and this encoder was trained with do_normalize off"
     return None
 
 
 def token_table(symbols: Sequence[str]) -> str:
     """The text of tokens.txt."""
-    # sherpa-onnx takes a table whose largest byte is this one for byte-level BPE. An unused symbol prevents that.
-    is_mistaken = max(b"".join(symbol.lstrip(WORD_START).encode() for symbol in symbols)) == _BYTE_LEVEL_MARK
+    # If 0xC6 is a table's largest byte, sherpa-onnx reads it as byte-level BPE. An unused symbol prevents that.
+    is_mistaken = max(b"".join(symbol.lstrip(WORD_START).encode() for symbol in symbols)) == 0xC6
     return "".join(f"{symbol} {index}\n" for index, symbol in enumerate([*symbols, *["\ufffd"] * is_mistaken]))

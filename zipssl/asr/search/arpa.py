@@ -9,6 +9,7 @@ from pathlib import Path
 
 from zipssl.data.text_files import TextFile
 from zipssl.errors import UserError
+from zipssl.messages import format_count
 
 START, END, UNKNOWN = "<s>", "</s>", "<unk>"
 Ngram = tuple[str, ...]
@@ -74,7 +75,7 @@ def read_arpa(path: Path) -> NgramModel:
             entries[parsed[0]] = parsed[1]
             found[order] += 1
         elif not line.startswith("#"):
-            wanted = f"a log10 probability, {order} word(s) and an optional back-off" if order else "ngram N=COUNT"
+            wanted = f"a log10 probability, {format_count(order, 'word')} and a back-off" if order else "ngram N=COUNT"
             raise UserError(f"{path}:{number} reads {line[:80]!r}, which is not {wanted}.", _REMEDY)
     for order in sorted({1, *declared, *found}):
         if found[order] != declared.get(order) or not found[1]:

@@ -1,10 +1,11 @@
-"""The attention decoder as a judge of another head's hypotheses, and as a generator."""
+"""Rescoring and greedy search with the attention decoder."""
 
 import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from zipssl.asr.heads.attention import BOUNDARY_ID, AttentionHead
+from zipssl.asr.heads.pruned_loss import Targets
 from zipssl.asr.search.hypothesis import Hypothesis
 
 
@@ -12,8 +13,8 @@ def rescore(head: AttentionHead, frames: Tensor, hypotheses: list[Hypothesis], s
     """The best of one utterance's hypotheses by their own score plus `scale` times the decoder's. `frames`: (T, D)."""
     rows = [torch.tensor(hypothesis.tokens, dtype=torch.long, device=frames.device) for hypothesis in hypotheses]
     token_lengths = torch.tensor([len(row) for row in rows], device=frames.device)
-    tokens = pad_sequence(rows, batch_first=True)
-    losses = head.cross_entropy(frames[None], _length(frames), tokens, token_lengths).tolist()
+    targets = Targets(pad_sequence(rows, batch_first=True), token_lengths, token_lengths.new_tensor([len(frames)]))
+    losses = head.loss(frames[None], targets, None, smoothing=0.0).tolist()
     rescored = [each._replace(score=each.score - scale * loss) for each, loss in zip(hypotheses, losses, strict=True)]
     return max(rescored, key=lambda hypothesis: hypothesis.score)
 
@@ -25,13 +26,9 @@ def greedy_batch(head: AttentionHead, frames: Tensor, lengths: Tensor, max_token
     while active:
         rows = torch.tensor(active, device=frames.device)
         history = torch.tensor([tokens[row] for row in active], dtype=torch.long, device=frames.device)
-        logits = head(frames[rows], lengths[rows], history, torch.full_like(rows, history.shape[1]))
+        logits = head(frames[rows], Targets(history, torch.full_like(rows, history.shape[1]), lengths[rows]))
         for row, best in zip(active, logits[:, -1].argmax(1).tolist(), strict=True):
             if best != BOUNDARY_ID:
                 tokens[row].append(best)
         active = [row for row in active if history.shape[1] < len(tokens[row]) < max_tokens[row]]
     return [Hypothesis(tuple(row)) for row in tokens]
-
-
-def _length(row: Tensor) -> Tensor:
-    return torch.tensor([len(row)], device=row.device)

@@ -3,15 +3,14 @@
 import heapq
 import math
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
-from zipssl.asr.search.fusion import Fusion
+from zipssl.asr.search.fusion import Fusion, LmState
 from zipssl.asr.search.hypothesis import Hypothesis, log_add
 from zipssl.asr.tokens import BLANK_ID
 
-# With a language model, tokens beyond the beam's width may still win, but not those this far behind the best.
+# A language model can favour an unlikely token, so more are tried: this many, within this margin of the best.
 _FUSED_CANDIDATES = 16
 _FUSED_MARGIN = 12.0
 
@@ -27,7 +26,7 @@ class _Prefix:
     """The alignments of one token sequence so far, split by whether they end in a blank."""
 
     frames: tuple[int, ...]
-    lm_state: Any
+    lm_state: LmState
     lm_score: float
     in_blank: float = -math.inf
     in_token: float = -math.inf
@@ -39,18 +38,13 @@ class _Prefix:
 
 def prefix_beam_search(log_probs: np.ndarray, beam_size: int, fusion: Fusion | None = None) -> list[Hypothesis]:
     """The likeliest sequences, best first. A score sums over alignments, and includes the language model's."""
-    beam: dict[tuple[int, ...], _Prefix] = {(): _Prefix((), fusion.start if fusion else None, 0.0, in_blank=0.0)}
+    beam: dict[tuple[int, ...], _Prefix] = {(): _Prefix((), LmState(), 0.0, in_blank=0.0)}
     for frame, scores in enumerate(log_probs):
-        grown = {
-            tokens: _Prefix(
-                old.frames,
-                old.lm_state,
-                old.lm_score,
-                old.acoustic + float(scores[BLANK_ID]),
-                old.in_token + float(scores[tokens[-1]]) if tokens else -math.inf,
-            )
-            for tokens, old in beam.items()
-        }
+        grown = {}
+        for tokens, old in beam.items():
+            repeat = old.in_token + float(scores[tokens[-1]]) if tokens else -math.inf
+            blank = old.acoustic + float(scores[BLANK_ID])
+            grown[tokens] = _Prefix(old.frames, old.lm_state, old.lm_score, blank, repeat)
         candidates = _candidates(scores, beam_size, fusion is not None)
         for tokens, old in beam.items():
             acoustic = old.acoustic
@@ -63,7 +57,7 @@ def prefix_beam_search(log_probs: np.ndarray, beam_size: int, fusion: Fusion | N
                         known.frames = (*old.frames, frame)
                     known.in_token = log_add(known.in_token, score)
                 else:
-                    lm_state, lm_score = fusion.advance(old.lm_state, token) if fusion else (None, 0.0)
+                    lm_state, lm_score = fusion.advance(old.lm_state, token) if fusion else (old.lm_state, 0.0)
                     grown[longer] = _Prefix((*old.frames, frame), lm_state, old.lm_score + lm_score, in_token=score)
         beam = dict(heapq.nlargest(beam_size, grown.items(), key=lambda item: item[1].acoustic + item[1].lm_score))
     finished = [

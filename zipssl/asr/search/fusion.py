@@ -1,8 +1,10 @@
-"""An n-gram model as a score for each next token, whether it is a model of words or of the tokens themselves."""
+"""Shallow fusion: each next token's score under an n-gram model of words, or of the tokens themselves."""
 
 import math
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Protocol
+from typing import NamedTuple
 
 from zipssl.asr.search.arpa import END, START, UNKNOWN, Ngram, NgramModel, read_arpa
 from zipssl.asr.text import WORD_START, Normalisation, is_unspaced
@@ -13,14 +15,26 @@ from zipssl.errors import UserError
 UNKNOWN_WORD_LOG_PROB = -10.0
 
 
-class Fusion(Protocol):
-    """Scores are already scaled. Those of a sequence's tokens and of its finish add up to the sentence's."""
+class LmState(NamedTuple):
+    history: Ngram = (START,)
+    partial: bytes = b""  # the unfinished word, in UTF-8
+    look_ahead: float = 0.0  # the score given so far for that word
 
-    start: Any
 
-    def advance(self, state: Any, token: int) -> tuple[Any, float]: ...
+@dataclass
+class Fusion(ABC):
+    """The scores of a sequence's tokens and of its finish add up to the sentence's, with scale and bonus applied."""
 
-    def finish(self, state: Any) -> float: ...
+    model: NgramModel
+    tokenizer: Tokenizer
+    scale: float
+    bonus: float
+
+    @abstractmethod
+    def advance(self, state: LmState, token: int) -> tuple[LmState, float]: ...
+
+    def finish(self, state: LmState) -> float:
+        return self.scale * self.model.log_prob(state.history, END)[0] if END in self.model.unigrams else 0.0
 
 
 def read_fusion(path: Path, tokenizer: Tokenizer, normalisation: Normalisation, scale: float, bonus: float) -> Fusion:
@@ -42,68 +56,45 @@ def read_fusion(path: Path, tokenizer: Tokenizer, normalisation: Normalisation, 
     return WordFusion(model, tokenizer, scale, bonus)
 
 
-class TokenFusion:
-    def __init__(self, model: NgramModel, tokenizer: Tokenizer, scale: float, bonus: float) -> None:
-        self._model, self._symbols, self._scale, self._bonus = model, tokenizer.symbols, scale, bonus
-        self.start: Any = (START,)
-
-    def advance(self, state: Ngram, token: int) -> tuple[Ngram, float]:
-        symbol = self._symbols[token]
-        if symbol == WORD_START and symbol not in self._model.unigrams:
+class TokenFusion(Fusion):
+    def advance(self, state: LmState, token: int) -> tuple[LmState, float]:
+        symbol, unigrams = self.tokenizer.symbols[token], self.model.unigrams
+        log_prob, history = self.model.log_prob(state.history, symbol)
+        # Our tokens mark the start of every word. Most character models mark none, or all but the first.
+        if symbol == WORD_START and (symbol not in unigrams or (state == LmState() and log_prob < unigrams[symbol])):
             return state, 0.0
-        if symbol == WORD_START and state == self.start and self._starts_unmarked():
-            return state, 0.0
-        log_prob, state = self._model.log_prob(state, symbol)
-        return state, self._scale * log_prob + self._bonus
-
-    def finish(self, state: Ngram) -> float:
-        return self._scale * self._model.log_prob(state, END)[0] if END in self._model.unigrams else 0.0
-
-    def _starts_unmarked(self) -> bool:
-        """Most character models have the space between words only, where our tokens also have it before the first."""
-        return self._model.log_prob(self.start, WORD_START)[0] < self._model.unigrams[WORD_START]
+        return LmState(history), self.scale * log_prob + self.bonus
 
 
-class WordFusion:
-    """Scores a word when it ends. Until then it is charged the best unigram that it could still become.
+class WordFusion(Fusion):
+    """Scores a word when it ends. Until then it has the score of the best unigram that it could still become.
 
-    Without that advance, a narrow beam fills with hypotheses that put off ending their word.
-    A state is the history, the word's UTF-8 so far, and the advance paid.
+    Without that look-ahead, a narrow beam fills with hypotheses that put off ending their word.
     """
 
     def __init__(self, model: NgramModel, tokenizer: Tokenizer, scale: float, bonus: float) -> None:
-        self._model, self._spellings, self._scale, self._bonus = model, tokenizer.spellings, scale, bonus
+        super().__init__(model, tokenizer, scale, bonus)
         self._is_whole_word = [is_unspaced(symbol.lstrip(WORD_START)) for symbol in tokenizer.symbols]
-        self._hopeless = model.log_prob((), UNKNOWN)[0] + UNKNOWN_WORD_LOG_PROB
+        self._unknown_log_prob = model.log_prob((), UNKNOWN)[0] + UNKNOWN_WORD_LOG_PROB
         self._best_completion: dict[bytes, float] = {}
         for word, log_prob in model.unigrams.items():
             spelling = word.encode()
             for prefix in (spelling[:end] for end in range(1, len(spelling) + 1)):
                 self._best_completion[prefix] = max(log_prob, self._best_completion.get(prefix, -math.inf))
-        self.start: Any = ((START,), b"", 0.0)
 
-    def advance(self, state: tuple[Ngram, bytes, float], token: int) -> tuple[tuple[Ngram, bytes, float], float]:
-        history, partial, paid = state
-        spelling, score = self._spellings[token], -paid
-        if self._is_whole_word[token]:
-            spelling = b" " + spelling + b" "
-        *ended, partial = (partial + spelling).split(b" ")
-        for word in ended:
-            history, word_score = self._end_word(history, word)
-            score += word_score
-        paid = self._scale * self._best_completion.get(partial, self._hopeless) if partial else 0.0
-        return (history, partial, paid), score + paid
+    def advance(self, state: LmState, token: int) -> tuple[LmState, float]:
+        spelling = self.tokenizer.spellings[token]
+        return self._append(state, b" " + spelling + b" " if self._is_whole_word[token] else spelling)
 
-    def finish(self, state: tuple[Ngram, bytes, float]) -> float:
-        history, score = self._end_word(state[0], state[1])
-        closing = self._model.log_prob(history, END)[0] if END in self._model.unigrams else 0.0
-        return score - state[2] + self._scale * closing
+    def finish(self, state: LmState) -> float:
+        state, score = self._append(state, b" ")
+        return score + super().finish(state)
 
-    def _end_word(self, history: Ngram, spelling: bytes) -> tuple[Ngram, float]:
-        if not spelling:
-            return history, 0.0
-        word = spelling.decode(errors="replace")
-        log_prob, history = self._model.log_prob(history, word)
-        if word not in self._model.unigrams:
-            log_prob += UNKNOWN_WORD_LOG_PROB
-        return history, self._scale * log_prob + self._bonus
+    def _append(self, state: LmState, spelling: bytes) -> tuple[LmState, float]:
+        history, score = state.history, -state.look_ahead
+        *ended, partial = (state.partial + spelling).split(b" ")
+        for word in (each.decode(errors="replace") for each in ended if each):
+            log_prob, history = self.model.log_prob(history, word)
+            score += self.scale * (log_prob + UNKNOWN_WORD_LOG_PROB * (word not in self.model.unigrams)) + self.bonus
+        look_ahead = self.scale * self._best_completion.get(partial, self._unknown_log_prob) if partial else 0.0
+        return LmState(history, partial, look_ahead), score + look_ahead

@@ -49,9 +49,9 @@ class SearchSettings:
             )
         wanted = (self.head,) if self.head else suitable
         found = [head for head in wanted if head in available]
-        lacks_judge = self.decoding_method == "attention_rescoring" and "attention" not in available
-        if lacks_judge or not found:
-            missing = "attention" if lacks_judge else wanted[0]
+        cannot_rescore = self.decoding_method == "attention_rescoring" and "attention" not in available
+        if cannot_rescore or not found:
+            missing = "attention" if cannot_rescore else wanted[0]
             raise UserError(
                 f"This model has no {missing} head, only {' and '.join(available)}.",
                 f"Leave out --decoding-method and --head, or fine-tune with {_FLAG_OF_HEAD[missing]} 1.",

@@ -32,7 +32,7 @@ class TransducerSearch:
         for frame in range(frames.shape[1]):
             best = self._logits(projected[:, frame], predicted).argmax(1)
             emits = (best != BLANK_ID) & (best != self.unknown_id) & is_real[:, frame]
-            if not frames.is_cpu or emits.any():  # elsewhere, looking would be a wait for the device
+            if not frames.is_cpu or emits.any():  # on a GPU, `any` would wait for the device
                 emitted[:, frame] = best * emits
                 contexts = torch.where(emits[:, None], torch.cat([contexts[:, 1:], best[:, None]], dim=1), contexts)
                 predicted = self.head.predict(contexts)
