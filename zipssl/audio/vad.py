@@ -11,10 +11,12 @@ Span = tuple[int, np.ndarray]  # a start sample, and the samples from there
 _MARGIN_FRAMES = 10  # kept on both sides of speech, for soft onsets and endings
 _SILENCE_FRAMES = FRAME_RATE_HZ
 _PAUSE_FRAMES = 11  # running speech is cut in the middle of its quietest stretch of this length
-_GAP_FRAMES = 4  # longer than the closure of a stop consonant
-_DIP_DB, _DIP_SMOOTHING, _DIP_SPACING_FRAMES = 10.0, np.hanning(7), 10
 _ALWAYS_SILENT_DB = -70.0
 _LOUDEST_ROOM_TONE_DB = -45.0
+
+_SHORT_HOP_SAMPLES = FRAME_HOP_SAMPLES // 2  # boundaries between words need finer frames
+_GAP_HOPS = 9  # longer than the closure of a stop consonant
+_DIP_DB, _DIP_SMOOTHING, _DIP_SPACING_HOPS = 10.0, np.hanning(13), 20
 
 
 def split_at_pauses(blocks: Iterable[np.ndarray], max_duration_s: float) -> Iterator[Span]:
@@ -44,31 +46,32 @@ def split_at_pauses(blocks: Iterable[np.ndarray], max_duration_s: float) -> Iter
 
 def split_at_gaps(samples: np.ndarray) -> Iterator[Span]:
     """The sound between even brief silences, such as those between words, with no margin."""
-    sounding = _sounding_frames(_frame_power(samples))
-    for run in np.split(sounding, 1 + np.flatnonzero(np.diff(sounding) > _GAP_FRAMES)) if len(sounding) else ():
-        start = int(run[0]) * FRAME_HOP_SAMPLES
-        yield start, samples[start : (run[-1] + 1) * FRAME_HOP_SAMPLES]
+    sounding = _sounding_frames(_frame_power(samples, _SHORT_HOP_SAMPLES), below_speech_db=20)
+    for run in np.split(sounding, 1 + np.flatnonzero(np.diff(sounding) > _GAP_HOPS)) if len(sounding) else ():
+        start = int(run[0]) * _SHORT_HOP_SAMPLES
+        yield start, samples[start : (run[-1] + 1) * _SHORT_HOP_SAMPLES]
 
 
 def split_at_dips(samples: np.ndarray) -> Iterator[Span]:
     """Cut speech that has no silence at every clear dip in its loudness."""
     from scipy.signal import find_peaks  # it takes most of a second to import
 
-    level_db = np.convolve(10 * np.log10(_frame_power(samples)), _DIP_SMOOTHING / _DIP_SMOOTHING.sum(), "same")
-    dips = find_peaks(-level_db, prominence=_DIP_DB, distance=_DIP_SPACING_FRAMES)[0] * FRAME_HOP_SAMPLES
+    level_db = 10 * np.log10(_frame_power(samples, _SHORT_HOP_SAMPLES))
+    smoothed_db = np.convolve(level_db, _DIP_SMOOTHING / _DIP_SMOOTHING.sum(), "same")
+    dips = find_peaks(-smoothed_db, prominence=_DIP_DB, distance=_DIP_SPACING_HOPS)[0] * _SHORT_HOP_SAMPLES
     return zip([0, *dips.tolist()], np.split(samples, dips), strict=True)
 
 
-def _frame_power(samples: np.ndarray) -> np.ndarray:
-    whole_frames = np.pad(samples, (0, -len(samples) % FRAME_HOP_SAMPLES), mode="edge")
-    return whole_frames.reshape(-1, FRAME_HOP_SAMPLES).var(axis=1) + 1e-12
+def _frame_power(samples: np.ndarray, hop_samples: int = FRAME_HOP_SAMPLES) -> np.ndarray:
+    whole_frames = np.pad(samples, (0, -len(samples) % hop_samples), mode="edge")
+    return whole_frames.reshape(-1, hop_samples).var(axis=1) + 1e-12
 
 
-def _sounding_frames(power: np.ndarray) -> np.ndarray:
+def _sounding_frames(power: np.ndarray, below_speech_db: float = 15) -> np.ndarray:
     """The frames that stand out from the window's own noise, so that the recording's gain hardly matters."""
     level_db = 10 * np.log10(power)
     noise_db, speech_db = np.percentile(level_db, [5, 95])
-    above_noise_db = min(noise_db + 6, max(speech_db - 15, _LOUDEST_ROOM_TONE_DB))
+    above_noise_db = min(noise_db + 6, max(speech_db - below_speech_db, _LOUDEST_ROOM_TONE_DB))
     return np.flatnonzero(level_db > max(_ALWAYS_SILENT_DB, speech_db - 45, above_noise_db))
 
 
