@@ -9,7 +9,7 @@ from typing import TypedDict
 
 from finetune.settings import ModelSource
 from zipssl.asr.config import Head
-from zipssl.asr.onnx.plan import CTC, PRECISIONS, TOKENS_FILE, TRANSDUCER, plan_export, token_table
+from zipssl.asr.onnx.plan import CTC, SUFFIXES, TOKENS_FILE, TRANSDUCER, plan_export, token_table
 from zipssl.command import Command
 from zipssl.config import option
 from zipssl.errors import UserError
@@ -17,7 +17,7 @@ from zipssl.files import PARTIAL_SUFFIX
 from zipssl.messages import format_bytes, format_count, say, warn
 
 _PACKAGES = ("onnx", "onnxscript", "onnxruntime")
-_GRAPH_FILES = [name for bundle in (CTC, TRANSDUCER) for each in PRECISIONS for name in bundle.files(each).values()]
+_GRAPH_FILES = [graph + suffix for graph in (*CTC.graphs, *TRANSDUCER.graphs) for suffix in SUFFIXES.values()]
 
 
 @dataclass(frozen=True)

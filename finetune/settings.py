@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
-from zipssl.asr.config import HeadSettings
+from zipssl.asr.config import HeadSettings, TokenKind
 from zipssl.config import option
 from zipssl.errors import UserError
 from zipssl.models.settings import EncoderSettings
@@ -21,7 +21,7 @@ class ModelSource:
 
 @dataclass(frozen=True)
 class TokenSettings:
-    tokens: Literal["auto", "char", "bpe"] = option("auto", "`auto` follows the amount of text and its script", "text")
+    tokens: TokenKind = option("auto", "`auto` follows the amount of text and its script", "text")
     vocab_size: int | None = option(None, "at most this many subwords (default: 500)", "text", at_least=4)
     byte_fallback: bool = option(False, "spell unseen characters as bytes", "text")
     bpe_model: Path | None = option(None, "your own SentencePiece model", "text")
@@ -52,11 +52,7 @@ class FinetuneSettings:
     freeze: FreezeSettings = field(default_factory=FreezeSettings)
     durations: DurationSettings = field(default_factory=DurationSettings)
     max_dropped_share: float = option(
-        MAX_DROPPED_SHARE,
-        "stop if more of the audio than this is too short for its transcript",
-        "data",
-        at_least=0,
-        at_most=1,
+        MAX_DROPPED_SHARE, "stop if more audio than this is too short for its text", "data", at_least=0, at_most=1
     )
     speed_perturb: bool = option(True, "play each cut at 0.9, 1 or 1.1 times its speed", "data")
     noise_cuts: Path | None = option(None, "lhotse cuts of noise, to mix into half of the utterances", "data")

@@ -88,24 +88,20 @@ def _targets(settings: TranscribeSettings) -> dict[Path, Path | None]:
         if settings.format == "srt" and len(settings.audio) > 1:
             raise UserError("Subtitles for several files cannot be printed as one.", "Give --out DIR.")
         return dict.fromkeys(settings.audio)
-    if settings.out.suffix == _SUFFIXES[settings.format] and len(settings.audio) == 1 and not settings.out.is_dir():
-        return {settings.audio[0]: _unless_a_reference(settings.out, settings.audio[0])}
+    suffix = _SUFFIXES[settings.format]
+    is_one_file = settings.out.suffix == suffix and len(settings.audio) == 1 and not settings.out.is_dir()
     # Folders below the common one are kept, so that a/1.wav and b/1.wav get different files.
     absolute = {audio: Path(os.path.abspath(audio)) for audio in settings.audio}
     root = os.path.commonpath([path.parent for path in absolute.values()])
     sources: dict[Path, Path] = {}
     for audio, path in absolute.items():
-        target = settings.out / path.relative_to(root).with_suffix(_SUFFIXES[settings.format])
+        target = settings.out if is_one_file else settings.out / path.relative_to(root).with_suffix(suffix)
         if sources.setdefault(target, audio) != audio:
             raise UserError(f"{sources[target]} and {audio} would both be written to {target}.", "Rename one of them.")
-    return {audio: _unless_a_reference(target, audio) for target, audio in sources.items()}
-
-
-def _unless_a_reference(target: Path, audio: Path) -> Path:
-    """Refuse to overwrite a .txt beside the audio, which is where corpora keep their transcripts."""
-    if target.suffix == ".txt" and target.exists() and target.resolve().parent == audio.absolute().parent.resolve():
-        raise UserError(f"{target} may be the true transcript of {audio}.", "Give another --out, or remove it.")
-    return target
+        # Corpora keep their transcripts in a .txt beside the audio.
+        if suffix == ".txt" and target.exists() and target.resolve().parent == audio.absolute().parent.resolve():
+            raise UserError(f"{target} may be the true transcript of {audio}.", "Give another --out, or remove it.")
+    return {audio: target for target, audio in sources.items()}
 
 
 def _render(record: dict[str, object], form: str) -> str:

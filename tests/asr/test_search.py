@@ -8,18 +8,16 @@ import numpy as np
 import pytest
 import torch
 
-from tests.finetune.tones import padded, speak, untrained
+from tests.finetune.tones import padded, untrained
 from zipssl.asr.config import HeadSettings
 from zipssl.asr.heads.pruned_loss import Targets
 from zipssl.asr.heads.transducer import TransducerHead
-from zipssl.asr.loading import load_model
 from zipssl.asr.search import attention, ctc
 from zipssl.asr.search.fusion import read_fusion
 from zipssl.asr.search.hypothesis import Hypothesis
 from zipssl.asr.search.transducer import TransducerSearch
 from zipssl.asr.text import Normalisation
 from zipssl.asr.tokens import Tokenizer
-from zipssl.data.waveforms import encoder_inputs
 
 WIDE = 10_000
 # Bigrams in log10 without back-off, so that the test can score a sentence by itself.
@@ -128,14 +126,6 @@ def test_rescoring_a_wide_beam_equals_exhaustive_search(seed):
         wanted[tokens] += 2 * float(steps[range(len(steps)), [*tokens, 0]].sum())
     best = attention.rescore(head, frames, ctc.prefix_beam_search(log_probs, WIDE), scale=2.0)
     assert (best.tokens, best.score) == (max(wanted, key=wanted.get), pytest.approx(max(wanted.values()), abs=1e-4))
-
-
-@torch.no_grad()
-def test_the_attention_decoder_generates_its_own_likeliest_tokens_and_then_ends(checkpoint):
-    model = load_model(checkpoint).model
-    frames, lengths, _ = model.encoder(*encoder_inputs([speak("ba")[0]], model.encoder.config.input_spec))
-    tokens = attention.greedy_batch(model.attention, frames[:1], torch.tensor([frames.shape[1]]), [99])[0].tokens
-    assert tokens and model.attention(frames, Targets(*padded([tokens]), lengths))[0].argmax(1).tolist() == [*tokens, 0]
 
 
 @torch.no_grad()

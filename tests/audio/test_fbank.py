@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from zipssl.audio import fbank_torch
-from zipssl.audio.fbank import POWER_FLOOR, _windows, mel_filters, spectra
+from zipssl.audio.fbank import POWER_FLOOR, mel_filters, spectra
 from zipssl.audio.fbank_torch import batch_fbank
 from zipssl.audio.io import read_audio
 from zipssl.data.waveforms import encoder_inputs
@@ -18,7 +18,9 @@ LENGTHS = [4001, 0, 1, 79, 80, 81, 119, 121, 239, 240, 399, 400, 1600]
 
 def exact_fbank(samples):
     """numpy's steps in float64. In fp32 they are themselves over 1e-4 off in a nearly empty bin."""
-    power = np.abs(spectra(_windows(samples, snip_edges=False).astype(np.float64))) ** 2
+    mirrored = np.pad(samples.astype(np.float64), (120, 400), mode="symmetric" if len(samples) else "constant")
+    windows = mirrored[160 * np.arange((len(samples) + 80) // 160)[:, None] + np.arange(400)]
+    power = np.abs(spectra(windows)) ** 2
     return np.log(np.maximum(power @ mel_filters(), POWER_FLOOR))
 
 

@@ -10,7 +10,10 @@ from tests.finetune import tones
 from tests.support import run_module
 from zipssl.asr import scoring
 from zipssl.asr.config import HeadSettings
+from zipssl.asr.heads.pruned_loss import Targets
 from zipssl.asr.loading import load_model
+from zipssl.asr.search import attention
+from zipssl.data.waveforms import encoder_inputs
 
 SEARCHES = {
     "transducer-greedy_search": [],
@@ -41,6 +44,15 @@ def test_every_search_recognises_and_no_text_depends_on_the_batch(checkpoint, cu
         hypotheses(result_of(COMMAND, "--checkpoint", path, *flags, "--max-duration", s)) for s in (0.1, 99)
     )
     assert alone == together and any(alone)
+
+
+@torch.no_grad()
+def test_the_attention_decoder_generates_its_own_likeliest_tokens_and_then_ends(checkpoint):
+    model = load_model(checkpoint).model
+    frames, lengths, _ = model.encoder(*encoder_inputs([tones.speak("ba")[0]], model.encoder.config.input_spec))
+    tokens = attention.greedy_batch(model.attention, frames[:1], torch.tensor([frames.shape[1]]), [99])[0].tokens
+    logits = model.attention(frames, Targets(*tones.padded([tokens]), lengths))[0]
+    assert tokens and logits.argmax(1).tolist() == [*tokens, 0]
 
 
 def test_the_command_finds_a_bare_name_and_starts_with_the_wer(checkpoint, cuts, tmp_path):

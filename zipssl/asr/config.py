@@ -9,6 +9,7 @@ from zipssl.config import option
 from zipssl.errors import UserError
 
 Head = Literal["transducer", "ctc", "attention"]
+TokenKind = Literal["auto", "char", "bpe"]
 
 PREDICTOR_GROUP_SIZE = 4  # Channels in each group of the transducer decoder's convolution.
 FULL_WIDTH = 512  # The width of icefall's heads, and the most that ours take by default.

@@ -57,9 +57,11 @@ def _averaged(path: Path, last: Checkpoint, count: int) -> dict[str, Tensor]:
             f"Give --avg {len(updates) + 1} or less, or save and keep more checkpoints when fine-tuning.",
         )
     sums = {key: tensor.double() for key, tensor in last.model.items()}
+    shapes = {key: tensor.shape for key, tensor in last.model.items()}
     for update in updates:
         earlier = load_checkpoint(folder.checkpoint_path(update))
-        if _identity(earlier) != _identity(last):
+        is_same_kind = earlier.encoder == last.encoder and earlier.task.get("tokenizer") == last.task.get("tokenizer")
+        if not is_same_kind or {key: tensor.shape for key, tensor in earlier.model.items()} != shapes:
             raise UserError(
                 f"{folder.checkpoint_path(update)} is of another model than {path}, so they cannot be averaged.",
                 "Keep each run in a folder of its own, or leave out --avg.",
@@ -67,8 +69,3 @@ def _averaged(path: Path, last: Checkpoint, count: int) -> dict[str, Tensor]:
         sums = {key: total + earlier.model[key] for key, total in sums.items()}
     say(f"Averaging the weights of updates {', '.join(map(str, [*updates, last.update]))}")
     return {key: (total / count).to(last.model[key].dtype) for key, total in sums.items()}
-
-
-def _identity(checkpoint: Checkpoint) -> tuple[object, ...]:
-    shapes = {key: tensor.shape for key, tensor in checkpoint.model.items()}
-    return shapes, checkpoint.encoder, checkpoint.task.get("tokenizer")

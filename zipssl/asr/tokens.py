@@ -10,11 +10,10 @@ from typing import Literal
 
 import sentencepiece
 
+from zipssl.asr.config import TokenKind
 from zipssl.asr.text import WORD_START
 from zipssl.data.text_files import TextFile
 from zipssl.errors import UserError
-
-Kind = Literal["auto", "char", "bpe"]
 
 BLANK_ID = 0
 BLANK, UNKNOWN = "<blk>", "<unk>"
@@ -22,8 +21,7 @@ DEFAULT_SUBWORDS = 500
 
 _BLANK_NAMES = (BLANK, "<blank>", "<eps>", "<pad>")
 WORD_START_NAMES = ("|", "<space>")
-_BYTE_SYMBOLS = tuple(f"<0x{value:02X}>" for value in range(256))
-_BYTE_OF_SYMBOL = {symbol: bytes([value]) for value, symbol in enumerate(_BYTE_SYMBOLS)}
+_BYTE_SYMBOLS = {f"<0x{value:02X}>": bytes([value]) for value in range(256)}
 _SPECIAL = re.compile(r"<.+>|\[.+\]")
 _DISAMBIGUATION = re.compile(r"#\d+")
 
@@ -46,7 +44,7 @@ class Tokenizer:
         has_bytes = set(_BYTE_SYMBOLS) <= set(self.symbols)
         self._byte_ids = [self.symbols.index(symbol) for symbol in _BYTE_SYMBOLS] if has_bytes else []
         self.spellings = tuple(
-            _BYTE_OF_SYMBOL.get(symbol) or symbol.replace(WORD_START, " ").encode() for symbol in self.symbols
+            _BYTE_SYMBOLS.get(symbol) or symbol.replace(WORD_START, " ").encode() for symbol in self.symbols
         )
         self.vocab_size = len(self.symbols)
         self.is_subword = any(len(symbol.lstrip(WORD_START)) > 1 for symbol in self._ids)
@@ -112,7 +110,10 @@ def tokenizer_from_dict(values: object) -> Tokenizer:
 
 
 def build_tokenizer(
-    normalised_texts: Iterable[str], kind: Kind = "auto", vocab_size: int | None = None, byte_fallback: bool = False
+    normalised_texts: Iterable[str],
+    kind: TokenKind = "auto",
+    vocab_size: int | None = None,
+    byte_fallback: bool = False,
 ) -> Tokenizer:
     """The same texts, in any order, give the same tokenizer. `vocab_size` is an upper limit, and implies subwords."""
     texts = sorted(text for text in normalised_texts if text.strip())

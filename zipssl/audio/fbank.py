@@ -24,9 +24,15 @@ def fbank(samples: NDArray[np.float32]) -> NDArray[np.float32]:
 
 def power_spectrum(samples: NDArray[np.float32], snip_edges: bool) -> NDArray[np.float32]:
     """Kaldi's framing, (frames, 256). With `snip_edges` only whole windows count; without, the edges are mirrored."""
-    windows = _windows(np.asarray(samples, dtype=np.float32), snip_edges)
-    power = np.empty((len(windows), FFT_SIZE // 2), dtype=np.float32)
-    for start in range(0, len(windows), _BLOCK_FRAMES):
+    samples, hop, width = np.asarray(samples, dtype=np.float32), FBANK_HOP_SAMPLES, FBANK_WINDOW_SAMPLES
+    count = (len(samples) - width) // hop + 1 if snip_edges else (len(samples) + hop // 2) // hop
+    if count <= 0:
+        return np.zeros((0, FFT_SIZE // 2), dtype=np.float32)
+    if not snip_edges:
+        samples = np.pad(samples, (EDGE_SAMPLES, width), mode="symmetric")
+    windows = np.lib.stride_tricks.sliding_window_view(samples, width)[::hop][:count]
+    power = np.empty((count, FFT_SIZE // 2), dtype=np.float32)
+    for start in range(0, count, _BLOCK_FRAMES):
         spectrum = spectra(windows[start : start + _BLOCK_FRAMES])
         power[start : start + _BLOCK_FRAMES] = spectrum.real**2 + spectrum.imag**2
     return power
@@ -51,13 +57,3 @@ def mel_filters(bins: int = NUM_MEL_BINS, low_hz: float = 20.0, high_hz: float =
 
 def _mel(hz: float | NDArray[np.float64]) -> NDArray[np.float64]:
     return 1127 * np.log1p(np.asarray(hz) / 700)
-
-
-def _windows(samples: NDArray[np.float32], snip_edges: bool) -> NDArray[np.float32]:
-    hop, width = FBANK_HOP_SAMPLES, FBANK_WINDOW_SAMPLES
-    count = (len(samples) - width) // hop + 1 if snip_edges else (len(samples) + hop // 2) // hop
-    if count <= 0:
-        return np.zeros((0, width), dtype=np.float32)
-    if not snip_edges:
-        samples = np.pad(samples, (EDGE_SAMPLES, width), mode="symmetric")
-    return np.lib.stride_tricks.sliding_window_view(samples, width)[::hop][:count]

@@ -18,7 +18,7 @@ from zipssl.asr.heads.lattice import length_mask
 from zipssl.asr.heads.transducer import NO_TOKEN
 from zipssl.asr.loading import SavedModel
 from zipssl.asr.model import AsrModel
-from zipssl.asr.onnx.plan import PRECISIONS, TOKENS_FILE, TRANSDUCER, WAVEFORM_CTC, Bundle, Precision, file_name
+from zipssl.asr.onnx.plan import SUFFIXES, TOKENS_FILE, TRANSDUCER, WAVEFORM_CTC, Bundle, Precision
 from zipssl.asr.recognizer import DEFAULT_BATCH_S, Recognizer
 from zipssl.asr.search.settings import SearchSettings
 from zipssl.asr.tokens import BLANK_ID
@@ -55,9 +55,9 @@ def check_graphs(model: AsrModel, bundles: Sequence[Bundle], folder: Path) -> di
     differences: dict[str, float] = {}
     cases, options = list(_cases(model, bundles)), onnxruntime.SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = torch.get_num_threads(), 4
-    for precision in PRECISIONS:
+    for precision, suffix in SUFFIXES.items():
         for graph in dict.fromkeys(case[0] for case in cases):
-            name = file_name(graph, precision)
+            name = graph + suffix
             try:
                 session = onnxruntime.InferenceSession(folder / name, options, providers=["CPUExecutionProvider"])
                 found = np.max([_difference(session, case) for case in cases if case[0] == graph])
@@ -116,7 +116,7 @@ def check_in_sherpa(
     if references and not any(ours):
         warn(f"the {bundle.head} head gives no text on any of these cuts, so equal text proves nothing")
     results: dict[str, dict[str, float]] = {}
-    for precision in PRECISIONS:
+    for precision in SUFFIXES:
         texts, seconds = _run_sherpa(bundle, precision, folder, clips())
         differing = [pair for pair in zip(texts, ours, strict=True) if _letters(pair[0]) != _letters(pair[1])]
         if precision == "fp32" and len(differing) > _MAX_DIFFERING_SHARE * len(ours):

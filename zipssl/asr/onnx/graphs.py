@@ -12,7 +12,7 @@ from onnxruntime.quantization import QuantType, quantize_dynamic
 from torch import Tensor, nn
 
 from zipssl.asr.model import AsrModel
-from zipssl.asr.onnx.plan import CTC, TRANSDUCER, WAVEFORM_CTC, Bundle, file_name
+from zipssl.asr.onnx.plan import CTC, SUFFIXES, TRANSDUCER, WAVEFORM_CTC, Bundle
 from zipssl.audio.rates import NUM_MEL_BINS, SAMPLE_RATE
 from zipssl.data.waveforms import MIN_SPEECH_FBANK_FRAMES
 
@@ -46,7 +46,7 @@ def write_graphs(model: AsrModel, bundles: Sequence[Bundle], folder: Path) -> No
                 del node.metadata_props[:]  # Stack traces, with the paths of the machine that exported.
             metadata = {**metadata, "version": FORMAT_VERSION, "model_author": "zipssl"}
             onnx.helper.set_model_props(graph, {key: str(value) for key, value in metadata.items()})
-            fp32, int8 = folder / file_name(name, "fp32"), folder / file_name(name, "int8")
+            fp32, int8 = (folder / (name + suffix) for suffix in SUFFIXES.values())
             onnx.save(graph, fp32)
             # With all 8 bits of the weights, the products saturate on x86 processors that lack VNNI.
             quantize_dynamic(graph, int8, ["MatMul"], per_channel=True, reduce_range=True, weight_type=QuantType.QInt8)

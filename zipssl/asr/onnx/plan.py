@@ -10,7 +10,7 @@ from zipssl.errors import UserError
 from zipssl.models.config import EncoderConfig
 
 Precision = Literal["fp32", "int8"]
-PRECISIONS: tuple[Precision, ...] = ("fp32", "int8")
+SUFFIXES: dict[Precision, str] = {"fp32": ".onnx", "int8": ".int8.onnx"}
 TOKENS_FILE = "tokens.txt"
 
 
@@ -24,16 +24,12 @@ class Bundle:
     assumed_rate_hz: int | None = None  # The output rate in sherpa-onnx's timestamps, if it ignores the model's own.
 
     def files(self, precision: Precision) -> dict[str, str]:
-        return {graph: file_name(graph, precision) for graph in self.graphs}
+        return {graph: graph + SUFFIXES[precision] for graph in self.graphs}
 
 
 CTC = Bundle("ctc", "from_zipformer_ctc", ("model",))
 WAVEFORM_CTC = Bundle("ctc", "from_omnilingual_asr_ctc", ("model",), 50)
 TRANSDUCER = Bundle("transducer", "from_transducer", ("encoder", "decoder", "joiner"), 25)
-
-
-def file_name(graph: str, precision: Precision) -> str:
-    return f"{graph}.int8.onnx" if precision == "int8" else f"{graph}.onnx"
 
 
 def plan_export(config: EncoderConfig, heads: Sequence[Head]) -> tuple[list[Bundle], list[str]]:

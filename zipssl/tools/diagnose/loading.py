@@ -7,7 +7,7 @@ from typing import cast
 import torch
 
 from zipssl.asr.model import AsrModel
-from zipssl.asr.record import read_record
+from zipssl.asr.record import AsrRecord
 from zipssl.config import unflatten
 from zipssl.errors import UserError
 from zipssl.models.encoder import EncoderModel
@@ -55,9 +55,9 @@ class InspectedModel:
 def _build_model(saved: SavedEncoder, stage: str) -> tuple[EncoderModel, int]:
     """With its number of classes or tokens. An encoder whose head is unknown gets a new classifier, to have a loss."""
     if saved.checkpoint and stage == "finetune":
-        heads, tokenizer, _ = read_record(saved.checkpoint.task)
-        heads = replace(heads, transducer_backend="torch")
-        return AsrModel(saved.config, heads, tokenizer.vocab_size), tokenizer.vocab_size
+        record = AsrRecord.from_dict(saved.checkpoint.task)
+        heads, count = replace(record.heads, transducer_backend="torch"), record.tokenizer.vocab_size
+        return AsrModel(saved.config, heads, count), count
     if saved.checkpoint and stage == "pretrain":
         flags = {name: value for name, value in saved.checkpoint.settings.items() if name in _LOSS_FLAGS}
         settings, count = unflatten(PretrainSettings, flags), cast(int, saved.checkpoint.task["num_classes"])
