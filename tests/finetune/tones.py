@@ -80,6 +80,8 @@ def train(steps=150):
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()
         schedule.step()
+    # So brief a training can spread a token over frames that each prefer the blank, and greedy search then skips it.
+    model.transducer.output.bias.data[0] -= 1.5
     return model
 
 
