@@ -12,7 +12,7 @@ import soundfile
 import torch
 
 from tests.releases.interface import keys_in, missing_keys
-from tests.support import refusal, run_module, succeeding
+from tests.support import refusal, succeeding
 from zipssl.checkpoint import load_checkpoint, save_checkpoint
 from zipssl.cli import main
 from zipssl.data.corpus import Corpus
@@ -97,10 +97,10 @@ def test_checkpoints_lose_nothing_in_todays_format(release, tmp_path):
 
 @pytest.mark.parametrize("stage", STAGES)
 def test_a_stopped_run_ends_where_the_release_ended_it(release, stage):
-    done = run_module("zipssl", *words_of(release, stage), "--json")
-    assert f"resuming from stopped/{stage}/checkpoints" in done.stderr
-    assert "is ignored" not in done.stderr and "differ from last time" not in done.stderr
-    assert not missing_keys(release.commands[stage]["keys"], keys_in(json.loads(done.stdout)))
+    outcome = succeeding(main, *words_of(release, stage), "--json")
+    assert f"resuming from stopped/{stage}/checkpoints" in outcome.messages
+    assert "is ignored" not in outcome.messages and "differ from last time" not in outcome.messages
+    assert not missing_keys(release.commands[stage]["keys"], keys_in(outcome.result))
 
     ours, theirs = Path("stopped", stage), Path("finished", stage)
     weights = [torch.load(folder / f"{stage}.pt", weights_only=True)["model"] for folder in (ours, theirs)]

@@ -22,6 +22,10 @@ TWINS = {
 }
 
 
+def result_of(*words):
+    return succeeding(main, *words, "--json").result
+
+
 def test_every_command_offers_its_flags_and_choices(release):
     for command, stored in release.flags.items():
         offered = flags_in(succeeding(main, *command.split(), "--help").output)
@@ -37,11 +41,13 @@ def test_so_do_their_twins(release):
 @pytest.mark.parametrize(
     "command", ["prepare", "check", "kmeans", "plan", "decode", "transcribe", "export", "diagnose", "report", "run"]
 )
-def test_json_keeps_its_keys_and_their_types(release, command):
+def test_json_keeps_its_keys_and_their_types(release, command, monkeypatch):
+    # `run` would start a process for each stage, which takes far longer than the stages do.
+    monkeypatch.setattr("zipssl.tools.run.run_stage", lambda name, words: result_of(name, *words))
     cases = [case for case in release.commands.values() if case["command"].split()[0] == command]
     assert cases
     for case in cases:
-        result = succeeding(main, *shlex.split(case["command"]), "--json").result
+        result = result_of(*shlex.split(case["command"]))
         assert not missing_keys(case["keys"], keys_in(result)), case["command"]
 
 
