@@ -20,8 +20,8 @@ from zipssl.data.sampler import PlannedUpdate
 from zipssl.errors import UserError
 from zipssl.messages import say
 from zipssl.processes import tune_for_training
-from zipssl.tools.selftest.context import Context
-from zipssl.tools.selftest.outcome import Failed
+from zipssl.tools.selftest.context import CheckContext
+from zipssl.tools.selftest.results import CheckFailed
 from zipssl.tools.selftest.runs import new_run, open_trainer, train
 from zipssl.tools.selftest.settings import SelftestSettings
 from zipssl.tools.selftest.speed import timing_flags
@@ -47,19 +47,19 @@ def run(settings: ProfileSettings) -> dict[str, object]:
     tune_for_training()
     with tempfile.TemporaryDirectory() as folder:
         flags = SelftestSettings(device=settings.device, compile=settings.compile)
-        context = Context(flags, RankGroup(), Path(folder), None)
+        context = CheckContext(flags, RankGroup(), Path(folder), None)
         try:
             return _warm_up(context) if settings.warm_up else _profile(context, settings.out)
-        except Failed as failure:
+        except CheckFailed as failure:
             raise UserError(str(failure), "See `zipssl selftest`") from None
 
 
-def _warm_up(context: Context) -> dict[str, object]:
+def _warm_up(context: CheckContext) -> dict[str, object]:
     with open_trainer(context, new_run(context, "pretrain", "run", timing_flags(context, 3), "long")) as trainer:
         return dict(train(context, trainer))
 
 
-def _profile(context: Context, out: Path) -> dict[str, object]:
+def _profile(context: CheckContext, out: Path) -> dict[str, object]:
     on_gpu = context.device_type == "cuda"
     num_warming, num_timed, num_profiled = _UPDATES[context.device_type]
     last_timed, last = num_warming + num_timed, num_warming + num_timed + num_profiled

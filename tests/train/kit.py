@@ -13,8 +13,8 @@ from pathlib import Path
 
 import torch
 
-from zipssl.tools.selftest.tunes import label as label
-from zipssl.tools.selftest.tunes import make_corpus as make_corpus
+from tests.tools.selftest.labels import label as label
+from zipssl.tools.selftest.tone_corpus import make_corpus as make_corpus
 
 STAGES = {"pretrain": "zipssl.pretrain.command", "finetune": "finetune.train", "first_note": "tests.custom.first_note"}
 SIZES = (

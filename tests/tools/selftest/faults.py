@@ -6,6 +6,7 @@ import os
 import resource
 import sys
 import time
+from dataclasses import replace
 
 import numpy as np
 import torch
@@ -14,6 +15,7 @@ from torch.nn import functional
 
 from tests.train.faults import _around
 from zipssl import checkpoint
+from zipssl.asr.model import AsrModel
 from zipssl.asr.recognizer import Recognizer
 from zipssl.data.corpus import Corpus
 from zipssl.errors import AudioError
@@ -92,19 +94,19 @@ def error_in_update(rank):
 
     @_around(Trainer, "update")
     def _(original, trainer, *rest):
-        if trainer.ranks.rank == rank and trainer.run.task.stage == "pretrain":
+        if trainer.ranks.rank == rank and trainer.run.exp_dir.stage == "pretrain":
             raise RuntimeError("CUDA error: an illegal memory access was encountered")
         return original(trainer, *rest)
 
 
-def wrong_tuned_path(where, frontend=None, head=None):
-    """The tuned path's output, or only its gradient, is a third too large, for one front end and head or for all."""
+def wrong_fast_path(where, frontend=None, head=None):
+    """The fast path's output, or only its gradient, is a third too large, for one front end and head or for all."""
     heads = []
 
     @_around(step.GradAccumulator, "evaluate")
-    def _(original, runner, *rest):
-        heads[:] = runner.model.heads.names if runner.task.stage == "finetune" else ["pretraining"]
-        return original(runner, *rest)
+    def _(original, accumulator, *rest):
+        heads[:] = accumulator.model.heads.names if isinstance(accumulator.model, AsrModel) else ["pretraining"]
+        return original(accumulator, *rest)
 
     @_around(Zipformer, "forward")
     def _(original, encoder, *arguments, **options):
@@ -116,9 +118,7 @@ def wrong_tuned_path(where, frontend=None, head=None):
 
 
 def idle_optimiser():
-    _around(TrainState, "step")(
-        lambda original, learner, _head_lr, _encoder_lr, *rest: original(learner, 0.0, 0.0, *rest)
-    )
+    _around(TrainState, "step")(lambda original, state, _head_lr, _encoder_lr, *rest: original(state, 0.0, 0.0, *rest))
 
 
 def frames_in_reverse():
@@ -126,10 +126,9 @@ def frames_in_reverse():
 
 
 def forgetful_resume():
-    @_around(TrainState, "restore")
-    def _(original, learner, saved):
-        saved["training"]["learner"]["optimizer"] = "another"
-        original(learner, saved)
+    @_around(TrainState, "restore_tensors")
+    def _(original, state, saved):
+        original(state, replace(saved, training=replace(saved.training, optimizer="another")))
 
 
 def unrecognised_out_of_memory():
@@ -137,9 +136,9 @@ def unrecognised_out_of_memory():
 
 
 def forgetful_retry():
-    @_around(step.GradAccumulator, "_refitted")
-    def _(original, runner, split, loaded):
-        pieces = original(runner, split, loaded)
+    @_around(step.GradAccumulator, "_resplit")
+    def _(original, accumulator, split, loaded):
+        pieces = original(accumulator, split, loaded)
         return pieces[1:] if len(pieces) > len(loaded) else pieces
 
 

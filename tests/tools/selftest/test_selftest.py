@@ -14,9 +14,8 @@ import pytest
 from tests.support import environment, refusal, run_module
 from tests.train.kit import FORKSERVER, wait_until
 from zipssl.cli import main
-from zipssl.tools.selftest.catalogue import CHECKS
-from zipssl.tools.selftest.merging import distinct_devices, merge, speeds
-from zipssl.tools.selftest.outcome import Outcome
+from zipssl.tools.selftest.checks import CHECKS
+from zipssl.tools.selftest.results import CheckOutcome, distinct_devices, merge_outcomes, slowest_loader
 
 
 def _main(argv, folder, faults):
@@ -86,22 +85,23 @@ def test_a_fault_fails_its_check(tmp_path, name, fault, cause):
 
 
 def test_every_front_end_and_head_has_its_gradients_compared(tmp_path):
-    failed = causes(selftest(tmp_path, "--checks agreement", wrong_tuned_path=("gradient",)))
+    failed = causes(selftest(tmp_path, "--checks agreement", wrong_fast_path=("gradient",)))
     assert len(failed) == 8 and all("the gradient is off by" in cause for cause in failed.values())
 
 
 def test_a_wrong_output_fails_only_its_own_front_end_and_head(tmp_path):
-    failed = causes(selftest(tmp_path, "--checks agreement", wrong_tuned_path=("output", "waveform", "ctc")))
+    flags = "--checks agreement-fbank-ctc,agreement-waveform-ctc,agreement-waveform-transducer"
+    failed = causes(selftest(tmp_path, flags, wrong_fast_path=("output", "waveform", "ctc")))
     assert list(failed) == ["agreement-waveform-ctc"] and "output is off by 0.33" in failed["agreement-waveform-ctc"]
 
 
 def test_the_slowest_ranks_loader_can_limit_a_run():
     ranks = [{"model_audio_s_per_s": 5000, "loader_audio_s_per_s": rate} for rate in (9000, 2000)]
-    assert speeds(ranks) == {"model_audio_s_per_s": 5000, "loader_audio_s_per_s": 4000, "limited_by": "loader"}
+    assert slowest_loader(ranks) == {"model_audio_s_per_s": 5000, "loader_audio_s_per_s": 4000, "limited_by": "loader"}
 
 
 @pytest.mark.parametrize(
-    ("what", "cause"), [("crash", "was killed by SIGSEGV, at "), ("hang", "no end after 5 s (see --timeout), at ")]
+    ("what", "cause"), [("crash", "was killed by SIGSEGV, at "), ("hang", "timed out after 5 s, at ")]
 )
 def test_a_crash_or_a_hang_on_one_rank_is_named_and_the_rest_go_on(tmp_path, what, cause):
     flags = "--world-size 2 --checks precision,all-reduce --timeout 5"
@@ -120,7 +120,7 @@ def test_an_error_on_one_rank_frees_those_that_wait_for_it(tmp_path):
 
 def test_ranks_that_cannot_add_go_on_alone(tmp_path):
     checks = selftest(tmp_path, "--world-size 2 --checks all-reduce,resume-pretrain", garbled_sums=())
-    assert causes(checks) == {"all-reduce": "1 of 4,000,000 sums are wrong"}
+    assert causes(checks) == {"all-reduce": "the result is wrong in 1 of 4,000,000 sums"}
     assert checks["resume-pretrain"]["figures"]["each_rank_alone"]
 
 
@@ -132,9 +132,11 @@ def test_without_its_device_a_rank_skips_what_needs_one(tmp_path):
 
 
 def test_two_ranks_on_one_gpu_are_found():
-    ranks = [Outcome("passed", figures={"type": "cuda", "name": "H100", "host": "a", "uuid": uuid}) for uuid in "xyx"]
-    assert merge(ranks, distinct_devices) == Outcome("failed", "ranks 0 and 2 are on the same GPU, x")
-    assert merge(ranks[:2], distinct_devices).figures["devices"] == "2 x H100"
+    ranks = [
+        CheckOutcome("passed", figures={"type": "cuda", "name": "H100", "host": "a", "uuid": uuid}) for uuid in "xyx"
+    ]
+    assert merge_outcomes(ranks, distinct_devices) == CheckOutcome("failed", "ranks 0 and 2 are on the same GPU, x")
+    assert merge_outcomes(ranks[:2], distinct_devices).figures["devices"] == "2 x H100"
 
 
 def test_a_missing_gpu_is_reported_in_words():
@@ -142,7 +144,7 @@ def test_a_missing_gpu_is_reported_in_words():
     done = run_module("zipssl", *flags, check=False, env={"CUDA_VISIBLE_DEVICES": ""})
     devices, precision, tally = done.stdout.splitlines()
     assert done.returncode == 1 and devices.startswith("FAILED") and "Give --device cpu" in devices
-    assert precision.startswith("skipped") and tally == "0 passed, 1 failed, 1 skipped, on 1 rank(s)."
+    assert precision.startswith("skipped") and tally == "0 passed, 1 failed, 1 skipped, on 1 rank."
 
 
 def test_a_stop_leaves_no_file_behind(tmp_path):
@@ -183,5 +185,5 @@ def test_an_unknown_check_is_refused():
 
 
 def test_a_run_that_falls_back_on_the_plain_path_fails(tmp_path):
-    checks = selftest(tmp_path, "--checks pretrain", wrong_tuned_path=("gradient",))
+    checks = selftest(tmp_path, "--checks pretrain", wrong_fast_path=("gradient",))
     assert "every rank takes the slower plain path" in causes(checks)["pretrain"]

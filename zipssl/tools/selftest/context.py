@@ -13,22 +13,23 @@ from zipssl.train.settings import TrainingSettings
 
 
 @dataclass
-class Context:
-    """The device is opened, and the ranks join, only in a worker and only when a check asks."""
+class CheckContext:
+    """The device is opened, and the ranks are joined, on first use, which is always in a worker."""
 
     settings: SelftestSettings
     ranks: RankGroup
     own_folder: Path
-    shared_folder: Path | None
+    shared_folder: Path | None  # None if the ranks have none in common
     host_threads: int = field(default_factory=torch.get_num_threads)
 
     @cached_property
     def device_type(self) -> str:
-        return choose_device_type(self._training_settings, self.ranks.local_size)
+        return choose_device_type(TrainingSettings(device=self.settings.device), self.ranks.local_size)
 
     @cached_property
     def hardware(self) -> Hardware:
-        return Hardware(self._training_settings, self.device_type, self.ranks, self.host_threads)
+        settings = TrainingSettings(precision=self.settings.precision)
+        return Hardware(settings, self.device_type, self.ranks, self.host_threads)
 
     @cached_property
     def joined_ranks(self) -> RankGroup:
@@ -41,22 +42,9 @@ class Context:
         return self.device_type == "cuda" if self.settings.compile is None else self.settings.compile
 
     @property
-    def has_tuned_path(self) -> bool:
+    def has_fast_path(self) -> bool:
         return self.is_compiled or self.device_type == "cpu"
-
-    @property
-    def folder(self) -> Path:
-        return self.shared_folder or self.own_folder
-
-    @property
-    def writes(self) -> bool:
-        """Whether it falls to this rank to fill `folder`."""
-        return self.ranks.is_first or self.shared_folder is None
 
     def synchronize(self) -> None:
         if self.device_type == "cuda":
             torch.cuda.synchronize()
-
-    @property
-    def _training_settings(self) -> TrainingSettings:
-        return TrainingSettings(device=self.settings.device, precision=self.settings.precision)

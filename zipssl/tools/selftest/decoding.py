@@ -5,8 +5,8 @@ from zipssl.asr.recognizer import Recognizer
 from zipssl.asr.scoring import score
 from zipssl.asr.search.settings import SearchSettings
 from zipssl.data.corpus import Corpus
-from zipssl.tools.selftest.context import Context
-from zipssl.tools.selftest.outcome import Failed, Figures
+from zipssl.tools.selftest.context import CheckContext
+from zipssl.tools.selftest.results import CheckFailed, Figures
 from zipssl.tools.selftest.runs import open_trainer, train
 from zipssl.tools.selftest.training import learning_run
 
@@ -17,12 +17,12 @@ _SEARCHES = {
     "transducer_beam": SearchSettings(decoding_method="modified_beam_search"),
     "attention_rescoring": SearchSettings(decoding_method="attention_rescoring"),
 }
-_HIGHEST_WER = 40.0  # a sound machine gives under 15, and guessing about 75
+_HIGHEST_WER = 40.0  # a healthy machine gives under 15, and guessing about 75
 
 
-def every_search(context: Context) -> Figures:
+def every_search(context: CheckContext) -> Figures:
     run = learning_run(context, "finetune")
-    if not context.joined_ranks.gather(run.exp_dir.final_path.exists())[0]:  # this check was chosen alone
+    if not context.joined_ranks.gather(run.exp_dir.final_path.exists())[0]:  # the fine-tuning check was left out
         with open_trainer(context, run) as trainer:
             train(context, trainer)
         context.joined_ranks.barrier()
@@ -37,5 +37,5 @@ def every_search(context: Context) -> Figures:
         wer = figures[f"{name}_wer"] = score(references, heard)["wer"]
         if wer > _HIGHEST_WER:
             said, wrong = next(pair for pair in zip(references, heard, strict=True) if pair[0] != pair[1])
-            raise Failed(f"the search {name} has a WER of {wer:.0f}%: it gives {wrong!r} for {said!r}")
+            raise CheckFailed(f"the search {name} has a WER of {wer:.0f}%: it gives {wrong!r} for {said!r}")
     return figures

@@ -16,8 +16,9 @@ from torch.nn import functional
 
 from zipssl.checkpoint import Checkpoint, load_checkpoint, save_checkpoint
 from zipssl.devices import autocast, without_tf32
-from zipssl.tools.selftest.context import Context
-from zipssl.tools.selftest.outcome import Failed, Figures, Skipped
+from zipssl.files import Json
+from zipssl.tools.selftest.context import CheckContext
+from zipssl.tools.selftest.results import CheckFailed, CheckSkipped, Figures
 from zipssl.train.checkpointing import ExpDir
 
 _OLDEST_TORCH = "2.9"
@@ -28,10 +29,10 @@ _REDUCED_FLOATS = {"cuda": 95_000_000, "cpu": 4_000_000}  # on GPUs, as many as 
 _REDUCTIONS = 5
 
 
-def versions(context: Context) -> Figures:
+def versions(context: CheckContext) -> Figures:
     found = {"python": platform.python_version(), "torch": str(torch.__version__)}
-    if torch.__version__ < _OLDEST_TORCH:  # it compares as a version
-        raise Failed(f"torch is {torch.__version__}, and zipssl needs {_OLDEST_TORCH} or later")
+    if torch.__version__ < _OLDEST_TORCH:  # torch's version string compares numerically
+        raise CheckFailed(f"torch is {torch.__version__}, and zipssl needs {_OLDEST_TORCH} or later")
     broken = []
     for name in _LIBRARIES:
         try:
@@ -39,7 +40,7 @@ def versions(context: Context) -> Figures:
         except (ImportError, OSError) as error:
             broken.append(f"{name} cannot be imported ({error})")
     if broken:
-        raise Failed("; ".join(broken))
+        raise CheckFailed("; ".join(broken))
     for name in ("zipssl", "triton"):  # a checkout need not be installed, and a CPU build of torch has no triton
         with suppress(importlib.metadata.PackageNotFoundError):
             found[name] = importlib.metadata.version(name)
@@ -50,23 +51,23 @@ def versions(context: Context) -> Figures:
     return found
 
 
-def scratch(context: Context) -> Figures:
+def scratch(context: CheckContext) -> Figures:
     """A run locks its folder and renames files into it, which not every network file system allows."""
     folder, weights = ExpDir(context.own_folder / "scratch", "selftest"), torch.arange(1000.0)
     with folder.locked():
         save_checkpoint(folder.final_path, Checkpoint("selftest", {"weights": weights}, {}, {}))
         if not torch.equal(load_checkpoint(folder.final_path).model["weights"], weights):
-            raise Failed(f"a checkpoint in {folder.path} reads back with other weights")
+            raise CheckFailed(f"a checkpoint in {folder.path} reads back with other weights")
     if context.settings.scratch_dir and not context.shared_folder:
-        raise Failed(f"the ranks do not all see the same folder at --scratch-dir {context.settings.scratch_dir}")
+        raise CheckFailed(f"the ranks do not all see the same folder at --scratch-dir {context.settings.scratch_dir}")
     return {"shared_by_all_ranks": context.shared_folder is not None}
 
 
-def devices(context: Context) -> Figures:
+def devices(context: CheckContext) -> Figures:
     device = context.hardware.device
     if (total := int(torch.arange(1000, device=device).sum())) != 499_500:
-        raise Failed(f"{device} adds the numbers below 1,000 to {total:,}")
-    figures = {"host": socket.gethostname(), "type": device.type, "threads": torch.get_num_threads()}
+        raise CheckFailed(f"{device} adds the numbers below 1,000 to {total:,}")
+    figures: dict[str, Json] = {"host": socket.gethostname(), "type": device.type, "threads": torch.get_num_threads()}
     if device.type == "cpu":
         memory_bytes = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
         return figures | {"name": f"CPU ({torch.backends.cpu.get_cpu_capability()})", "memory_gb": memory_bytes / 1e9}
@@ -81,7 +82,7 @@ def devices(context: Context) -> Figures:
     }
 
 
-def precision(context: Context) -> Figures:
+def precision(context: CheckContext) -> Figures:
     """The device's arithmetic in the precision that training would take, against float64 on the host."""
     hardware, generator = context.hardware, torch.Generator().manual_seed(0)
     x, weight = torch.randn(4, 256, 256, generator=generator), torch.randn(256, 256, 3, generator=generator)
@@ -89,20 +90,22 @@ def precision(context: Context) -> Figures:
         "product": lambda x, weight: functional.linear(x, weight[:, :, 0].contiguous()),
         "convolution": functional.conv1d,
     }
-    figures: Figures = {"precision": hardware.precision}
+    errors = {}
     for name, operation in operations.items():
         exact = operation(x.double(), weight.double())
         with without_tf32(), autocast(hardware.device, hardware.dtype):
             found = operation(x.to(hardware.device), weight.to(hardware.device))
-        error = figures[f"{name}_error"] = float((found.cpu() - exact).norm() / exact.norm())
+        error = errors[f"{name}_error"] = float((found.cpu() - exact).norm() / exact.norm())
         if not error <= (allowed := _TOLERANCES[hardware.precision]):
-            raise Failed(f"a {name} in {hardware.precision} is off by {error:.2g}, and rounding explains {allowed:g}")
-    return figures
+            raise CheckFailed(
+                f"a {name} in {hardware.precision} is off by {error:.2g}, and rounding explains {allowed:g}"
+            )
+    return {"precision": hardware.precision, **errors}
 
 
-def all_reduce(context: Context) -> Figures:
+def all_reduce(context: CheckContext) -> Figures:
     if context.ranks.world_size == 1:
-        raise Skipped("there is one rank")
+        raise CheckSkipped("there is one rank")
     ranks = context.joined_ranks
     # Small whole numbers add exactly in any order.
     pattern = (torch.arange(_REDUCED_FLOATS[context.device_type], device=context.hardware.device) % 7).float()
@@ -117,10 +120,6 @@ def all_reduce(context: Context) -> Figures:
         context.synchronize()
         times_s.append(time.perf_counter() - started)
         if wrong := int((message != expected).sum()):
-            raise Failed(f"{wrong:,} of {len(message):,} sums are wrong")
-    median_s = statistics.median(times_s)
-    return {
-        "backend": str(torch.distributed.get_backend()),
-        "message_mb": pattern.nbytes / 1e6,
-        "gb_per_s": pattern.nbytes / 1e9 / median_s,
-    }
+            raise CheckFailed(f"the result is wrong in {wrong:,} of {len(message):,} sums")
+    gb_per_s = pattern.nbytes / 1e9 / statistics.median(times_s)
+    return {"backend": str(torch.distributed.get_backend()), "message_mb": pattern.nbytes / 1e6, "gb_per_s": gb_per_s}

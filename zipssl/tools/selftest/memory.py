@@ -1,20 +1,20 @@
-"""Recovery from an out-of-memory error that the allocator itself raises."""
+"""Recovery from a real out-of-memory error, caused by limiting the allocator."""
 
 import resource
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from zipssl.data.loader import PendingBatches
 from zipssl.data.sampler import PlannedUpdate
-from zipssl.tools.selftest.context import Context
-from zipssl.tools.selftest.outcome import Failed, Figures, Skipped
-from zipssl.tools.selftest.runs import SMALL_MODEL, WatchedTrainer, events, new_run, open_trainer, ready, train
+from zipssl.tools.selftest.context import CheckContext
+from zipssl.tools.selftest.results import CheckFailed, CheckSkipped, Figures
+from zipssl.tools.selftest.runs import SMALL_MODEL, HookedTrainer, RunUpdate, new_run, open_trainer, preloaded, train
+from zipssl.train.metrics import EVENTS_NAME, read_lines
 
 # A rank's share of an update needs several times the memory that is left, and a tenth of it fits easily.
 _SHARE_S = {"cpu": 80, "cuda": 640}
@@ -24,12 +24,12 @@ _TOLERANCES = {"fp32": 1e-2, "fp16": 0.1, "bf16": 0.1}  # a GPU's fp32 convoluti
 _PROCESS_SIZE = Path("/proc/self/statm")
 
 
-def recovers(context: Context) -> Figures:
+def recovers(context: CheckContext) -> Figures:
     """The update that ran out of memory must have the gradient of a run that never did."""
     if context.device_type == "cpu" and not _PROCESS_SIZE.exists():
-        raise Skipped("only Linux lets a process limit its own memory")
+        raise CheckSkipped("only Linux lets a process limit its own memory")
     share_s = _SHARE_S[context.device_type]
-    # The waveform front end makes large activations of small inputs. The regularisers depend on the micro-batches.
+    # The waveform front end needs much memory for little audio. Regularisers would differ between the two runs.
     flags = f"{SMALL_MODEL} --frontend waveform --regularisers 0 --num-updates 2 --num-workers 0"
     flags += f" --batch-duration {share_s * context.ranks.world_size} --max-duration {share_s / _PIECES}"
     gradients: list[Tensor] = []
@@ -43,35 +43,33 @@ def recovers(context: Context) -> Figures:
     expected, found = gradients
     error = float((found - expected).norm() / expected.norm())
     if not error <= _TOLERANCES[context.hardware.precision]:
-        raise Failed(f"after running out of memory, the update's gradient is off by {error:.2g} of its size")
-    retries = sum("out of memory" in event["text"] for event in events(run))
+        raise CheckFailed(f"after running out of memory, the update's gradient is off by {error:.2g} of its size")
+    retries = sum("out of memory" in str(event["text"]) for event in read_lines(run.exp_dir.path / EVENTS_NAME))
     if context.ranks.is_first and not retries:
-        raise Failed(f"{share_s} s of audio went through a memory limit that should have stopped it")
+        raise CheckFailed(f"{share_s} s of audio went through a memory limit that should have stopped it")
     return {"retries": retries, "gradient_error": error}
 
 
-def _overload_second_update(context: Context, trainer: WatchedTrainer, share_s: float) -> None:
-    """The first update goes in small pieces, and makes whatever is made once. The second goes whole, with less room."""
+def _overload_second_update(context: CheckContext, trainer: HookedTrainer, share_s: float) -> None:
+    """The first update runs in small micro-batches, to fill any caches. The second runs whole, under a limit."""
     limit, forward_backward = ExitStack(), trainer.accumulator.forward_backward
 
-    def around(
-        update: PlannedUpdate, loaded: PendingBatches, proceed: Callable[[PendingBatches], dict[str, float]]
-    ) -> dict[str, float]:
+    def around(update: PlannedUpdate, loaded: PendingBatches, proceed: RunUpdate) -> dict[str, float]:
         if update.after.update == 1:
             totals = proceed(loaded)
             trainer.accumulator.batcher = replace(trainer.accumulator.batcher, max_duration_s=2 * share_s)
             return totals
-        loaded = ready(loaded)
+        loaded = preloaded(loaded)
         with limit:
             limit.enter_context(_memory_left(context.hardware.device, int(_LEFT_BYTES_PER_S * share_s)))
             return proceed(loaded)
 
-    def then_lift_limit(*arguments: Any) -> Tensor:
+    def then_lift_limit(*arguments: object) -> Tensor:
         with limit:
-            return forward_backward(*arguments)
+            return forward_backward(*arguments)  # type: ignore[arg-type]
 
     trainer.around_update = around
-    # A host's limit also binds libraries that cannot report reaching it, so there it holds for the first try alone.
+    # On a CPU the limit also binds libraries that cannot report reaching it, so it is lifted after the first pass.
     if context.device_type == "cpu":
         vars(trainer.accumulator).update(forward_backward=then_lift_limit)
 

@@ -1,9 +1,9 @@
-"""The process in which one rank's checks run, and the cause when it dies or hangs."""
+"""The process in which one rank's checks run. If it dies or hangs, its stack gives the cause."""
 
 import faulthandler
-import importlib
 import multiprocessing
 import os
+import pkgutil
 import re
 import signal
 import sys
@@ -13,28 +13,28 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 
 from zipssl.errors import UserError
+from zipssl.messages import format_duration
 from zipssl.processes import exit_with_parent
-from zipssl.tools.selftest.catalogue import Check
-from zipssl.tools.selftest.context import Context
-from zipssl.tools.selftest.outcome import Failed, Outcome, Skipped
+from zipssl.tools.selftest.checks import Check
+from zipssl.tools.selftest.context import CheckContext
+from zipssl.tools.selftest.results import CheckFailed, CheckOutcome, CheckSkipped
 from zipssl.tools.selftest.settings import COMPILING_TIMEOUT_S, TIMEOUT_S
 
 _DUMP_STACK = signal.SIGUSR2
 _EXIT_S = 30.0  # a process that is stuck in a driver may never end
-_LINES_SHOWN, _LONGEST_CAUSE = 30, 400
+_LINES_SHOWN, _MAX_CAUSE_LENGTH = 30, 400
 _INNERMOST_FRAME = re.compile(r'most recent call first\):\n  File "(.*)", line (\d+) in (.*)')
 
 
-class Worker:
-    def __init__(self, name: str, context: Context) -> None:
-        self.name = name
-        self._given_timeout_s = context.settings.timeout
+class CheckWorker:
+    def __init__(self, name: str, context: CheckContext) -> None:
+        self.name, self._given_timeout_s = name, context.settings.timeout
         context.own_folder.mkdir(exist_ok=True)
         self._log_path = context.own_folder / "worker.log"
-        # Keeping the far end open here too means that a dead worker never breaks the pipe.
-        self._pipe, self._far_end = multiprocessing.Pipe()
-        # This process has not touched CUDA, so a fork can, and it need not import torch again.
-        arguments = (context, self._far_end, self._log_path, os.getpid())
+        # The child's end stays open here too, so that sending to a dead worker raises no error.
+        self._pipe, self._child_pipe = multiprocessing.Pipe()
+        # Forking spares importing torch again, and is safe as this process has not touched CUDA.
+        arguments = (context, self._child_pipe, self._log_path, os.getpid())
         self._process = multiprocessing.get_context("fork").Process(target=_serve, args=arguments)
         self._process.start()
 
@@ -43,23 +43,23 @@ class Worker:
         self._started_at, self._timeout_s = time.monotonic(), TIMEOUT_S
         self._pipe.send(check)
 
-    def poll(self, wait_s: float) -> Outcome | None:
+    def poll(self, wait_s: float) -> CheckOutcome | None:
         is_alive = self._process.is_alive()
         if self._pipe.poll(wait_s):
             message = self._pipe.recv()
-            if isinstance(message, Outcome):
+            if isinstance(message, CheckOutcome):
                 return message
-            self._timeout_s = message
+            self._timeout_s = message  # only the worker can look at the device, to know whether it compiles
         elif not is_alive:
             status = self._process.exitcode or 0
             how = f"was killed by {signal.Signals(-status).name}" if status < 0 else f"ended with status {status}"
             hint = "; the host may be out of memory" * (status == -signal.SIGKILL)
-            return Outcome("failed", f"the process {how}{self._last_place()}{hint}")
+            return CheckOutcome("failed", f"the process {how}{self._last_place()}{hint}")
         elif time.monotonic() - self._started_at > (timeout_s := self._given_timeout_s or self._timeout_s):
             assert self._process.pid
             os.kill(self._process.pid, _DUMP_STACK)
             time.sleep(0.5)
-            return Outcome("failed", f"no end after {timeout_s:g} s (see --timeout){self._last_place()}")
+            return CheckOutcome("failed", f"timed out after {format_duration(timeout_s)}{self._last_place()}")
         return None
 
     def log_tail(self) -> str:
@@ -74,7 +74,7 @@ class Worker:
         return ", at {}:{} in {}".format(*frames[-1]) if frames else ""
 
 
-def _serve(context: Context, pipe: Connection, log_path: Path, supervisor_pid: int) -> None:
+def _serve(context: CheckContext, pipe: Connection, log_path: Path, supervisor_pid: int) -> None:
     exit_with_parent(supervisor_pid)
     log = open(log_path, "a", buffering=1, encoding="utf-8", errors="backslashreplace")  # noqa: SIM115
     for descriptor in (1, 2):
@@ -86,17 +86,16 @@ def _serve(context: Context, pipe: Connection, log_path: Path, supervisor_pid: i
         pipe.send(_run(pipe.recv(), context, pipe))
 
 
-def _run(check: Check, context: Context, pipe: Connection) -> Outcome:
-    module, function = check.function.split(":")
+def _run(check: Check, context: CheckContext, pipe: Connection) -> CheckOutcome:
     try:
         if check.compiles and context.is_compiled:
             pipe.send(COMPILING_TIMEOUT_S)
-        run = getattr(importlib.import_module(f"zipssl.tools.selftest.{module}"), function)
-        return Outcome("passed", figures=run(context, *check.arguments))
-    except Skipped as reason:
-        return Outcome("skipped", str(reason))
-    except (Failed, UserError) as failure:
-        return Outcome("failed", str(failure))
+        run = pkgutil.resolve_name(f"{__package__}.{check.function}")
+        return CheckOutcome("passed", figures=run(context, *check.arguments))
+    except CheckSkipped as reason:
+        return CheckOutcome("skipped", str(reason))
+    except (CheckFailed, UserError) as failure:
+        return CheckOutcome("failed", str(failure))
     except Exception as error:
         traceback.print_exc()
-        return Outcome("failed", " ".join(f"{type(error).__name__}: {error}".split())[:_LONGEST_CAUSE])
+        return CheckOutcome("failed", " ".join(f"{type(error).__name__}: {error}".split())[:_MAX_CAUSE_LENGTH])

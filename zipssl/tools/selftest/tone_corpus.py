@@ -1,18 +1,20 @@
 """A synthetic corpus that a very small model learns in seconds."""
 
-from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
 import numpy as np
 import soundfile
 
-from zipssl.audio.rates import FRAME_HOP_SAMPLES, SAMPLE_RATE
+from zipssl.audio.rates import SAMPLE_RATE
 from zipssl.cli import find_command
 from zipssl.data.corpus import Corpus
 from zipssl.data.labels.store import write_labels
+from zipssl.paths import SPLITS, labels_in
 
 WORDS = ("do", "re", "mi", "fa")
+_LABEL_RATE_HZ = 50  # training repeats or skips labels to suit the encoder's rate
+_LABEL_SAMPLES = SAMPLE_RATE // _LABEL_RATE_HZ
 _SUBTYPES = {"wav": "FLOAT", "flac": "PCM_16"}
 
 
@@ -25,8 +27,8 @@ def make_corpus(
     note_frames: int = 30,
     audio_format: str = "wav",
 ) -> Path:
-    """Tunes of four notes, and their manifest dir. Each note is a word of the transcript, and its frames' label."""
-    rng, tunes, note_samples = np.random.default_rng(seed), {}, note_frames * FRAME_HOP_SAMPLES
+    """Write random tunes, and return their manifest dir. Each note is a word, and the label of its frames."""
+    rng, tunes, note_samples = np.random.default_rng(seed), {}, note_frames * _LABEL_SAMPLES
     for split, size in {"train": num_train, "dev": num_dev}.items():
         for index in range(size):
             tune = rng.integers(len(WORDS), size=rng.integers(*notes))
@@ -34,35 +36,19 @@ def make_corpus(
             places = np.arange(len(hz))
             gate = places % note_samples > 1000
             samples = 0.3 * gate * np.sin(2 * np.pi * hz * places / SAMPLE_RATE) + rng.normal(0, 0.01, len(hz))
-            samples = samples[: len(hz) - FRAME_HOP_SAMPLES * rng.integers(note_frames // 3)]
+            samples = samples[: len(hz) - _LABEL_SAMPLES * rng.integers(note_frames // 3)]
             path = folder / split / f"{split}-speaker{index % 2}" / f"{split}{index:02d}.{audio_format}"
             path.parent.mkdir(parents=True, exist_ok=True)
             soundfile.write(path, samples, SAMPLE_RATE, _SUBTYPES[audio_format])
             path.with_suffix(".txt").write_text(" ".join(WORDS[note] for note in tune))
-            tunes[path.stem] = np.repeat(tune, note_frames)[: len(samples) // FRAME_HOP_SAMPLES]
+            tunes[path.stem] = np.repeat(tune, note_frames)[: len(samples) // _LABEL_SAMPLES]
     manifests = folder / "manifests"
     words = [folder / "train", "--dev", folder / "dev", "--manifest-dir", manifests]
     prepare = find_command("prepare")
     prepare.run(prepare.parse([str(word) for word in words], "zipssl prepare")[0])
-    label(manifests, lambda corpus, row: tunes[corpus.audio_path(row).stem], len(WORDS))
-    return manifests
-
-
-def label(
-    manifests: Path,
-    labels_of: Callable[[Corpus, int], np.ndarray],
-    num_classes: int,
-    rate_hz: int = 50,
-    name: str = "labels",
-) -> None:
-    for split in ("train", "dev"):
+    write = partial(write_labels, rate_hz=_LABEL_RATE_HZ, num_classes=len(WORDS), codebook_hash="labels")
+    for split in SPLITS:
         corpus = Corpus.of_split(manifests, split)
-        write_labels(
-            manifests / name,
-            split,
-            corpus,
-            partial(labels_of, corpus),
-            rate_hz=rate_hz,
-            num_classes=num_classes,
-            codebook_hash=name,
-        )
+        by_row = [tunes[corpus.audio_path(row).stem] for row in range(len(corpus))]
+        write(labels_in(manifests), split, corpus, by_row.__getitem__)
+    return manifests
