@@ -1,9 +1,7 @@
 """Real updates of pretraining, with the loader, on synthetic audio: first timed, and then under torch.profiler."""
 
 import tempfile
-import threading
 import time
-from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
@@ -26,6 +24,7 @@ from zipssl.tools.selftest.runs import new_run, open_trainer, train
 from zipssl.tools.selftest.settings import SelftestSettings
 from zipssl.tools.selftest.speed import timing_flags
 from zipssl.train.distributed import RankGroup
+from zipssl.train.loop import Trainer
 
 TARGET_AUDIO_S_PER_S = 10_000  # of `base` on an H100
 _UPDATES = {"cuda": (10, 50, 3), "cpu": (2, 4, 2)}  # to warm up, timed, and profiled
@@ -64,27 +63,25 @@ def _profile(context: CheckContext, out: Path) -> dict[str, object]:
     num_warming, num_timed, num_profiled = _UPDATES[context.device_type]
     last_timed, last = num_warming + num_timed, num_warming + num_timed + num_profiled
     profiler = torch.profiler.profile(activities=[ProfilerActivity.CPU, *[ProfilerActivity.CUDA] * on_gpu])
-    stop, marks = threading.Event(), {}
+    marks = {}
 
-    def around(
-        update: PlannedUpdate, loaded: PendingBatches, proceed: Callable[[PendingBatches], dict[str, float]]
-    ) -> dict[str, float]:
-        number = update.after.update
-        if number == last:
-            stop.set()
-        totals = proceed(loaded)
-        if number in (num_warming, last_timed, last):
-            context.synchronize()
-            marks[number] = time.perf_counter(), update.after.samples / SAMPLE_RATE
-        if number == last_timed:
-            profiler.start()
-        elif number == last:
-            profiler.stop()
-        return totals
+    class ProfiledTrainer(Trainer):
+        def update(self, update: PlannedUpdate, pending: PendingBatches) -> dict[str, float]:
+            number = update.after.update
+            if number == last:
+                self._stop.set()
+            totals = super().update(update, pending)
+            if number in (num_warming, last_timed, last):
+                context.synchronize()
+                marks[number] = time.perf_counter(), update.after.samples / SAMPLE_RATE
+            if number == last_timed:
+                profiler.start()
+            elif number == last:
+                profiler.stop()
+            return totals
 
     run = new_run(context, "pretrain", "run", timing_flags(context, 2 * last), "long")
-    with open_trainer(context, run, stop) as trainer:
-        trainer.around_update = around
+    with open_trainer(context, run, ProfiledTrainer) as trainer:
         result = train(context, trainer)
     elapsed_s, audio_s = (end - start for start, end in zip(marks[num_warming], marks[last_timed], strict=True))
     return {

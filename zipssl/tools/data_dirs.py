@@ -8,13 +8,11 @@ from zipssl.paths import MANIFEST_DIR, labels_in
 from zipssl.train.checkpointing import ExpDir
 
 
-def find_manifest_dir(exp_dir: ExpDir, flags: Mapping[str, object]) -> Path:
-    return _find(Path(str(flags.get("manifest_dir") or MANIFEST_DIR)), exp_dir, flags)
-
-
-def find_label_dir(exp_dir: ExpDir, flags: Mapping[str, object], manifest_dir: Path) -> Path:
+def find_data_dirs(exp_dir: ExpDir, flags: Mapping[str, object], manifest_dir: Path | None = None) -> tuple[Path, Path]:
+    """The manifest dir, unless it is given, and the label dir."""
+    manifest_dir = manifest_dir or _find(Path(str(flags.get("manifest_dir") or MANIFEST_DIR)), exp_dir, flags)
     saved = flags.get("label_dir")
-    return _find(Path(str(saved)), exp_dir, flags) if saved else labels_in(manifest_dir)
+    return manifest_dir, _find(Path(str(saved)), exp_dir, flags) if saved else labels_in(manifest_dir)
 
 
 def _find(saved: Path, exp_dir: ExpDir, flags: Mapping[str, object]) -> Path:

@@ -66,15 +66,11 @@ class Comparison:
         return self.first.to_json() | {"modules": modules, "median_change": self.median, "other": other}
 
     def _change(self, modules: list[str]) -> WeightChange:
-        sums, count, same_nans = torch.zeros(4, dtype=torch.float64), 0, True
-        for name in (name for module in modules for name in self.first.inspected.modules[module]):
-            pair = [each.inspected.weights[name].flatten() for each in (self.first, self.other)]
-            same_nans &= torch.equal(pair[0].isfinite(), pair[1].isfinite())
-            before, after = (tensor.nan_to_num(0, 0, 0).double() for tensor in pair)
-            sums += torch.stack([before @ before, after @ after, (after - before).square().sum(), before @ after])
-            count += len(before)
-        norm, other_norm, distance = sums[:3].sqrt()
-        change = float(distance) / max(float(min(norm, other_norm)), _MIN_RMS * math.sqrt(count))
-        return WeightChange(
-            change if same_nans else math.inf, float(other_norm / norm), float(sums[3] / (norm * other_norm))
-        )
+        pair = self.first.inspected, self.other.inspected
+        names = [name for module in modules for name in pair[0].modules[module]]
+        saved = [torch.cat([each.weights[name].flatten() for name in names]) for each in pair]
+        before, after = (weights.nan_to_num(0, 0, 0).double() for weights in saved)
+        norm, other_norm = before.norm(), after.norm()
+        change = float((after - before).norm()) / max(float(min(norm, other_norm)), _MIN_RMS * math.sqrt(len(before)))
+        change = change if torch.equal(saved[0].isfinite(), saved[1].isfinite()) else math.inf
+        return WeightChange(change, float(other_norm / norm), float(before @ after / (norm * other_norm)))

@@ -26,7 +26,7 @@ from zipssl.data.masking import span_mask
 from zipssl.errors import AudioError, UserError
 from zipssl.messages import warn
 from zipssl.models.encoder import EncoderModel
-from zipssl.tools.data_dirs import find_label_dir, find_manifest_dir
+from zipssl.tools.data_dirs import find_data_dirs
 from zipssl.tools.demo import CORPUS
 from zipssl.tools.diagnose.loading import InspectedModel
 from zipssl.tools.stages import find_training_command
@@ -71,11 +71,10 @@ def load_probe_data(
 ) -> ProbeData:
     """It is an error if a folder that the user gave cannot be used. One that the checkpoint names may be gone."""
     flags = inspected.header.settings if inspected.header else {}
-    exp_dir = ExpDir.containing(inspected.path, inspected.stage)
-    cuts_dir = manifest_dir or find_manifest_dir(exp_dir, flags)
+    cuts_dir, own_label_dir = find_data_dirs(ExpDir.containing(inspected.path, inspected.stage), flags, manifest_dir)
     why = "the audio of its transcribed or labelled cuts cannot be read"
     try:
-        task = _rebuild_task(inspected, cuts_dir, label_dir or find_label_dir(exp_dir, flags, cuts_dir))
+        task = _rebuild_task(inspected, cuts_dir, label_dir or own_label_dir)
         for split in _SPLITS:
             if data := _take(_task_clips(task.datasets[split]), duration_s, f"the {split} cuts in {cuts_dir}"):
                 return replace(data, task=task)

@@ -51,12 +51,12 @@ class Diagnosis:
         # A module that is part of an odd group is judged with it.
         self.suspects = [*groups, *(leaf for leaf in self.leaves.values() if leaf.name not in grouped)]
         self.suspects.sort(key=self._suspicion, reverse=True)
-        for module in self.suspects[: _MAX_RESIZED * bool(data.task)]:
+        for module in self.suspects[:_MAX_RESIZED] if data.task else []:
             self._try_resizing(module)
         self.suspects.sort(key=self._suspicion, reverse=True)
-        by_name = self.leaves | {group.name: group for group in groups}
-        names = dict.fromkeys(name for module in self.suspects for name in (module.name, *module.leaves))
-        self.ranked = [by_name[name] for name in names]
+        self.ranked: list[ModuleStats] = []  # the suspects, each group followed by its members
+        for module in self.suspects:
+            self.ranked += [module, *(self.leaves[name] for name in module.leaves if name != module.name)]
 
     def resizing_helps(self, module: ModuleStats) -> bool:
         after = module.loss_if_resized

@@ -87,14 +87,12 @@ def _judge_size(diagnosis: Diagnosis, module: ModuleStats) -> Finding | None:
     name, factor, after = module.name, module.size_factor, module.loss_if_resized
     if factor == 0:
         return Finding("problem", name, f"The weights of {name} are all 0.")
-    if math.isnan(factor):
-        return None
     size = f"{factor:,.0f} times" if factor >= 1 else f"1/{1 / factor:,.0f} of"
     text = f"The weights of {name} are {size} the size expected from initialisation and the other layers."
     if diagnosis.resizing_helps(module):
         before = f"{diagnosis.measured.loss:.4g}" if math.isfinite(diagnosis.measured.loss) else "not finite"
         return Finding("problem", name, f"{text} Resizing it alone takes the loss from {before} to {after:.4g}.")
-    if 1 / ODD_FACTOR < factor < ODD_FACTOR:
+    if math.isnan(factor) or 1 / ODD_FACTOR < factor < ODD_FACTOR:
         return None
     if diagnosis.size_is_needed(module):
         return Finding("note", name, f"{text} The model has learnt to use that: resizing it raises the loss.")
@@ -105,7 +103,7 @@ def _judge_size(diagnosis: Diagnosis, module: ModuleStats) -> Finding | None:
 
 def _activations(diagnosis: Diagnosis) -> Iterator[Finding]:
     measured = diagnosis.measured
-    too_large = [name for name, moments in measured.activations.items() if moments.abs_max > _FP16_MAX]
+    too_large = [name for name, stats in measured.activations.items() if stats.abs_max > _FP16_MAX]
     bad_gradients = [leaf.name for leaf in diagnosis.leaves.values() if leaf.gradients.non_finite]
     if measured.first_non_finite or bad_gradients or not math.isfinite(measured.loss):
         place = f"the gradient of {bad_gradients[-1]}" if bad_gradients and math.isfinite(measured.loss) else "the loss"
@@ -140,12 +138,10 @@ def _changes(comparison: Comparison) -> Iterator[Finding]:
     if len(unchanged) == len(comparison.leaves):
         yield Finding("note", None, "Every module that the two share has the same weights in both.")
     else:
-        how = (
-            "it holds NaN or infinity in one and not the other"
-            if math.isinf(top.change)
-            else f"by {top.change:.3g} times its size, against {comparison.median:.3g} for the median module"
-        )
-        if top.cosine > 0.99 and not 0.5 < top.size_ratio < 2:
+        how = f"by {top.change:.3g} times its size, against {comparison.median:.3g} for the median module"
+        if math.isinf(top.change):
+            how = "it holds NaN or infinity in one and not the other"
+        elif top.cosine > 0.99 and not 0.5 < top.size_ratio < 2:
             how += f"; it is the same but for a factor of {top.size_ratio:.3g}"
         yield Finding("note", name, f"{name} changed most: {how}.")
         if 2 * len(unchanged) > len(comparison.leaves):
@@ -159,6 +155,5 @@ def _changes(comparison: Comparison) -> Iterator[Finding]:
 
 
 def _listed(names: Sequence[str]) -> str:
-    if len(names) > _MAX_NAMED:
-        return f"{', '.join(names[:_MAX_NAMED])} and {len(names) - _MAX_NAMED} more"
-    return " and ".join(filter(None, (", ".join(names[:-1]), names[-1])))
+    listed = ", ".join(names[:_MAX_NAMED])
+    return f"{listed} and {len(names) - _MAX_NAMED} more" if len(names) > _MAX_NAMED else listed

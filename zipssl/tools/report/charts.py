@@ -4,7 +4,7 @@ import io
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from pathlib import Path
 from xml.etree import ElementTree
 
 import matplotlib
@@ -23,22 +23,7 @@ COLOURS = ("#2f7ed8", "#e8861c", "#14a085", "#c75fa8", "#8a6fdf", "#a39200", "#4
 _ALARM, _GREY = "#e0453a", "#8a919c"
 _MAX_POINTS = 400
 _LOG_FROM_RATIO = 12  # values that span a larger ratio get a logarithmic axis
-_STYLE: Any = {  # matplotlib types the keys as literals
-    "axes.facecolor": "none",
-    "svg.fonttype": "none",
-    "font.size": 9.5,
-    "axes.grid": True,
-    "axes.axisbelow": True,
-    "axes.edgecolor": _GREY,
-    "axes.spines.top": False,
-    "axes.spines.right": False,
-    "axes.spines.left": False,
-    "grid.color": _GREY,
-    "grid.alpha": 0.2,
-    "xtick.major.size": 0,
-    "ytick.major.size": 0,
-    "lines.solid_capstyle": "round",
-}
+_STYLE_PATH = Path(__file__).with_suffix(".mplstyle")
 
 
 @dataclass(frozen=True)
@@ -61,7 +46,7 @@ def draw_metric(plot: Plot, colours: Mapping[RunLog, str], salt: str) -> Markup 
     values = values[np.isfinite(values)]
     if not len(values):
         return None
-    with matplotlib.rc_context(_STYLE | {"svg.hashsalt": salt}):
+    with matplotlib.rc_context({"svg.hashsalt": salt}, _STYLE_PATH):
         axes, tooltips = _new_axes("hours of audio"), dict[str, str]()
         if not plot.from_zero and 0 < _LOG_FROM_RATIO * values.min() < values.max():
             axes.set_yscale("log")
@@ -82,7 +67,7 @@ def draw_metric(plot: Plot, colours: Mapping[RunLog, str], salt: str) -> Markup 
 
 def draw_cluster_use(counts: Sequence[int], salt: str) -> Markup:
     shares = np.sort(counts)[::-1] / sum(counts)
-    with matplotlib.rc_context(_STYLE | {"svg.hashsalt": salt}):
+    with matplotlib.rc_context({"svg.hashsalt": salt}, _STYLE_PATH):
         axes = _new_axes("clusters, commonest first")
         axes.stairs(shares, fill=True, color=COLOURS[0], alpha=0.75)
         axes.axhline(1 / len(shares), color=_GREY, linestyle=":", linewidth=1.4)
@@ -93,28 +78,22 @@ def draw_cluster_use(counts: Sequence[int], salt: str) -> Markup:
 
 
 def _draw_curves(axes: Axes, plot: Plot, run: RunLog, colour: str) -> None:
-    hours, values = _curve(run.metrics, plot.metric)
-    if len(hours) > _MAX_POINTS:
-        # A long run is drawn as means, over a band that keeps every spike.
-        starts = np.linspace(0, len(hours), _MAX_POINTS, endpoint=False).astype(int)
-        lows, highs = np.fmin.reduceat(values, starts), np.fmax.reduceat(values, starts)
-        axes.fill_between(_means(hours), lows, highs, color=colour, alpha=0.22, linewidth=0)
-    is_sparse = np.isfinite(values).sum() < 3
-    axes.plot(_means(hours), _means(values), color=colour, linewidth=1.5, marker="." if is_sparse else None)
+    hours, values = _binned_curve(run.metrics, plot.metric)
+    if values.shape[1] > 1:  # a long run is drawn as means, over a band that keeps every spike
+        axes.fill_between(hours.mean(1), values.min(1), values.max(1), color=colour, alpha=0.22, linewidth=0)
+    axes.plot(hours.mean(1), values.mean(1), color=colour, linewidth=1.5, marker="." if values.count() < 3 else None)
     if plot.baseline:
-        axes.plot(*map(_means, _curve(run.metrics, plot.baseline)), color=colour, linewidth=1.1, linestyle=":")
-    hours, values = _curve(run.metrics, f"valid_{plot.metric}")
-    size = 6.5 if len(hours) < 40 else 3.5
-    axes.plot(
-        hours, values, "o", color=colour, markersize=size, markeredgecolor="white", markeredgewidth=size / 7, zorder=4
-    )
+        axes.plot(*_binned_curve(run.metrics, plot.baseline).mean(2), color=colour, linewidth=1.1, linestyle=":")
+    valid = _curve(run.metrics, f"valid_{plot.metric}")
+    size = 6.5 if valid.shape[1] < 40 else 3.5
+    axes.plot(*valid, "o", color=colour, markersize=size, markeredgecolor="white", markeredgewidth=size / 7, zorder=4)
 
 
 def _draw_events(axes: Axes, plot: Plot, run: RunLog, colour: str, tooltips: dict[str, str]) -> None:
     top = axes.get_xaxis_transform()
     for event in run.rollbacks:
         start = [line for line in run.metrics if (line["hours"] or 0) <= event.to_hours][-1:]
-        abandoned = map(_means, _curve([*start, *event.abandoned], plot.metric))
+        abandoned = _binned_curve([*start, *event.abandoned], plot.metric).mean(2)
         axes.plot(*abandoned, color=colour, linewidth=1.2, linestyle="--", alpha=0.6)
         axes.axvspan(event.to_hours, event.hours, color=_ALARM, alpha=0.08, linewidth=0)
         axes.axvline(event.hours, color=_ALARM, linewidth=0.9, alpha=0.7)
@@ -126,19 +105,17 @@ def _draw_events(axes: Axes, plot: Plot, run: RunLog, colour: str, tooltips: dic
         axes.plot(skipped, [0] * len(skipped), "x", color=_ALARM, markersize=5, transform=top, clip_on=False)
 
 
-def _curve(lines: Sequence[MetricsLine], metric: str) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
-    """Hours and values. A value that is not finite becomes NaN, which leaves a gap."""
-    points = np.array([(line.get("hours"), line[metric]) for line in lines if metric in line], float).reshape(-1, 2)
-    points[np.isinf(points)] = np.nan
-    return points[:, 0], points[:, 1]
+def _curve(lines: Sequence[MetricsLine], metric: str) -> NDArray[np.float64]:
+    """Hours and values, (2, points). Null becomes NaN, which leaves a gap."""
+    return np.array([(line.get("hours"), line[metric]) for line in lines if metric in line], float).reshape(-1, 2).T
 
 
-def _means(values: NDArray[np.float64]) -> NDArray[np.float64]:
-    if len(values) <= _MAX_POINTS:
-        return values
-    starts = np.linspace(0, len(values), _MAX_POINTS, endpoint=False).astype(int)
-    with np.errstate(invalid="ignore"):
-        return np.add.reduceat(np.nan_to_num(values), starts) / np.add.reduceat(np.isfinite(values) * 1.0, starts)
+def _binned_curve(lines: Sequence[MetricsLine], metric: str) -> np.ma.MaskedArray:
+    """Hours and values, (2, bins, points per bin), with those that are not finite masked."""
+    curve = _curve(lines, metric)
+    size = max(1, math.ceil(curve.shape[1] / _MAX_POINTS))
+    padded = np.pad(curve, [(0, 0), (0, -curve.shape[1] % size)], constant_values=np.nan)
+    return np.ma.masked_invalid(padded.reshape(2, -1, size))
 
 
 def _tick(value: float) -> str:

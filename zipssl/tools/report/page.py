@@ -2,7 +2,6 @@
 
 import itertools
 import math
-import statistics
 import time
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -45,7 +44,7 @@ def render_page(runs: Sequence[RunLog], labels: Mapping[str, LabelsRecord], unre
         lstrip_blocks=True,
     )
     environment.filters |= {"number": _number, "counted": format_count, "duration": format_duration, "log2": math.log2}
-    environment.filters |= {"file_name": lambda path: Path(path).name, "latest": _latest_events, "speed": _median_speed}
+    environment.filters |= {"file_name": lambda path: Path(path).name, "latest": _latest_events}
     return environment.get_template("page.html").render(
         runs=runs,
         sections=[_section(stage, list(group)) for stage, group in itertools.groupby(runs, lambda run: run.stage)],
@@ -70,11 +69,6 @@ def _section(stage: str, runs: Sequence[RunLog]) -> dict[str, object]:
         "event_kinds": {event.kind for run in runs for event in run.events},
         "settings": _settings_table(runs),
     }
-
-
-def _median_speed(run: RunLog) -> float | None:
-    speeds = [speed for line in run.metrics if (speed := line.get("audio_s_per_s"))]
-    return statistics.median(speeds) if speeds else None
 
 
 def _latest_events(events: Sequence[EventRecord]) -> list[EventRecord]:

@@ -3,6 +3,7 @@
 import glob
 import json
 import os
+import statistics
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -15,7 +16,7 @@ from zipssl.errors import UserError
 from zipssl.files import check_version
 from zipssl.messages import format_count
 from zipssl.paths import CONFIG_NAME, LOCK_NAME, LOG_NAME
-from zipssl.tools.data_dirs import find_label_dir, find_manifest_dir
+from zipssl.tools.data_dirs import find_data_dirs
 from zipssl.tools.report.records import ConfigRecord, DecodeRecord, EventRecord, LabelsRecord, MetricsLine, PlanRecord
 from zipssl.train.checkpointing import ExpDir
 from zipssl.train.metrics import EVENTS_NAME, METRICS_NAME, read_lines
@@ -47,6 +48,8 @@ class RunLog:
         self.skipped_cuts = 0
         with suppress(OSError):
             self.skipped_cuts = self.exp_dir.skipped_path.read_bytes().count(b"\n")
+        speeds = [speed for line in self.metrics if (speed := line.get("audio_s_per_s"))]
+        self.median_audio_s_per_s = statistics.median(speeds) if speeds else None
         self.error = _final_error(folder / LOG_NAME)
         self.updates, self.hours = int(self.last("update") or 0), self.last("hours") or 0.0
         self.status = "training" if _is_locked(folder / LOCK_NAME) else "failed" if self.error else self._end_status()
@@ -88,10 +91,8 @@ def read_runs(roots: Sequence[Path], unreadable: list[str]) -> list[RunLog]:
 def read_labels(roots: Sequence[Path], runs: Sequence[RunLog], unreadable: list[str]) -> dict[str, LabelsRecord]:
     """By name, the reports of the label dirs under the folders, and of those that the runs trained on."""
     folders = [folder for root in roots for folder in sorted(_folders_with("train", root))]
-    for run in runs:
-        if run.stage == "pretrain" and run.settings:
-            manifest_dir = find_manifest_dir(run.exp_dir, run.settings)
-            folders.append(find_label_dir(run.exp_dir, run.settings, manifest_dir).resolve())
+    pretraining = [run for run in runs if run.stage == "pretrain" and run.settings]
+    folders += [find_data_dirs(run.exp_dir, run.settings)[1].resolve() for run in pretraining]
     names = _short_names([folder for folder in folders if os.path.isfile(folder / REPORT_NAME)])
     records = {name: _read_json(folder / REPORT_NAME, LabelsRecord, unreadable) for folder, name in names.items()}
     return {name: record for name, record in records.items() if record and any(record.counts)}

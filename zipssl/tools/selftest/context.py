@@ -28,7 +28,7 @@ class CheckContext:
 
     @cached_property
     def hardware(self) -> Hardware:
-        settings = TrainingSettings(precision=self.settings.precision)
+        settings = TrainingSettings(precision=self.settings.precision, compile=self.settings.compile)
         return Hardware(settings, self.device_type, self.ranks, self.host_threads)
 
     @cached_property
@@ -38,13 +38,8 @@ class CheckContext:
         return self.ranks
 
     @property
-    def is_compiled(self) -> bool:
-        return self.device_type == "cuda" if self.settings.compile is None else self.settings.compile
-
-    @property
     def has_fast_path(self) -> bool:
-        return self.is_compiled or self.device_type == "cpu"
+        return self.hardware.compiles or self.device_type == "cpu"
 
     def synchronize(self) -> None:
-        if self.device_type == "cuda":
-            torch.cuda.synchronize()
+        torch.get_device_module(self.device_type).synchronize()

@@ -1,8 +1,7 @@
 """Recovery from a real out-of-memory error, caused by limiting the allocator."""
 
 import resource
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 
@@ -13,7 +12,8 @@ from zipssl.data.loader import PendingBatches
 from zipssl.data.sampler import PlannedUpdate
 from zipssl.tools.selftest.context import CheckContext
 from zipssl.tools.selftest.results import CheckFailed, CheckSkipped, Figures
-from zipssl.tools.selftest.runs import SMALL_MODEL, HookedTrainer, RunUpdate, new_run, open_trainer, preloaded, train
+from zipssl.tools.selftest.runs import SMALL_MODEL, new_run, open_trainer, preloaded, train
+from zipssl.train.loop import Trainer
 from zipssl.train.metrics import EVENTS_NAME, read_lines
 
 # A rank's share of an update needs several times the memory that is left, and a tenth of it fits easily.
@@ -33,11 +33,9 @@ def recovers(context: CheckContext) -> Figures:
     flags = f"{SMALL_MODEL} --frontend waveform --regularisers 0 --num-updates 2 --num-workers 0"
     flags += f" --batch-duration {share_s * context.ranks.world_size} --max-duration {share_s / _PIECES}"
     gradients: list[Tensor] = []
-    for is_limited in (False, True):
+    for trainer_class in (Trainer, _OverloadedTrainer):
         run = new_run(context, "pretrain", f"memory-{len(gradients)}", flags)
-        with open_trainer(context, run) as trainer:
-            if is_limited:
-                _overload_second_update(context, trainer, share_s)
+        with open_trainer(context, run, trainer_class) as trainer:
             train(context, trainer)
             gradients.append(trainer.state.flat.grads.clone())
     expected, found = gradients
@@ -50,45 +48,37 @@ def recovers(context: CheckContext) -> Figures:
     return {"retries": retries, "gradient_error": error}
 
 
-def _overload_second_update(context: CheckContext, trainer: HookedTrainer, share_s: float) -> None:
+class _OverloadedTrainer(Trainer):
     """The first update runs in small micro-batches, to fill any caches. The second runs whole, under a limit."""
-    limit, forward_backward = ExitStack(), trainer.accumulator.forward_backward
 
-    def around(update: PlannedUpdate, loaded: PendingBatches, proceed: RunUpdate) -> dict[str, float]:
+    def update(self, update: PlannedUpdate, pending: PendingBatches) -> dict[str, float]:
+        device, accumulator = self.hardware.device, self.accumulator
         if update.after.update == 1:
-            totals = proceed(loaded)
-            trainer.accumulator.batcher = replace(trainer.accumulator.batcher, max_duration_s=2 * share_s)
+            totals = super().update(update, pending)
+            accumulator.batcher = replace(accumulator.batcher, max_duration_s=2 * _SHARE_S[device.type])
             return totals
-        loaded = preloaded(loaded)
+        pending, limit, forward_backward = preloaded(pending), ExitStack(), accumulator.forward_backward
+
+        def then_lift_limit(*arguments: object) -> Tensor:
+            with limit:
+                return forward_backward(*arguments)  # type: ignore[arg-type]
+
+        # On a CPU the limit also binds libraries that cannot report reaching it, so it is lifted after the first pass.
+        if device.type == "cpu":
+            vars(accumulator).update(forward_backward=then_lift_limit)
         with limit:
-            limit.enter_context(_memory_left(context.hardware.device, int(_LEFT_BYTES_PER_S * share_s)))
-            return proceed(loaded)
-
-    def then_lift_limit(*arguments: object) -> Tensor:
-        with limit:
-            return forward_backward(*arguments)  # type: ignore[arg-type]
-
-    trainer.around_update = around
-    # On a CPU the limit also binds libraries that cannot report reaching it, so it is lifted after the first pass.
-    if context.device_type == "cpu":
-        vars(trainer.accumulator).update(forward_backward=then_lift_limit)
+            _limit_memory(device, _LEFT_BYTES_PER_S * _SHARE_S[device.type], until=limit)
+            return super().update(update, pending)
 
 
-@contextmanager
-def _memory_left(device: torch.device, left_bytes: int) -> Iterator[None]:
+def _limit_memory(device: torch.device, left_bytes: int, until: ExitStack) -> None:
     if device.type == "cuda":
         torch.cuda.empty_cache()
         limit_bytes = torch.cuda.memory_reserved(device) + left_bytes
+        until.callback(torch.cuda.set_per_process_memory_fraction, 1.0, device)
         torch.cuda.set_per_process_memory_fraction(limit_bytes / torch.cuda.mem_get_info(device)[1], device)
-        try:
-            yield
-        finally:
-            torch.cuda.set_per_process_memory_fraction(1.0, device)
     else:
         limits = resource.getrlimit(resource.RLIMIT_AS)
         size_bytes = int(_PROCESS_SIZE.read_text().split()[0]) * resource.getpagesize()
+        until.callback(resource.setrlimit, resource.RLIMIT_AS, limits)
         resource.setrlimit(resource.RLIMIT_AS, (size_bytes + left_bytes, limits[1]))
-        try:
-            yield
-        finally:
-            resource.setrlimit(resource.RLIMIT_AS, limits)

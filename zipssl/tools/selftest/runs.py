@@ -9,7 +9,6 @@ from itertools import repeat
 from pathlib import Path
 
 from zipssl.data.loader import Loader, PendingBatches, count_workers
-from zipssl.data.sampler import PlannedUpdate
 from zipssl.tools.selftest.context import CheckContext
 from zipssl.tools.selftest.results import CheckFailed
 from zipssl.tools.selftest.tone_corpus import make_corpus
@@ -22,7 +21,6 @@ from zipssl.train.metrics import EVENTS_NAME, MetricsLogger, read_lines
 from zipssl.train.result import TrainResult
 from zipssl.train.setup import Run, set_up
 
-RunUpdate = Callable[[PendingBatches], dict[str, float]]
 # Every layer has the same shape, as each shape takes a minute to compile.
 SMALL_MODEL = (
     "--model tiny --downsampling-factor 2,2 --num-encoder-layers 1 --encoder-dim 48 --encoder-unmasked-dim 32 "
@@ -35,16 +33,6 @@ _CORPORA: dict[str, Callable[[Path], Path]] = {
     "short-notes": partial(make_corpus, num_train=48, num_dev=8, notes=(6, 14), note_frames=8),
     "long": partial(make_corpus, num_train=24, num_dev=2, notes=(17, 26), audio_format="flac"),  # like LibriSpeech
 }
-
-
-class HookedTrainer(Trainer):
-    """If `around_update` is set, it is called in place of each update, with a function that runs the update."""
-
-    around_update: Callable[[PlannedUpdate, PendingBatches, RunUpdate], dict[str, float]] | None = None
-
-    def update(self, update: PlannedUpdate, loaded: PendingBatches) -> dict[str, float]:
-        proceed = partial(super().update, update)
-        return self.around_update(update, loaded, proceed) if self.around_update else proceed(loaded)
 
 
 def preloaded(loaded: PendingBatches) -> PendingBatches:
@@ -62,7 +50,7 @@ def new_run(context: CheckContext, stage: str, name: str, flags: str, corpus: st
     context.joined_ranks.barrier()
     words = ["--manifest-dir", str(root / corpus / "manifests"), "--exp-dir", str(root / name), "--tensorboard", "0"]
     words += ["--device", context.device_type, "--precision", context.hardware.precision]
-    words += ["--compile", str(context.is_compiled), "--valid-interval", "1000", "--feature-cache-gb", "0"]
+    words += ["--compile", str(context.hardware.compiles), "--valid-interval", "1000", "--feature-cache-gb", "0"]
     if context.settings.num_workers is not None:
         words += ["--num-workers", str(context.settings.num_workers)]
     settings = command.parse([*words, *flags.split()], f"zipssl {stage}")[0]
@@ -80,14 +68,14 @@ def open_loader(context: CheckContext, run: Run) -> Iterator[tuple[Loader, int]]
 
 
 @contextmanager
-def open_trainer(context: CheckContext, run: Run, stop: threading.Event | None = None) -> Iterator[HookedTrainer]:
+def open_trainer(context: CheckContext, run: Run, trainer_class: type[Trainer] = Trainer) -> Iterator[Trainer]:
     with ExitStack() as stack:
         (loader, _), log = stack.enter_context(open_loader(context, run)), None
         hardware = Hardware(run.settings, context.device_type, context.ranks, context.host_threads)
         if context.ranks.is_first:
             stack.enter_context(run.exp_dir.locked())
             log = stack.enter_context(closing(MetricsLogger(run.exp_dir, tensorboard=False)))
-        yield HookedTrainer(run, context.joined_ranks, hardware, loader, log, stop or threading.Event())
+        yield trainer_class(run, context.joined_ranks, hardware, loader, log, threading.Event())
 
 
 def train(context: CheckContext, trainer: Trainer) -> TrainResult:

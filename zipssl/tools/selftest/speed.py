@@ -1,7 +1,6 @@
 """How fast the model pretrains on preloaded batches, and how fast the loader makes batches from FLAC."""
 
 import statistics
-import threading
 import time
 
 from zipssl.audio.rates import SAMPLE_RATE
@@ -10,7 +9,8 @@ from zipssl.data.sampler import PlannedUpdate, Sampler, SamplerState
 from zipssl.processes import tune_for_training
 from zipssl.tools.selftest.context import CheckContext
 from zipssl.tools.selftest.results import CheckFailed, Figures
-from zipssl.tools.selftest.runs import RunUpdate, new_run, open_loader, open_trainer, preloaded, train
+from zipssl.tools.selftest.runs import new_run, open_loader, open_trainer, preloaded, train
+from zipssl.train.loop import Trainer
 from zipssl.train.setup import Run
 
 _SHARE_S = {"cuda": 600, "cpu": 40}  # each rank's share of an update; `base` on eight GPUs has 600
@@ -23,11 +23,26 @@ def model_and_loader(context: CheckContext) -> Figures:
     tune_for_training()
     num_updates = _WARM_UP_UPDATES + _TIMED_UPDATES[context.device_type]
     # The run is stopped halfway, before any validation, and after its regularisers' schedules have settled.
-    flags = timing_flags(context, 2 * num_updates)
+    flags, rates = timing_flags(context, 2 * num_updates), []
+
+    class TimedTrainer(Trainer):
+        def update(self, update: PlannedUpdate, pending: PendingBatches) -> dict[str, float]:
+            pending = preloaded(pending)
+            if update.after.update >= num_updates:
+                self._stop.set()
+            self.ranks.barrier()
+            started = time.perf_counter()
+            totals = super().update(update, pending)
+            context.synchronize()
+            rates.append(int(update.sampled.lengths.sum()) / SAMPLE_RATE / (time.perf_counter() - started))
+            return totals
+
     loading = _loader_speed(context, new_run(context, "pretrain", "speed", flags, "long"))
     run = new_run(context, "pretrain", "speed", f"{flags} --num-workers 0", "long")
-    model = _model_speed(context, run, num_updates)
-    return {"model": run.settings.model, "batch_s": run.settings.batch_duration, **model, **loading}
+    with open_trainer(context, run, TimedTrainer) as trainer:
+        path = train(context, trainer)["path"]
+    model = {"model": run.settings.model, "batch_s": run.settings.batch_duration, "path": path}
+    return {**model, "model_audio_s_per_s": statistics.median(rates[_WARM_UP_UPDATES:]), **loading}
 
 
 def timing_flags(context: CheckContext, num_updates: int) -> str:
@@ -35,26 +50,6 @@ def timing_flags(context: CheckContext, num_updates: int) -> str:
     model = context.settings.model or ("base" if context.device_type == "cuda" else "tiny")
     batch_s = _SHARE_S[context.device_type] * context.ranks.world_size
     return f"--model {model} --batch-duration {batch_s} --num-updates {num_updates} --save-every-n 1000 --base-lr 0.001"
-
-
-def _model_speed(context: CheckContext, run: Run, num_updates: int) -> Figures:
-    stop, rates = threading.Event(), []
-
-    def timed(update: PlannedUpdate, loaded: PendingBatches, proceed: RunUpdate) -> dict[str, float]:
-        loaded = preloaded(loaded)
-        if update.after.update >= num_updates:
-            stop.set()
-        context.joined_ranks.barrier()
-        started = time.perf_counter()
-        totals = proceed(loaded)
-        context.synchronize()
-        rates.append(int(update.sampled.lengths.sum()) / SAMPLE_RATE / (time.perf_counter() - started))
-        return totals
-
-    with open_trainer(context, run, stop) as trainer:
-        trainer.around_update = timed
-        result = train(context, trainer)
-    return {"path": result["path"], "model_audio_s_per_s": statistics.median(rates[_WARM_UP_UPDATES:])}
 
 
 def _loader_speed(context: CheckContext, run: Run) -> Figures:

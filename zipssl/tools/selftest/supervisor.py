@@ -22,12 +22,10 @@ from zipssl.tools.selftest.checks import ALL_REDUCE, Check
 from zipssl.tools.selftest.context import CheckContext
 from zipssl.tools.selftest.results import CheckOutcome, CheckReport, SelftestReport, merge_outcomes
 from zipssl.tools.selftest.settings import COMPILING_TIMEOUT_S, SelftestSettings
-from zipssl.tools.selftest.worker import CheckWorker
+from zipssl.tools.selftest.worker import POLL_S, CheckWorker
 from zipssl.train.distributed import RankGroup
 
 T = TypeVar("T")
-_GRACE_S = 3.0  # for a rank to reach its own outcome once another has failed
-_POLL_S = 0.02
 
 
 class Supervisor:
@@ -77,16 +75,9 @@ class Supervisor:
         if self._worker and self._worker.name != check.process:
             self._close_worker()
         worker = self._worker = self._worker or CheckWorker(check.process, self._worker_context(context, check.name))
-        worker.start(check)
-        failure_key, give_up_at = f"failed/{check.name}", None
-        while (outcome := worker.poll(_POLL_S)) is None:
-            self._raise_if_stopped()
-            if give_up_at is None and self._store.check([failure_key]):
-                give_up_at = time.monotonic() + _GRACE_S
-            if give_up_at is not None and time.monotonic() > give_up_at:
-                return CheckOutcome("abandoned")
+        outcome = worker.run(check, lambda: self._has([f"failed/{check.name}"]))
         if outcome.status == "failed":
-            self._store.set(failure_key, "")
+            self._store.set(f"failed/{check.name}", "")
             if log := worker.log_tail():
                 say(f"--- the last output of `{check.name}` on rank {self._ranks.rank}:\n{log}\n---")
         return outcome
@@ -112,14 +103,15 @@ class Supervisor:
     def _wait_for(self, topic: str) -> list[str]:
         keys = [f"{topic}/{rank}" for rank in range(self._ranks.world_size)]
         deadline = time.monotonic() + self._peer_timeout_s
-        while not self._store.check(keys):
-            self._raise_if_stopped()
+        while not self._has(keys):
             if time.monotonic() > deadline:
-                lost = ", ".join(f"rank {rank}" for rank, key in enumerate(keys) if not self._store.check([key]))
+                lost = ", ".join(f"rank {rank}" for rank, key in enumerate(keys) if not self._has([key]))
                 raise UserError(f"{lost} stopped answering", "Look at the log on each such host")
-            time.sleep(_POLL_S)
+            time.sleep(POLL_S)
         return keys
 
-    def _raise_if_stopped(self) -> None:
+    def _has(self, keys: list[str]) -> bool:
+        """Whether the store has them all. Every wait polls this, so a stop signal ends it."""
         if self._stop.is_set():
             raise UserError("the self-test was stopped", "Repeat the command, or give --checks for a part")
+        return self._store.check(keys)

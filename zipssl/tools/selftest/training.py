@@ -47,7 +47,7 @@ def fast_path_agrees(context: CheckContext, frontend: str, head: str) -> Figures
 
 def _short_run(context: CheckContext, stage: str, name: str, flags: str) -> Run:
     """The compiled path needs several utterances on each rank."""
-    batch_s = max(_BATCH_S[stage], _LEAST_SHARE_S * context.ranks.world_size * context.is_compiled)
+    batch_s = max(_BATCH_S[stage], _LEAST_SHARE_S * context.ranks.world_size * context.hardware.compiles)
     flags = f"{_FLAGS[stage]} --batch-duration {batch_s} --max-duration 30 {flags}"
     return new_run(context, stage, name, flags, _CORPUS[stage])
 

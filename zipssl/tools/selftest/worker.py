@@ -1,6 +1,7 @@
 """The process in which one rank's checks run. If it dies or hangs, its stack gives the cause."""
 
 import faulthandler
+import math
 import multiprocessing
 import os
 import pkgutil
@@ -9,6 +10,7 @@ import signal
 import sys
 import time
 import traceback
+from collections.abc import Callable
 from multiprocessing.connection import Connection
 from pathlib import Path
 
@@ -21,6 +23,8 @@ from zipssl.tools.selftest.results import CheckFailed, CheckOutcome, CheckSkippe
 from zipssl.tools.selftest.settings import COMPILING_TIMEOUT_S, TIMEOUT_S
 
 _DUMP_STACK = signal.SIGUSR2
+POLL_S = 0.02
+_GRACE_S = 3.0  # for a rank to reach its own outcome once another has failed
 _EXIT_S = 30.0  # a process that is stuck in a driver may never end
 _LINES_SHOWN, _MAX_CAUSE_LENGTH = 30, 400
 _INNERMOST_FRAME = re.compile(r'most recent call first\):\n  File "(.*)", line (\d+) in (.*)')
@@ -38,29 +42,28 @@ class CheckWorker:
         self._process = multiprocessing.get_context("fork").Process(target=_serve, args=arguments)
         self._process.start()
 
-    def start(self, check: Check) -> None:
+    def run(self, check: Check, has_failed_elsewhere: Callable[[], bool]) -> CheckOutcome:
         self._log_path.write_bytes(b"")
-        self._started_at, self._timeout_s = time.monotonic(), TIMEOUT_S
         self._pipe.send(check)
-
-    def poll(self, wait_s: float) -> CheckOutcome | None:
-        is_alive = self._process.is_alive()
-        if self._pipe.poll(wait_s):
-            message = self._pipe.recv()
-            if isinstance(message, CheckOutcome):
-                return message
-            self._timeout_s = message  # only the worker can look at the device, to know whether it compiles
-        elif not is_alive:
-            status = self._process.exitcode or 0
-            how = f"was killed by {signal.Signals(-status).name}" if status < 0 else f"ended with status {status}"
-            hint = "; the host may be out of memory" * (status == -signal.SIGKILL)
-            return CheckOutcome("failed", f"the process {how}{self._last_place()}{hint}")
-        elif time.monotonic() - self._started_at > (timeout_s := self._given_timeout_s or self._timeout_s):
-            assert self._process.pid
-            os.kill(self._process.pid, _DUMP_STACK)
-            time.sleep(0.5)
-            return CheckOutcome("failed", f"timed out after {format_duration(timeout_s)}{self._last_place()}")
-        return None
+        started_at, timeout_s, abandon_at = time.monotonic(), TIMEOUT_S, math.inf
+        while time.monotonic() < abandon_at:
+            if has_failed_elsewhere():
+                abandon_at = min(abandon_at, time.monotonic() + _GRACE_S)
+            status = self._process.exitcode  # read before the pipe, so that a dead worker's last message is not lost
+            if self._pipe.poll(POLL_S):
+                if isinstance(message := self._pipe.recv(), CheckOutcome):
+                    return message
+                timeout_s = message  # only the worker can look at the device, to know whether it compiles
+            elif status is not None:
+                how = f"was killed by {signal.Signals(-status).name}" if status < 0 else f"ended with status {status}"
+                hint = "; the host may be out of memory" if status == -signal.SIGKILL else ""
+                return CheckOutcome("failed", f"the process {how}{self._last_place()}{hint}")
+            elif time.monotonic() - started_at > (limit_s := self._given_timeout_s or timeout_s):
+                assert self._process.pid
+                os.kill(self._process.pid, _DUMP_STACK)
+                time.sleep(0.5)
+                return CheckOutcome("failed", f"timed out after {format_duration(limit_s)}{self._last_place()}")
+        return CheckOutcome("abandoned")
 
     def log_tail(self) -> str:
         return "\n".join(self._log_path.read_text("utf-8", "replace").splitlines()[-_LINES_SHOWN:])
@@ -88,7 +91,7 @@ def _serve(context: CheckContext, pipe: Connection, log_path: Path, supervisor_p
 
 def _run(check: Check, context: CheckContext, pipe: Connection) -> CheckOutcome:
     try:
-        if check.compiles and context.is_compiled:
+        if check.compiles and context.hardware.compiles:
             pipe.send(COMPILING_TIMEOUT_S)
         run = pkgutil.resolve_name(f"{__package__}.{check.function}")
         return CheckOutcome("passed", figures=run(context, *check.arguments))
