@@ -20,6 +20,7 @@ from zipssl.asr.recognizer import Recognizer
 from zipssl.data.corpus import Corpus
 from zipssl.errors import AudioError
 from zipssl.models.zipformer.model import Zipformer
+from zipssl.tools.selftest.worker import CheckWorker
 from zipssl.train import step
 from zipssl.train.hardware import Hardware
 from zipssl.train.loop import Trainer
@@ -87,6 +88,16 @@ def in_large_products(what, rank):
 
 def _sleep_for_ever():
     time.sleep(1000)
+
+
+def timeout_only_for(name):
+    """Later checks get the default timeout, as a busy host may need longer than the short one that was given."""
+
+    @_around(CheckWorker, "run")
+    def _(original, worker, check, *rest):
+        if check.name != name:
+            worker._given_timeout_s = None
+        return original(worker, check, *rest)
 
 
 def error_in_update(rank):

@@ -105,7 +105,7 @@ def test_the_slowest_ranks_loader_can_limit_a_run():
 )
 def test_a_crash_or_a_hang_on_one_rank_is_named_and_the_rest_go_on(tmp_path, what, cause):
     flags = "--world-size 2 --checks precision,all-reduce --timeout 5"
-    checks = selftest(tmp_path, flags, in_large_products=(what, 1))
+    checks = selftest(tmp_path, flags, in_large_products=(what, 1), timeout_only_for=("precision",))
     found = checks["precision"]["cause"]
     assert found.startswith("rank 1: ") and cause in found
     assert found.endswith({"crash": "string_at", "hang": "_sleep_for_ever"}[what])

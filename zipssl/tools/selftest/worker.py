@@ -26,7 +26,7 @@ _DUMP_STACK = signal.SIGUSR2
 POLL_S = 0.02
 _GRACE_S = 3.0  # for a rank to reach its own outcome once another has failed
 _EXIT_S = 30.0  # a process that is stuck in a driver may never end
-_LINES_SHOWN, _MAX_CAUSE_LENGTH = 30, 400
+_LINES_SHOWN, _MAX_CAUSE_LENGTH = 100, 400  # enough for a whole stack, which starts at its innermost frame
 _INNERMOST_FRAME = re.compile(r'most recent call first\):\n  File "(.*)", line (\d+) in (.*)')
 
 
