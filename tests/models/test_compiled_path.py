@@ -1,4 +1,4 @@
-"""The compiled path against the plain one. Only a GPU really compiles here; tests/training has that for a CPU."""
+"""The compiled path against the plain one. Only a GPU really compiles here; tests/train has that for a CPU."""
 
 import pytest
 import torch

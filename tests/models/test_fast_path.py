@@ -65,7 +65,7 @@ def test_with_every_rule_firing_on_extreme_activations(monkeypatch):
             return 0.0
 
     monkeypatch.setattr(draws, "fire", lambda rules, now, _, valid: regularisers.fire(rules, now, AlwaysFires(), valid))
-    monkeypatch.setattr(draws, "_SCORE_PENALTY", regularisers.ScorePenalty(limit=0.5, weight=0.1, probability=1.0))
+    monkeypatch.setattr(draws, "_SCORE_PENALTY", regularisers.FramePairPenalty(limit=0.5, weight=0.1, probability=1.0))
     encoder = small_encoder().double()
     with torch.no_grad():  # Far enough to underflow a sigmoid, even in float64.
         encoder.stacks[0].layers[0].feed_forward2.in_proj.bias[:2] = torch.tensor([1000.0, -1000.0])

@@ -13,9 +13,11 @@ from finetune.train import COMMAND as FINETUNE
 from tests.models.helpers import small_encoder
 from tests.support import environment
 from tests.train.kit import QUIET, make_corpus
-from zipssl.checkpoint import save_checkpoint
+from zipssl.checkpoint import Checkpoint, save_checkpoint
 from zipssl.errors import UserError
-from zipssl.models.pretrained import load_matching_weights, load_speech_encoder, read_encoder
+from zipssl.models.init import load_matching_weights
+from zipssl.models.pretrained import read_encoder
+from zipssl.models.registry import config_to_dict
 
 
 class Touches:
@@ -81,9 +83,12 @@ def test_a_fine_tuned_k2ssl_file(reference_state, reference_encoder, tmp_path):
 def test_our_own_checkpoint(tmp_path):
     encoder = small_encoder()
     model = torch.nn.ModuleDict({"encoder": encoder, "final_proj": torch.nn.Linear(24, 5)})
-    save_checkpoint(tmp_path / "ours.pt", {"model": model.state_dict(), "encoder": asdict(encoder.config), "update": 3})
-    assert read_encoder(tmp_path / "ours.pt").checkpoint["update"] == 3
-    loaded = load_speech_encoder(tmp_path / "ours.pt")
+    save_checkpoint(
+        tmp_path / "ours.pt", Checkpoint("pretrain", model.state_dict(), config_to_dict(encoder.config), {})
+    )
+    saved = read_encoder(tmp_path / "ours.pt")
+    assert saved.config == encoder.config and set(saved.head_state) == {"final_proj.weight", "final_proj.bias"}
+    loaded = saved.build()
     assert not loaded.training
     torch.testing.assert_close(loaded.state_dict(), encoder.state_dict())
 
@@ -115,6 +120,6 @@ def test_a_missing_tensor_is_named(reference_state, tmp_path):
 def test_loading_does_not_import_the_compiler(frontend, tmp_path):
     encoder = small_encoder(frontend=frontend, first_weights="quick", output_downsampling_factor=2)
     state = {f"encoder.{name}": tensor for name, tensor in encoder.state_dict().items()}
-    save_checkpoint(tmp_path / "m.pt", {"model": state, "encoder": asdict(encoder.config)})
+    save_checkpoint(tmp_path / "m.pt", Checkpoint("pretrain", state, config_to_dict(encoder.config), {}))
     code = "import sys, zipssl; zipssl.load_encoder(sys.argv[1]); print('torch._dynamo' in sys.modules)"
     assert subprocess.check_output([sys.executable, "-c", code, tmp_path / "m.pt"], env=environment()) == b"False\n"

@@ -9,7 +9,7 @@ from zipssl.models.zipformer.draws import RandomDraws, layer_skip_schedule
 NOW = Regularisation(clock=0, seed=0)
 
 
-def drawer(clock, batch_size, device, seed=0):
+def random_draws(clock, batch_size, device, seed=0):
     return RandomDraws(Regularisation(clock, seed), batch_size, torch.device(device), torch.float32)
 
 
@@ -18,7 +18,7 @@ def drawer(clock, batch_size, device, seed=0):
 )
 def test_branches_are_dropped_at_the_published_rates(clock, attention, feed_forward, hidden, device):
     valid = torch.ones(4000, 1, 1, dtype=torch.bool, device=device)
-    (draws,) = drawer(clock, 4000, device).layers(valid, 2, [6, 8, 10], layer_skips=[0.25])
+    (draws,) = random_draws(clock, 4000, device).layers(valid, 2, [6, 8, 10], layer_skips=[0.25])
     dropped = {name: 0 if each.keep is None else 1 - each.keep.float().mean().item() for name, each in draws.items()}
     expected = dict.fromkeys(draws, 0) | {"bypass": 0.25, "feed_forward2": feed_forward, "feed_forward3": feed_forward}
     for name in ("nonlin_attention", "self_attn1", "self_attn2", "conv_module1", "conv_module2"):
@@ -35,7 +35,7 @@ def test_a_layer_settles_within_its_own_window():
 
 
 def test_channel_bands_are_nested_and_shared_by_the_stacks(device):
-    draws = drawer(0, 20000, device)
+    draws = random_draws(0, 20000, device)
     narrow, wide = draws.channel_mask(6, 2)[:, 0], draws.channel_mask(9, 4)[:, 0]
     assert narrow.mean(dim=0).tolist() == pytest.approx([1, 1, 0.875, 0.875, 0.766, 0.766], abs=0.01)
     assert (narrow[:, 4] <= narrow[:, 2]).all()

@@ -5,7 +5,7 @@ from torch import Tensor, nn
 
 
 def scaled_linear(in_dim: int, out_dim: int, scale: float, bias: bool = True) -> nn.Linear:
-    """A Linear that starts small. ScaledAdam's steps follow a tensor's size, so this also slows its learning."""
+    """icefall's ScaledLinear. ScaledAdam's steps are proportional to a tensor's size, so it also learns more slowly."""
     linear = nn.Linear(in_dim, out_dim, bias=bias)
     with torch.no_grad():
         linear.weight *= scale

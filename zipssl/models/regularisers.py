@@ -1,4 +1,4 @@
-"""Rules that leave a tensor alone going forward and change the gradient coming back.
+"""Gradient regularisers ("rules"): the identity in the forward pass, and a change to the gradient in the backward pass.
 
 Each fires on a random share of the micro-batches and costs nothing on the others. Statistics cover valid frames only.
 """
@@ -8,7 +8,7 @@ import random
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import compress, pairwise
-from typing import Any, Protocol
+from typing import Protocol
 
 import torch
 from torch import Tensor
@@ -26,12 +26,12 @@ TINY = 1e-20
 
 @dataclass(frozen=True)
 class Regularisation:
-    """All that the regularisers know about a micro-batch. They keep no state of their own."""
+    """The schedule clock and seed of one micro-batch, usually passed as `now`. Rules keep no state of their own."""
 
     clock: float  # icefall's adjusted batch count: audio seen, in units of 600 s.
     seed: int
     loss_scale: float = 1.0
-    every_rule_fires: bool = False  # For trials: all the code runs, and takes the most memory that it can.
+    every_rule_fires: bool = False  # for start-up checks: runs all the code, at peak memory
 
     def value(self, schedule: ScheduledFloat) -> float:
         if not isinstance(schedule, tuple):
@@ -42,7 +42,7 @@ class Regularisation:
         return schedule[-1][1]
 
     def stream(self, name: str) -> random.Random:
-        """Draws for one named user, unaffected by how many the others take."""
+        """An independent random stream for each name."""
         return random.Random(f"{self.seed}/{name}")
 
 
@@ -69,7 +69,7 @@ class Balancer:
     probability: ScheduledFloat = ((0, 0.5), (8000, 0.125))
 
     def adjust(self, x: Tensor, grad: Tensor, valid: Tensor | None, now: Regularisation) -> Tensor:
-        offset, slope = self.line(*_moments(x, valid), self.limits(now), x.dtype)
+        offset, slope = self.coefficients(*_moments(x, valid), self.limits(now), x.dtype)
         direction = torch.addcmul(offset, x, slope)
         return torch.addcmul(grad, grad.abs(), direction, out=direction)
 
@@ -78,10 +78,10 @@ class Balancer:
         return *skews, *(math.sqrt(math.pi / 2) * now.value(limit) for limit in (self.min_abs, self.max_abs))
 
     @staticmethod
-    def line(mean: Tensor, power: Tensor, limits: Sequence[Any], dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-        """Each channel's offset and slope: its gradient is moved by `offset + slope * x` times its own size."""
+    def coefficients(mean: Tensor, power: Tensor, limits: Sequence, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+        """Each channel's offset and slope: `abs(grad) * (offset + slope * x)` is added to its gradient."""
         min_skew, max_skew, min_rms, max_rms = limits  # floats, or tensors in compiled code
-        # A spread under 1% of the mean is mostly rounding, which must not be blown up to full size.
+        # A spread under 1% of the mean is mostly rounding error, which must not be amplified.
         std = torch.addcmul(power, mean, mean, value=-1).clamp_(min=1e-4 * power + TINY).sqrt_()
         rms = torch.hypot(mean, std)
         skew = mean / std
@@ -112,45 +112,44 @@ class Whiten:
     def adjust(self, x: Tensor, grad: Tensor, valid: Tensor | None, now: Regularisation) -> Tensor:
         frames, products, metric = self._measure(x, valid)
         over_limit = metric >= now.value(self.limit)
-        if x.is_cpu and not over_limit:  # On a GPU, looking would stall the queue.
+        if x.is_cpu and not over_limit:  # on a GPU, reading the value would wait for the device
             return grad
         products.diagonal(dim1=1, dim2=2).sub_(metric)
         products = products.to(frames.dtype)
-        direction = products.bmm(frames) if _is_wide(frames) else frames.bmm(products)
+        direction = products.bmm(frames) if frames.shape[1] < frames.shape[2] else frames.bmm(products)
         direction = direction.transpose(0, 1).flatten(1)[: grad.numel() // grad.shape[-1]].view(grad.shape)
         step = self.strength * over_limit * _norm(grad) / _norm(direction).clamp(min=TINY)
         return direction.mul_(step).add_(grad).to(grad.dtype)
 
     def _measure(self, x: Tensor, valid: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
-        """Return the centred (groups, frames, channels), the smaller of X'X and XX' in units of the mean variance,
-        and the metric, the same for both: 1 for white features, and the group's width when all its channels agree."""
+        """X as (groups, frames, channels), the smaller of X'X and XX', and the metric, which is 1 for white X."""
         centred = _centre(widen_fp16(x), valid).reshape(1, -1, x.shape[-1])
         frames = PaddedRows.of(centred).matrix(centred).unflatten(1, (self.groups, -1)).transpose(0, 1)
-        products = _widen(frames.bmm(frames.mT) if _is_wide(frames) else frames.mT.bmm(frames))
+        products = _at_least_fp32(frames.bmm(frames.mT) if frames.shape[1] < frames.shape[2] else frames.mT.bmm(frames))
         products /= (products.diagonal(dim1=1, dim2=2).sum() / x.shape[-1]).clamp(min=TINY)
         return frames, products, products.mul(products).sum() / x.shape[-1]
 
 
 @dataclass(frozen=True)
 class Limit:
-    """Turns round the gradient of any parameter element that it would push further out of range."""
+    """icefall's limit_param_value: negates the gradient wherever it would push a parameter further out of range."""
 
     minimum: ScheduledFloat
     maximum: ScheduledFloat
     probability: ScheduledFloat = 0.6
 
     def adjust(self, x: Tensor, grad: Tensor, valid: Tensor | None, now: Regularisation) -> Tensor:
-        return self.turn(x, grad, now.value(self.minimum), now.value(self.maximum))
+        return self.negate_outward(x, grad, now.value(self.minimum), now.value(self.maximum))
 
     @staticmethod
-    def turn(x: Tensor, grad: Tensor, minimum: Any, maximum: Any) -> Tensor:
+    def negate_outward(x: Tensor, grad: Tensor, minimum: float | Tensor, maximum: float | Tensor) -> Tensor:
         excess = x - torch.where(grad > 0, minimum, maximum)  # over the limit that the gradient leads to
         return torch.where(excess * grad < 0, -grad, grad)
 
 
 @dataclass(frozen=True)
 class ScorePenalty:
-    """Pulls back attention scores beyond the limit. It alone is not proportional to the incoming gradient."""
+    """Penalises attention scores beyond the limit. Unlike the other rules, it needs the loss scale."""
 
     limit: float = 25.0
     weight: float = 1e-4
@@ -163,23 +162,16 @@ class ScorePenalty:
         return torch.add(grad, side, alpha=self.weight * now.loss_scale)
 
 
-@dataclass(frozen=True)
-class FramePairPenalty:
-    """The same for the encoder's scores (B, H, T, T), of which those between two valid frames count."""
-
-    penalty: ScorePenalty
-
-    @property
-    def probability(self) -> ScheduledFloat:
-        return self.penalty.probability
+class FramePairPenalty(ScorePenalty):
+    """For the encoder's scores (B, H, T, T): only those between two valid frames count."""
 
     def adjust(self, x: Tensor, grad: Tensor, valid: Tensor | None, now: Regularisation) -> Tensor:
-        return self.penalty.adjust(x, grad, None if valid is None else (valid & valid.mT)[:, None], now)
+        return super().adjust(x, grad, None if valid is None else (valid & valid.mT)[:, None], now)
 
 
 @dataclass(frozen=True)
-class Fired:
-    """The rules of one place, in forward order, and which of them act on this micro-batch."""
+class FiredRules:
+    """The rules on one tensor, in forward order, and which of them fire on this micro-batch."""
 
     rules: Sequence[Rule]
     acts: Sequence[bool]
@@ -192,22 +184,22 @@ class Fired:
         return grad
 
 
-def fire(rules: Sequence[Rule], now: Regularisation, stream: random.Random, valid: Tensor | None) -> Fired | None:
+def fire(rules: Sequence[Rule], now: Regularisation, stream: random.Random, valid: Tensor | None) -> FiredRules | None:
     acts = [stream.random() < now.value(rule.probability) or now.every_rule_fires for rule in rules]
-    return Fired(rules, acts, now, valid) if any(acts) else None
+    return FiredRules(rules, acts, now, valid) if any(acts) else None
 
 
 def attach(x: Tensor, adjustment: Adjustment | None) -> Tensor:
-    """Return `x`, with the adjustment waiting for its gradient."""
-    return x if adjustment is None or not x.requires_grad else _Adjusted.apply(x, adjustment)
+    """Return `x`, and apply the adjustment to its gradient in the backward pass."""
+    return x if adjustment is None or not x.requires_grad else _AdjustGrad.apply(x, adjustment)
 
 
-def regularise(x: Tensor, rule: Rule, now: Regularisation | None, site: str, valid: Tensor | None = None) -> Tensor:
-    """Apply one rule outside the encoder. `site` names the place, so that each place draws on its own."""
-    return x if now is None else attach(x, fire([rule], now, now.stream(site), valid))
+def regularise(x: Tensor, rule: Rule, now: Regularisation | None, name: str, valid: Tensor | None = None) -> Tensor:
+    """Apply one rule outside the encoder. `name` selects the random stream, so each use needs its own."""
+    return x if now is None else attach(x, fire([rule], now, now.stream(name), valid))
 
 
-class _Adjusted(torch.autograd.Function):
+class _AdjustGrad(torch.autograd.Function):
     @staticmethod
     def forward(ctx: AutogradContext, x: Tensor, adjustment: Adjustment) -> Tensor:
         ctx.save_for_backward(x)
@@ -225,7 +217,7 @@ def _skew_of_share(share: float) -> float:
     return 0.8139535143 * 0.5 * math.log((2 * share + 1e-10) / (2 - 2 * share + 1e-10))
 
 
-def _widen(x: Tensor) -> Tensor:
+def _at_least_fp32(x: Tensor) -> Tensor:
     return x if x.itemsize > 2 else x.float()
 
 
@@ -235,11 +227,7 @@ def widen_fp16(x: Tensor) -> Tensor:
 
 
 def _norm(x: Tensor) -> Tensor:
-    return _widen(torch.linalg.vector_norm(widen_fp16(x)))
-
-
-def _is_wide(frames: Tensor) -> bool:
-    return frames.shape[1] < frames.shape[2]
+    return _at_least_fp32(torch.linalg.vector_norm(widen_fp16(x)))
 
 
 def _mean_over_frames(x: Tensor, valid: Tensor | None) -> Tensor:

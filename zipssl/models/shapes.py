@@ -27,13 +27,13 @@ def round_up(count: int, step: int) -> int:
 
 
 def round_up_frames(num_frames: int, multiple: int) -> int:
-    """Add at most about the square root, which leaves some 30 lengths between 3 and 15 s."""
+    """Pad by at most about sqrt(num_frames), which leaves some 30 distinct lengths between 3 and 15 s."""
     step = math.lcm(multiple, 1 << (math.isqrt(2 * num_frames + 1).bit_length() - 1))
     return round_up(max(num_frames, 1), step)
 
 
 def count_rows(x: Tensor) -> int:
-    """The height, rounded up, of matrices that hold a row for each frame of (..., D)."""
+    """The number of frames in (..., D), rounded up to one of a few matrix heights."""
     used = x.numel() // x.shape[-1]
     if not x.is_cpu:
         return round_up(used, TENSOR_CORE_STEP)
@@ -42,17 +42,17 @@ def count_rows(x: Tensor) -> int:
     return round_up(used, step)
 
 
-def project(linear: nn.Linear, x: Tensor) -> Tensor:
-    """`linear(x)` under autograd, for inputs whose number of rows changes with every batch."""
+def padded_linear(linear: nn.Linear, x: Tensor) -> Tensor:
+    """`linear(x)`, computed on a rounded-up number of rows. Unlike `PaddedRows`, it supports autograd."""
     rows = x.flatten(0, -2)
     return linear(functional.pad(rows, (0, 0, 0, count_rows(x) - len(rows))))[: len(rows)].unflatten(0, x.shape[:-1])
 
 
 class PaddedRows(NamedTuple):
-    """Moves between (B, T, D) frames and a matrix that ends in spare rows, outside autograd.
+    """Converts between (B, T, D) frames and a matrix with spare rows at its end, outside autograd.
 
-    Frames that are a view of such a matrix go back without a copy. Otherwise the spare rows are zero. Products keep a
-    gradient's spare rows at zero, so those of the activations, which are merely finite, never count.
+    Frames that are a view of such a matrix convert without a copy. A new matrix has zeros in its spare rows. They stay
+    zero in every gradient, so those of the activations need only be finite.
     """
 
     batch_size: int

@@ -1,7 +1,7 @@
 """The optimisers on offer, behind one small interface."""
 
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Literal, Protocol
+from collections.abc import Callable
+from typing import Literal, Protocol
 
 import torch
 from torch import Tensor
@@ -9,25 +9,25 @@ from torch.nn import Parameter
 from torch.overrides import TorchFunctionMode
 
 from zipssl.optim.flat import FlatGroup
-from zipssl.optim.scaled_adam import BETA1, BETA2, ScaledAdam
+from zipssl.optim.scaled_adam import BETA1, BETA2, OptimizerState, ScaledAdam
 
 
 class Optimizer(Protocol):
     def grad_norm(self) -> Tensor:
-        """A norm of the present gradients, left on the device. It is finite only if they are."""
+        """The gradients' norm, as a tensor on the device. It is finite only if they are."""
 
     def step(self, lr: float, grad_norm: float | None = None) -> None:
-        """Given that norm, this never waits for the device."""
+        """If `grad_norm` is given, this never waits for the device."""
 
-    def state_dict(self) -> Mapping[str, object]: ...
+    def state_dict(self) -> OptimizerState: ...
 
-    def load_state_dict(self, state: Mapping[str, Any]) -> None: ...
+    def load_state_dict(self, state: OptimizerState) -> None: ...
 
 
 def build_optimizer(
     name: Literal["scaled-adam", "adamw", "muon"], group: FlatGroup, is_compiled: bool = False
 ) -> Optimizer:
-    """ScaledAdam's rate is relative to each tensor's size. The others' is absolute, and so far smaller."""
+    """ScaledAdam's rate is relative to each tensor's size. The others' is absolute, and must be far smaller."""
     if name == "scaled-adam":
         return ScaledAdam(group, is_compiled)
     hidden: list[Parameter] = []
@@ -35,7 +35,7 @@ def build_optimizer(
     for key, parameter in zip(group.names, group.parameters, strict=True):
         is_hidden_matrix = parameter.ndim == 2 and "layers" in key.split(".")
         (hidden if name == "muon" and is_hidden_matrix else others).append(parameter)
-    # No weight decay, as in ScaledAdam: it would also shrink the tensors that are being held still.
+    # No weight decay, as in ScaledAdam: it would also shrink frozen tensors.
     parts: dict[str, torch.optim.Optimizer] = {}
     if others:
         parts["adamw"] = torch.optim.AdamW(others, betas=(BETA1, BETA2), weight_decay=0.0, fused=True)
@@ -47,9 +47,7 @@ def build_optimizer(
 class _NoBf16OnCpu(TorchFunctionMode):
     """torch's Muon always multiplies in bf16. On a CPU that must emulate it, that makes training 9 times slower."""
 
-    def __torch_function__(
-        self, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
-    ) -> Any:
+    def __torch_function__(self, func: Callable, types: object, args: tuple = (), kwargs: dict | None = None) -> object:
         if func is torch.Tensor.bfloat16 and args[0].is_cpu:
             return args[0].clone()
         return func(*args, **kwargs or {})
@@ -68,9 +66,9 @@ class _TorchOptimizers:
             with _NoBf16OnCpu():
                 optimizer.step()
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> OptimizerState:
         return {name: optimizer.state_dict() for name, optimizer in self.parts.items()}
 
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+    def load_state_dict(self, state: OptimizerState) -> None:
         for name, optimizer in self.parts.items():
             optimizer.load_state_dict(state[name])

@@ -10,7 +10,7 @@ from torch.nn import Parameter
 ROW_SIZE = 256
 
 
-def count_rows(parameter: Tensor) -> int:
+def rows_needed(parameter: Tensor) -> int:
     return -(-parameter.numel() // ROW_SIZE)
 
 
@@ -31,8 +31,9 @@ class FlatParameters:
         parameters = [parameter for group in groups.values() for _, parameter in group]
         if len({id(parameter) for parameter in parameters}) != len(parameters):
             raise ValueError("A parameter is listed twice.")
-        size = ROW_SIZE * sum(map(count_rows, parameters))
+        size = ROW_SIZE * sum(map(rows_needed, parameters))
         self.values = torch.zeros(size, dtype=torch.float32, device=parameters[0].device)
+        # What the ranks all-reduce: the gradients, then a `tail` for the loop's loss sums and fault flags.
         self.message = self.values.new_zeros(size + tail_size)
         self.grads, self.tail = self.message[:size], self.message[size:]
 
@@ -44,10 +45,9 @@ class FlatParameters:
                 span = slice(offset, offset + parameter.numel())
                 parameter.data = self.values[span].view(parameter.shape).copy_(parameter.detach())
                 parameter.grad = self.grads[span].view(parameter.shape)
-                # Lets autograd add a bf16 gradient as it is, where it would first make an fp32 copy.
-                # torch 2.9 has no such setting, and makes the copy.
+                # Lets autograd add a bf16 gradient without an fp32 copy. torch 2.9 ignores this, and makes the copy.
                 parameter.grad_dtype = None
-                offset += ROW_SIZE * count_rows(parameter)
+                offset += ROW_SIZE * rows_needed(parameter)
             self.groups[name] = FlatGroup(
                 names=[key for key, _ in group],
                 parameters=[parameter for _, parameter in group],

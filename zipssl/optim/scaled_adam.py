@@ -9,12 +9,14 @@ from torch import Tensor
 
 from zipssl.compiling import compiled, varying
 from zipssl.devices import upload
-from zipssl.optim.flat import ROW_SIZE, FlatGroup, count_rows
+from zipssl.optim.flat import ROW_SIZE, FlatGroup, rows_needed
+
+OptimizerState = Mapping[str, Any]  # untyped, as torch's optimisers give it
 
 BETA1, BETA2, EPSILON = 0.9, 0.98, 1e-8
 SCALAR_RATE, SCALAR_BOUND = 0.1, 10.0
 MIN_RMS, MAX_RMS, MAX_SIZE_STEP = 1e-5, 3.0, 0.1
-SIZE_PERIOD = 4
+SIZE_PERIOD = 4  # updates between changes to each tensor's size
 CLIP_FACTOR, CLIP_PERIOD, EARLY_CLIP_STEPS = 2.0, 100, (10, 20, 40)
 
 # On a CPU the update goes through the buffers in blocks that stay in the cache. A GPU takes them whole.
@@ -22,7 +24,7 @@ _CPU_BLOCK_ROWS = 1024
 _TENSOR_STATE = ("momentum", "grad_power", "rms", "size_grads", "size_grad_power")
 
 
-class Clipper:
+class GradClipper:
     """Limits the gradient norm to a multiple of its recent median."""
 
     def __init__(self) -> None:
@@ -35,28 +37,28 @@ class Clipper:
             self.norms = [*self.norms, norm if finite else math.inf][-CLIP_PERIOD:]
             if step in EARLY_CLIP_STEPS or step % CLIP_PERIOD == 0:
                 median = sorted(self.norms)[2 * (len(self.norms) // 4)]
-                # A median of zero, after updates with nothing to learn from, would stop training for a period.
+                # A median of zero, from updates with no gradient, would stop training until the next period.
                 if 0 < median < math.inf:
                     self.threshold = median * CLIP_FACTOR * (2 if step < CLIP_PERIOD else 1)
         return min(1.0, self.threshold / (norm + 1e-20)) if finite else 0.0
 
 
 class ScaledAdam:
-    """Works on a group's flat buffers as matrices, in which a tensor's own numbers are spread over its rows."""
+    """Views a group's flat buffers as matrices. `row_owners` says which parameter each row belongs to."""
 
     def __init__(self, group: FlatGroup, is_compiled: bool = False) -> None:
         self.is_compiled = is_compiled
         device = group.values.device
         self.values, self.grads = group.values.view(-1, ROW_SIZE), group.grads.view(-1, ROW_SIZE)
         sizes = torch.tensor([parameter.numel() for parameter in group.parameters])
-        row_counts = torch.tensor([count_rows(parameter) for parameter in group.parameters])
+        row_counts = torch.tensor([rows_needed(parameter) for parameter in group.parameters])
         self.sizes, self.row_counts, self.is_scalar = sizes.to(device), row_counts.to(device), (sizes == 1).to(device)
         self.row_owners = torch.repeat_interleave(row_counts)[:, None].to(device)
         self.scalar_rows = (row_counts.cumsum(0) - 1)[sizes == 1].to(device)
         self.block_rows = _CPU_BLOCK_ROWS if device.type == "cpu" else len(self.values)
 
         self.steps = 0
-        self.clipper = Clipper()
+        self.clipper = GradClipper()
         self.clip_factor = 1.0  # What the last step multiplied the gradients by.
         self.momentum, self.grad_power = torch.zeros_like(self.values), torch.zeros_like(self.values)
         self.rms = self._measure_rms()
@@ -88,11 +90,11 @@ class ScaledAdam:
         self.values[self.scalar_rows] = self.values[self.scalar_rows].clamp(-SCALAR_BOUND, SCALAR_BOUND)
         self.steps += 1
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> OptimizerState:
         state = {name: getattr(self, name) for name in _TENSOR_STATE}
         return state | {"steps": self.steps, "norms": list(self.clipper.norms), "threshold": self.clipper.threshold}
 
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+    def load_state_dict(self, state: OptimizerState) -> None:
         for name in _TENSOR_STATE:
             getattr(self, name).copy_(state[name])
         self.steps = state["steps"]

@@ -35,7 +35,7 @@ class Frontend(nn.Module, ABC):
 
     @abstractmethod
     def forward(self, inputs: Tensor, lengths: Tensor, fast: bool) -> EncoderOutput:
-        """`fast` allows tuned operations, which skip forward hooks and cannot be exported."""
+        """`fast` allows the fast path's operations, which skip forward hooks and cannot be exported."""
 
     def fit(self, fbank_frames: Tensor) -> None:
         """Set the input normalisation from (N, 80) frames of the corpus, if there is one to set."""

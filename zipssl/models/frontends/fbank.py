@@ -7,7 +7,7 @@ from torch.nn import functional
 from zipssl.audio.input_spec import InputSpec
 from zipssl.audio.rates import NUM_MEL_BINS
 from zipssl.models.frontends.base import EncoderOutput, Frontend, FrontendConfig
-from zipssl.models.shapes import project, valid_frames
+from zipssl.models.shapes import padded_linear, valid_frames
 
 
 class FbankFrontend(Frontend):
@@ -40,5 +40,5 @@ class FbankFrontend(Frontend):
         normalised = functional.pad((fbank - self.mean) * self.scale, (0, 0, 0, spare))
         pairs = normalised.reshape(fbank.shape[0], num_frames + 1, self.projection.in_features)
         pairs = pairs.masked_fill(~valid_frames(lengths, num_frames + 1), 0.0)
-        frames = project(self.projection, pairs) if fast else self.projection(pairs)
+        frames = padded_linear(self.projection, pairs) if fast else self.projection(pairs)
         return EncoderOutput(frames[:, :-1], lengths, None)

@@ -1,6 +1,6 @@
 """The waveform front end's convolutions as matrix products, for fp32 on a CPU.
 
-oneDNN's own speed there depends on which kernel it picks: with AVX-512 its backward pass can take three times as long.
+oneDNN's convolution is not used there, because with AVX-512 its backward pass can take three times as long.
 """
 
 from collections.abc import Iterator
@@ -48,7 +48,7 @@ class _StridedConv(torch.autograd.Function):
 
 
 def _windows(frames: Tensor, kernel: int, stride: int) -> Iterator[tuple[slice, Tensor]]:
-    """The windows of (T, C) frames, `stride` taps at a time: such rows never overlap, so BLAS takes them uncopied."""
+    """The windows of (T, C) frames, `stride` taps at a time: these never overlap, so BLAS needs no copy."""
     channels = frames.shape[1]
     whole = frames.view(-1).unfold(0, kernel * channels, stride * channels)
     for tap in range(0, kernel, stride):

@@ -71,7 +71,7 @@ class WaveformFrontend(Frontend):
             if index == 0 and self.config.extractor_mode == "default":
                 x = self._convolve_and_standardise(conv, x, lengths, fast)
             else:
-                x = _convolve_tuned(conv, x) if fast else conv(x.mT).mT
+                x = _fast_conv(conv, x) if fast else conv(x.mT).mT
                 if self.config.extractor_mode == "layer_norm":
                     x = self.norms[index](x)
             x = functional.gelu(x)
@@ -82,7 +82,7 @@ class WaveformFrontend(Frontend):
         assert isinstance(norm, TimeNorm)
         valid = valid_frames((lengths + stride - kernel) // stride, (samples.shape[1] + stride - kernel) // stride)
         if fast:
-            return norm.of_filtered(samples[:, :, 0].unfold(1, kernel, stride), conv.weight[:, 0], valid)
+            return norm.fused_with_conv(samples[:, :, 0].unfold(1, kernel, stride), conv.weight[:, 0], valid)
         return norm(conv(samples.mT).mT, valid)
 
 
@@ -97,7 +97,7 @@ class TimeNorm(nn.Module):
     def forward(self, x: Tensor, valid: Tensor) -> Tensor:
         return (standardise_over_time(x.to(self.weight.dtype), valid) * self.weight + self.bias).to(x.dtype)
 
-    def of_filtered(self, windows: Tensor, filters: Tensor, valid: Tensor) -> Tensor:
+    def fused_with_conv(self, windows: Tensor, filters: Tensor, valid: Tensor) -> Tensor:
         """`forward(windows @ filters.T)`, for (B, T, K) windows and (C, K) filters, as a single product.
 
         A channel's variance follows from the K x K covariance of the windows, so the norm can be folded into the
@@ -112,14 +112,10 @@ class TimeNorm(nn.Module):
         return functional.pad(centred.to(filters.dtype), (0, 1), value=1.0) @ with_bias
 
 
-def _convolve_tuned(conv: nn.Conv1d, x: Tensor) -> Tensor:
+def _fast_conv(conv: nn.Conv1d, x: Tensor) -> Tensor:
     if x.is_cpu and x.itemsize >= 4 and not torch.is_autocast_enabled("cpu"):
         return convolve_as_products(conv, x)
-    return _convolve_channels_last(conv, x)
-
-
-def _convolve_channels_last(conv: nn.Conv1d, x: Tensor) -> Tensor:
-    """As an image one pixel high, (B, T, C) is convolved where it lies. Conv1d would transpose it, there and back."""
+    # As a channels-last image one pixel high, (B, T, C) needs no transposing, which Conv1d would do twice.
     image = x[:, None].permute(0, 3, 1, 2)
     output = functional.conv2d(image, conv.weight[:, :, None], conv.bias, stride=(1, conv.stride[0]))
     return output.permute(0, 2, 3, 1).squeeze(1)

@@ -1,1 +1,1 @@
-"""The Zipformer2 encoder, its front ends and its regularisers."""
+"""The Zipformer2 encoder. Start at model.py and layer.py; fast/ and compiled/ are the CPU's and GPU's fast paths."""

@@ -1,21 +1,10 @@
 """The Zipformer's sizes and presets."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from typing import Literal, Self
 
 from zipssl.models.config import EncoderConfig, is_size
-
-_PER_STACK = (
-    "downsampling_factor",
-    "num_encoder_layers",
-    "encoder_dim",
-    "encoder_unmasked_dim",
-    "feedforward_dim",
-    "num_heads",
-    "cnn_module_kernel",
-)
-_SHARED = ("query_head_dim", "value_head_dim", "pos_head_dim", "pos_dim")
 
 
 @dataclass(frozen=True)
@@ -44,13 +33,13 @@ class ZipformerConfig(EncoderConfig):
     def __post_init__(self) -> None:
         super().__post_init__()
         self._require_one_of("first_weights", "published", "quick")
-        for name in _PER_STACK:
+        for name in (field.name for field in fields(self) if isinstance(field.default, tuple)):
             sizes = getattr(self, name)
             self._require(name, isinstance(sizes, tuple) and len(sizes) > 0, "one size per stack")
             self._require(name, all(is_size(size) for size in sizes), "positive whole numbers")
             stacks = len(self.downsampling_factor)
             self._require(name, len(sizes) == stacks, f"{stacks} sizes, one per entry of downsampling_factor")
-        for name in _SHARED:
+        for name in ("query_head_dim", "value_head_dim", "pos_head_dim", "pos_dim"):
             self._require(name, is_size(getattr(self, name)), "a positive whole number")
         fits = all(kept <= width for kept, width in zip(self.encoder_unmasked_dim, self.encoder_dim, strict=True))
         self._require("encoder_unmasked_dim", fits, f"sizes no larger than encoder_dim {self.encoder_dim}")

@@ -1,7 +1,7 @@
-"""First weights for a run of thousands of updates, where the published ones suit hundreds of thousands.
+"""`--first-weights quick`: an initialisation for runs of thousands of updates, rather than hundreds of thousands.
 
-Those leave every branch small and nearly linear, and ScaledAdam changes a tensor's size only slowly. These start near
-the sizes that training arrives at.
+icefall's leaves every branch small and nearly linear, and ScaledAdam changes a tensor's size only slowly. This one
+starts near the sizes that training arrives at.
 """
 
 import torch
@@ -28,7 +28,7 @@ def apply_quick_init(encoder: nn.Module) -> None:
         elif isinstance(module, Bypass):
             module.bypass_scale.fill_(_BYPASS_SCALE)
         elif isinstance(module, Convolution):
-            # A sound is told by the frames next to it, so the filters start narrow.
+            # The nearest frames say most about a sound, so the filters start narrow.
             filters = module.depthwise_conv.weight
             distances = (torch.arange(filters.shape[2]) - filters.shape[2] // 2).abs()
             filters.normal_().mul_(torch.exp(-distances / _FILTER_REACH_FRAMES))

@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Mapping
-from typing import Any
 
 from torch import Tensor
 
@@ -23,7 +22,7 @@ _USUAL_POS_HEAD_DIM = 4
 
 
 def split_state(reference: Mapping[str, Tensor]) -> tuple[dict[str, Tensor], dict[str, Tensor]] | None:
-    """Return the encoder's live tensors under our names, and all the others. None if this is no k2SSL model."""
+    """Return the tensors that the encoder uses, under our names, and those outside it. None if not from k2SSL."""
     # A fine-tuned model holds the pretrained one as its `encoder`.
     prefix = next((prefix for prefix in ("", "encoder.") if prefix + _FIRST_CONVOLUTION in reference), None)
     if prefix is None:
@@ -33,7 +32,7 @@ def split_state(reference: Mapping[str, Tensor]) -> tuple[dict[str, Tensor], dic
         name = rename(key.removeprefix(prefix)) if key.startswith(prefix) else None
         if name is None:
             rest[key.removeprefix(prefix)] = tensor
-        elif not _is_dead(name, tensor):
+        elif not _is_unused(name, tensor):
             encoder[name] = tensor
     return encoder, rest
 
@@ -45,8 +44,8 @@ def rename(key: str) -> str | None:
     return None
 
 
-def infer_config(state: Mapping[str, Tensor], flags: Mapping[str, Any]) -> ZipformerConfig:
-    """`state` has our names. The training flags saved beside it give what no shape can."""
+def infer_config(state: Mapping[str, Tensor], flags: Mapping[str, object]) -> ZipformerConfig:
+    """`state` has our names. The training flags saved beside it supply what the shapes do not show."""
     layers = {
         (int(found[1]), int(found[2])) for key in state if (found := re.match(r"stacks\.(\d+)\.layers\.(\d+)", key))
     }
@@ -84,19 +83,19 @@ def infer_config(state: Mapping[str, Tensor], flags: Mapping[str, Any]) -> Zipfo
         extractor_mode="layer_norm" if "frontend.norms.1.weight" in state else "default",
         conv_bias="frontend.convs.0.bias" in state,
         do_normalize=bool(flags.get("do_normalize", False)),
-        feature_grad_mult=float(flags.get("feature_grad_mult", 1.0)),
-        dropout_input=float(flags.get("dropout_input", 0.0)),
+        feature_grad_mult=float(str(flags.get("feature_grad_mult", 1.0))),
+        dropout_input=float(str(flags.get("dropout_input", 0.0))),
         output_downsampling_factor=len(state.get("downsample_output.bias", [1])),
     )
 
 
-def _is_dead(name: str, tensor: Tensor) -> bool:
+def _is_unused(name: str, tensor: Tensor) -> bool:
     """The reference never reads a layer's own `bypass_scale`, and a mean over one frame needs no weight."""
     unused_scale = re.fullmatch(r"stacks\.\d+\.layers\.\d+\.bypass_scale", name) is not None
     return unused_scale or (name == "downsample_output.bias" and tensor.numel() == 1)
 
 
-def _per_stack(flags: Mapping[str, Any], name: str, num_stacks: int) -> tuple[int, ...] | None:
+def _per_stack(flags: Mapping[str, object], name: str, num_stacks: int) -> tuple[int, ...] | None:
     """icefall keeps these as text, such as "4,4,8", where one number stands for every stack."""
     if name not in flags:
         return None

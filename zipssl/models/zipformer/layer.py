@@ -1,4 +1,4 @@
-"""One Zipformer2 layer, written plainly: it owns the parameters, and it is what export, hooks and the compiler see.
+"""One Zipformer2 layer in ordinary torch: the reference for the fast paths, and what export and the compiler see.
 
 Tensors are (B, T, D): utterances, frames at the stack's rate, channels. H is the number of heads.
 """
@@ -11,9 +11,9 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from zipssl.models.blocks import join_heads, scaled_linear, split_heads
+from zipssl.models.zipformer.compiled_ops import DepthwiseConv, PositionScores, SharedAttention
 from zipssl.models.zipformer.config import ZipformerConfig
 from zipssl.models.zipformer.draws import LayerDraws, ModuleDraws
-from zipssl.models.zipformer.operations import Attention, content_scores, convolve, position_scores
 
 SWOOSH_SLOPE = 0.08
 PADDED_KEY_SCORE = -30000.0  # Finite, in fp16 too, so that an utterance with no frames gives no NaN.
@@ -32,19 +32,19 @@ SWOOSH_L = Swoosh(shift=4.0, offset=0.035)
 SWOOSH_R = Swoosh(shift=1.0, offset=0.313261687)
 
 
-class Timeline(NamedTuple):
+class FrameInfo(NamedTuple):
     """What the layers of a stack share about its frames."""
 
     valid: Tensor  # bool (B, T, 1): false for padding.
     key_bias: Tensor  # (B, 1, 1, T): added to the attention scores.
-    shares: Tensor  # (B, T, 1): each frame's weight in the mean of its utterance.
+    mean_weights: Tensor  # (B, T, 1): each frame's weight in the mean of its utterance.
     positions: Tensor  # (2T - 1, P): the encoding of offsets 1 - T .. T - 1.
-    # Not asked of torch: older versions cannot tell compiling from exporting.
+    # A flag, since older versions of torch cannot tell compiling from exporting.
     is_compiled: bool = False
 
 
 def encode_positions(num_frames: int, size: int, device: torch.device) -> Tensor:
-    """The compact relative encoding: far offsets are squeezed together, so any length can be told apart roughly."""
+    """icefall's CompactRelPositionalEncoding: offsets are compressed, so distant ones differ less than near ones."""
     offsets = torch.arange(1 - num_frames, num_frames, device=device, dtype=torch.float32)
     squeezed = math.sqrt(size) * offsets.sign() * torch.log1p(offsets.abs() / math.sqrt(size))
     angles = torch.atan(2 * math.pi / size * squeezed)[:, None] * torch.arange(1, size // 2 + 1, device=device)
@@ -60,19 +60,28 @@ class AttentionWeights(nn.Module):
         self.in_proj = scaled_linear(dim, sum(self.split_dims), config.query_head_dim**-0.25)
         self.linear_pos = scaled_linear(config.pos_dim, self.split_dims[2], 0.05, bias=False)
 
-    def forward(self, x: Tensor, timeline: Timeline, draws: ModuleDraws) -> Tensor:
+    def forward(self, x: Tensor, frame_info: FrameInfo, draws: ModuleDraws) -> Tensor:
         """Return (B, H, T, T), queries by keys."""
         queries, keys, position_queries = self.in_proj(x).split(self.split_dims, dim=-1)
-        keys = draws.mark("keys", keys)
-        scores = content_scores(
-            split_heads(queries, self.num_heads), split_heads(keys, self.num_heads), timeline.is_compiled
-        )
+        keys = draws.attach_rules("keys", keys)
+        queries, keys = split_heads(queries, self.num_heads), split_heads(keys, self.num_heads)
+        if frame_info.is_compiled:  # Joined, both are transposed by one kernel.
+            queries, keys = torch.cat([queries, keys], dim=3).chunk(2, dim=3)
+        scores = queries @ keys.transpose(2, 3)
         if draws.ignore_positions is not True:
             position_queries = split_heads(position_queries, self.num_heads)
-            scores = scores + position_scores(
-                position_queries, self.linear_pos, timeline.positions, draws.ignore_positions
-            )
-        return (draws.mark("scores", scores) + timeline.key_bias).softmax(dim=-1, dtype=scores.dtype)
+            scores = scores + self._position_scores(position_queries, frame_info.positions, draws.ignore_positions)
+        return (draws.attach_rules("scores", scores) + frame_info.key_bias).softmax(dim=-1, dtype=scores.dtype)
+
+    def _position_scores(self, queries: Tensor, positions: Tensor, is_ignored: bool | Tensor) -> Tensor:
+        """(B, H, T, T): each of the queries (B, H, T, size) against the encoding of each key's offset from it."""
+        if isinstance(is_ignored, Tensor):  # only in compiled code
+            keys = (self.linear_pos.weight @ positions.T).unflatten(0, (self.num_heads, -1)).transpose(0, 1)
+            return PositionScores.apply(queries, keys, is_ignored)
+        by_offset = queries @ self.linear_pos(positions).unflatten(1, (self.num_heads, -1)).permute(1, 2, 0)
+        frames = torch.arange(queries.shape[2], device=queries.device)
+        offset_index = frames - frames[:, None] + (queries.shape[2] - 1)
+        return by_offset.gather(3, offset_index.expand(*queries.shape[:3], -1))
 
 
 class FeedForward(nn.Module):
@@ -82,10 +91,10 @@ class FeedForward(nn.Module):
         self.out_proj = scaled_linear(hidden_dim, dim, 0.1)
 
     def forward(self, x: Tensor, draws: ModuleDraws) -> Tensor:
-        hidden = SWOOSH_L(draws.mark("hidden", self.in_proj(x)))
+        hidden = SWOOSH_L(draws.attach_rules("hidden", self.in_proj(x)))
         if draws.hidden_scale is not None:
             hidden = hidden * draws.hidden_scale
-        return draws.drop(draws.mark("output", self.out_proj(hidden)))
+        return draws.drop(draws.attach_rules("output", self.out_proj(hidden)))
 
 
 class NonlinAttention(nn.Module):
@@ -95,14 +104,14 @@ class NonlinAttention(nn.Module):
         self.in_proj = nn.Linear(dim, 3 * self.hidden_dim)
         self.out_proj = scaled_linear(self.hidden_dim, dim, 0.05)
 
-    def forward(self, x: Tensor, attention: Attention, timeline: Timeline, draws: ModuleDraws) -> Tensor:
+    def forward(self, x: Tensor, attention: SharedAttention, frame_info: FrameInfo, draws: ModuleDraws) -> Tensor:
         gate, values, output_gate = self.in_proj(x).split(self.hidden_dim, dim=-1)
-        values = draws.mark("values", values) * draws.mark("gate", gate).tanh()
+        values = draws.attach_rules("values", values) * draws.attach_rules("gate", gate).tanh()
         if isinstance(draws.uniform_attention, Tensor):
-            weights = torch.where(draws.uniform_attention, timeline.shares.mT, attention.weights[:, 0])
+            weights = torch.where(draws.uniform_attention, frame_info.mean_weights.mT, attention.weights[:, 0])
         else:
-            weights = timeline.shares.mT if draws.uniform_attention else attention.weights[:, 0]
-        return draws.drop(draws.mark("output", self.out_proj((weights @ values) * output_gate)))
+            weights = frame_info.mean_weights.mT if draws.uniform_attention else attention.weights[:, 0]
+        return draws.drop(draws.attach_rules("output", self.out_proj((weights @ values) * output_gate)))
 
 
 class SelfAttention(nn.Module):
@@ -112,9 +121,9 @@ class SelfAttention(nn.Module):
         self.in_proj = nn.Linear(dim, num_heads * value_head_dim)
         self.out_proj = scaled_linear(num_heads * value_head_dim, dim, 0.05)
 
-    def forward(self, x: Tensor, attention: Attention, draws: ModuleDraws) -> Tensor:
+    def forward(self, x: Tensor, attention: SharedAttention, draws: ModuleDraws) -> Tensor:
         mixed = join_heads(attention.mix(split_heads(self.in_proj(x), self.num_heads)))
-        return draws.drop(draws.mark("output", self.out_proj(mixed)))
+        return draws.drop(draws.attach_rules("output", self.out_proj(mixed)))
 
 
 class Convolution(nn.Module):
@@ -124,11 +133,14 @@ class Convolution(nn.Module):
         self.depthwise_conv = nn.Conv1d(dim, dim, kernel_size, padding=kernel_size // 2, groups=dim)
         self.out_proj = scaled_linear(dim, dim, 0.05)
 
-    def forward(self, x: Tensor, timeline: Timeline, draws: ModuleDraws) -> Tensor:
+    def forward(self, x: Tensor, frame_info: FrameInfo, draws: ModuleDraws) -> Tensor:
         values, gate = self.in_proj(x).chunk(2, dim=-1)
-        gated = values * draws.mark("gate", gate).sigmoid() * timeline.valid
-        hidden = convolve(self.depthwise_conv, gated, timeline.is_compiled)
-        return draws.drop(self.out_proj(SWOOSH_R(draws.mark("hidden", hidden))))
+        gated = values * draws.attach_rules("gate", gate).sigmoid() * frame_info.valid
+        conv, gated = self.depthwise_conv, gated.transpose(1, 2)
+        hidden = (
+            DepthwiseConv.apply(gated.contiguous(), conv.weight, conv.bias) if frame_info.is_compiled else conv(gated)
+        )
+        return draws.drop(self.out_proj(SWOOSH_R(draws.attach_rules("hidden", hidden.transpose(1, 2)))))
 
 
 class BiasNorm(nn.Module):
@@ -138,9 +150,9 @@ class BiasNorm(nn.Module):
         self.bias = nn.Parameter(torch.randn(dim).mul_(1e-4))  # on the meta device, `*` would import torch._dynamo
 
     def forward(self, x: Tensor, draws: ModuleDraws) -> Tensor:
-        x = draws.mark("input", x)
+        x = draws.attach_rules("input", x)
         power = (x - self.bias).square().mean(dim=-1, keepdim=True).clamp(min=NORM_FLOOR)
-        return (x * (draws.mark("scale", self.log_scale).exp() * power.rsqrt())).to(x.dtype)
+        return (x * (draws.attach_rules("scale", self.log_scale).exp() * power.rsqrt())).to(x.dtype)
 
 
 class Bypass(nn.Module):
@@ -149,8 +161,8 @@ class Bypass(nn.Module):
         self.bypass_scale = nn.Parameter(torch.full((dim,), 0.5))
 
     def forward(self, direct: Tensor, processed: Tensor, draws: ModuleDraws) -> Tensor:
-        scale = draws.mark("scale", self.bypass_scale).to(direct.dtype)
-        return draws.mark("output", torch.addcmul(direct, draws.drop(processed - direct), scale))
+        scale = draws.attach_rules("scale", self.bypass_scale).to(direct.dtype)
+        return draws.attach_rules("output", torch.addcmul(direct, draws.drop(processed - direct), scale))
 
 
 class Layer(nn.Module):
@@ -172,17 +184,16 @@ class Layer(nn.Module):
         self.norm = BiasNorm(dim)
         self.bypass = Bypass(dim)
 
-    def forward(self, inputs: Tensor, timeline: Timeline, draws: LayerDraws) -> Tensor:
-        attention = Attention.of(
-            self.self_attn_weights(inputs, timeline, draws["self_attn_weights"]), self.value_dim, timeline.is_compiled
-        )
+    def forward(self, inputs: Tensor, frame_info: FrameInfo, draws: LayerDraws) -> Tensor:
+        weights = self.self_attn_weights(inputs, frame_info, draws["self_attn_weights"])
+        attention = SharedAttention.of(weights, self.value_dim, frame_info.is_compiled)
         x = inputs + self.feed_forward1(inputs, draws["feed_forward1"])
-        x = x + self.nonlin_attention(x, attention, timeline, draws["nonlin_attention"])
+        x = x + self.nonlin_attention(x, attention, frame_info, draws["nonlin_attention"])
         x = x + self.self_attn1(x, attention, draws["self_attn1"])
-        x = x + self.conv_module1(x, timeline, draws["conv_module1"])
+        x = x + self.conv_module1(x, frame_info, draws["conv_module1"])
         x = x + self.feed_forward2(x, draws["feed_forward2"])
         x = self.bypass_mid(inputs, x, draws["bypass_mid"])
         x = x + self.self_attn2(x, attention, draws["self_attn2"])
-        x = x + self.conv_module2(x, timeline, draws["conv_module2"])
+        x = x + self.conv_module2(x, frame_info, draws["conv_module2"])
         x = x + self.feed_forward3(x, draws["feed_forward3"])
         return self.bypass(inputs, self.norm(x, draws["norm"]), draws["bypass"])

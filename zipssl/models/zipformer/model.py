@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from typing import cast
 
 import torch
 from torch import Tensor, nn
@@ -45,7 +46,7 @@ class Zipformer(Encoder):
         return "hand-written" if self.fast_path and self.mask_emb.is_cpu else "plain"
 
     def compile_layers(self, values: Tensor, grads: Tensor, dtype: torch.dtype) -> None:
-        self.compiled_path = CompiledPath(self.stacks, values, grads, dtype)
+        self.compiled_path = CompiledPath(cast(list[Stack], self.stacks), values, grads, dtype)
 
     def take_plain_path(self) -> None:
         self.fast_path, self.compiled_path = False, None
@@ -66,23 +67,23 @@ class Zipformer(Encoder):
         regularisation: Regularisation | None,
         layer: int | None,
     ) -> tuple[Tensor, Tensor]:
-        drawer = None if regularisation is None else RandomDraws(regularisation, x.shape[0], x.device, x.dtype)
-        if drawer and self.config.dropout_input > 0:
-            x = x * drawer.dropout_scale(self.config.dropout_input, *x.shape)
+        rng = None if regularisation is None else RandomDraws(regularisation, x.shape[0], x.device, x.dtype)
+        if rng and self.config.dropout_input > 0:
+            x = x * rng.dropout_scale(self.config.dropout_input, *x.shape)
         x = apply_masks(x)
-        return (x, lengths) if layer == 0 else self.run_stacks(x, lengths, drawer, layer)
+        return (x, lengths) if layer == 0 else self.run_stacks(x, lengths, rng, layer)
 
     def run_stacks(
-        self, x: Tensor, lengths: Tensor, drawer: RandomDraws | None = None, layer: int | None = None
+        self, x: Tensor, lengths: Tensor, rng: RandomDraws | None = None, layer: int | None = None
     ) -> tuple[Tensor, Tensor]:
-        """The Zipformer itself: from the front end's frames and lengths to the encoder's."""
+        """From the front end's frames and lengths to the encoder's."""
         num_frames = x.shape[1]
         x = functional.pad(x, (0, 0, 0, self._padded_length(num_frames) - num_frames))
         layers_left = layer or self.config.num_layers
         path, recompute = self._choose_path(x), self.activation_checkpointing and torch.is_grad_enabled()
         outputs = []
         for stack, num_layers in zip(self.stacks, self.config.num_encoder_layers, strict=True):
-            x = stack(x, lengths, drawer, path, layers_left, recompute)
+            x = stack(x, lengths, rng, path, layers_left, recompute)
             outputs.append(x)
             layers_left -= num_layers
             if layer and layers_left <= 0:
@@ -103,7 +104,7 @@ class Zipformer(Encoder):
     def _padded_length(self, num_frames: int) -> int:
         """A length that every stack can divide exactly."""
         step = math.lcm(self.config.output_downsampling_factor, *self.config.downsampling_factor)
-        if torch.compiler.is_exporting():  # No branch on the length, and no stack left with a single frame.
+        if torch.compiler.is_exporting():  # No branch on the length, and no stack with a single frame.
             return (num_frames // step + 2) * step
         return round_up_frames(num_frames, step)
 
@@ -111,7 +112,7 @@ class Zipformer(Encoder):
         if not self._is_fast():
             return LayerPath()
         if self.compiled_path:
-            # Validation, a held encoder and a lone utterance or frame are rare, and each would be compiled apart.
+            # Validation, a frozen encoder and a single utterance or frame are rare, and would each recompile.
             is_usual = torch.is_grad_enabled() and len(x) > 1 and x.shape[1] > max(self.config.downsampling_factor)
             return self.compiled_path if is_usual else LayerPath()
         return HandWrittenPath() if x.is_cpu else LayerPath()

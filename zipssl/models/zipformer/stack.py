@@ -1,4 +1,4 @@
-"""A stack: layers of one width that run at a fraction of 50 Hz."""
+"""A stack: layers of one width that run at a fraction of the front end's rate."""
 
 import copy
 from collections.abc import Callable
@@ -11,23 +11,15 @@ from torch.utils.checkpoint import checkpoint
 
 from zipssl.models.shapes import valid_frames
 from zipssl.models.zipformer.config import ZipformerConfig
-from zipssl.models.zipformer.draws import (
-    BYPASS_LIMIT,
-    NO_DRAWS,
-    POSITION_DROPOUT,
-    LayerDraws,
-    ModuleDraws,
-    RandomDraws,
-    layer_skip_schedule,
-)
-from zipssl.models.zipformer.layer import PADDED_KEY_SCORE, Bypass, Layer, Timeline, encode_positions
+from zipssl.models.zipformer.draws import NO_DRAWS, LayerDraws, ModuleDraws, RandomDraws, layer_skip_schedule
+from zipssl.models.zipformer.layer import PADDED_KEY_SCORE, Bypass, FrameInfo, Layer, encode_positions
 
 
 class LayerPath:
-    """How a stack's parts are run. This is the plain path, which the tuned ones derive from."""
+    """How a stack's parts are run. This is the plain path, and the fast paths override its methods."""
 
     def downsample(self, stack: "Stack", x: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:
-        return stack.downsample(stack.at_own_width(x), lengths)
+        return stack.downsample(stack.convert_channels(x), lengths)
 
     def positions(self, num_frames: int, size: int, device: torch.device, dtype: torch.dtype) -> Tensor:
         return encode_positions(num_frames, size, device).to(dtype)
@@ -35,13 +27,13 @@ class LayerPath:
     def pad(self, stack: "Stack", x: Tensor, positions: Tensor) -> tuple[Tensor, Tensor]:
         return x, positions
 
-    def layer(self, layer: Layer, x: Tensor, timeline: Timeline, draws: LayerDraws, mask: Tensor | None) -> Tensor:
-        x = layer(x, timeline, draws)
+    def layer(self, layer: Layer, x: Tensor, frame_info: FrameInfo, draws: LayerDraws, mask: Tensor | None) -> Tensor:
+        x = layer(x, frame_info, draws)
         return x if mask is None else x * mask
 
-    def combine(self, stack: "Stack", x: Tensor, slow: Tensor, draws: ModuleDraws) -> Tensor:
-        groups = stack.at_own_width(x).unflatten(1, (-1, stack.factor))
-        return stack.out_combiner(groups, slow[:, :, None], draws).flatten(1, 2)
+    def combine(self, stack: "Stack", x: Tensor, downsampled: Tensor, draws: ModuleDraws) -> Tensor:
+        groups = stack.convert_channels(x).unflatten(1, (-1, stack.factor))
+        return stack.out_combiner(groups, downsampled[:, :, None], draws).flatten(1, 2)
 
 
 class Downsample(nn.Module):
@@ -81,40 +73,33 @@ class Stack(nn.Module):
             self.downsample = Downsample(self.factor)
             self.out_combiner = Bypass(self.dim)
 
-    def at_own_width(self, x: Tensor) -> Tensor:
+    def convert_channels(self, x: Tensor) -> Tensor:
+        """Pad with zeros, or truncate, to this stack's width."""
         return x if x.shape[2] == self.dim else functional.pad(x, (0, self.dim - x.shape[2]))
 
     def forward(
-        self, x: Tensor, lengths: Tensor, drawer: RandomDraws | None, path: LayerPath, num_layers: int, recompute: bool
+        self, src: Tensor, lengths: Tensor, rng: RandomDraws | None, path: LayerPath, num_layers: int, recompute: bool
     ) -> Tensor:
-        """Map 50 Hz frames of any width to this stack's output, through at most `num_layers` of its layers."""
-        if self.factor == 1:
-            return self._run_layers(self.at_own_width(x), lengths, drawer, path, num_layers, recompute)
-        slow, lengths = path.downsample(self, x, lengths)
-        slow = self._run_layers(slow, lengths, drawer, path, num_layers, recompute)
-        draws = drawer.module({"scale": [BYPASS_LIMIT]}, None) if drawer else ModuleDraws()
-        return path.combine(self, x, slow, draws)
-
-    def _run_layers(
-        self, x: Tensor, lengths: Tensor, drawer: RandomDraws | None, path: LayerPath, num_layers: int, recompute: bool
-    ) -> Tensor:
+        """Map full-rate frames of any width to this stack's output, through at most `num_layers` of its layers."""
+        x, lengths = path.downsample(self, src, lengths) if self.factor > 1 else (self.convert_channels(src), lengths)
         num_frames = x.shape[1]
         positions = path.positions(num_frames, self.pos_dim, x.device, x.dtype)
         channel_mask = None
-        if drawer:
-            positions = positions * drawer.dropout_scale(POSITION_DROPOUT, *positions.shape)
-            channel_mask = drawer.channel_mask(self.dim, self.unmasked_dim)
+        if rng:
+            positions = positions * rng.position_dropout(positions.shape)
+            channel_mask = rng.channel_mask(self.dim, self.unmasked_dim)
         x, positions = path.pad(self, x, positions)
         valid = valid_frames(lengths, x.shape[1])
         key_bias = x.new_full(valid.shape, PADDED_KEY_SCORE).masked_fill_(valid, 0.0).transpose(1, 2)[:, None]
-        timeline = Timeline(valid, key_bias, key_bias[:, 0].softmax(dim=2, dtype=x.dtype).mT, positions)
+        frame_info = FrameInfo(valid, key_bias, key_bias[:, 0].softmax(dim=2, dtype=x.dtype).mT, positions)
 
         run: Callable[..., Tensor] = path.layer
         if recompute:
             run = partial(checkpoint, run, use_reentrant=False, preserve_rng_state=False)
         x = x if channel_mask is None else x * channel_mask
         skips = self.layer_skips[:num_layers]
-        drawn = drawer.layers(valid, self.num_heads, self.hidden_dims, skips) if drawer else [NO_DRAWS] * len(skips)
+        drawn = rng.layers(valid, self.num_heads, self.hidden_dims, skips) if rng else [NO_DRAWS] * len(skips)
         for layer, draws in zip(self.layers, drawn, strict=False):
-            x = run(layer, x, timeline, draws, channel_mask)
-        return x[:, :num_frames]
+            x = run(layer, x, frame_info, draws, channel_mask)
+        x = x[:, :num_frames]
+        return path.combine(self, src, x, rng.out_combiner() if rng else ModuleDraws()) if self.factor > 1 else x

@@ -1,1 +1,1 @@
-"""The tuned path of a GPU: the plain modules under `torch.compile`, with every draw and schedule passed as data."""
+"""The GPU's fast path: the plain modules under `torch.compile`, with every draw and schedule passed as data."""

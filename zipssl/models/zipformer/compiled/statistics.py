@@ -16,7 +16,7 @@ from zipssl.models.regularisers import TINY, Balancer, Regularisation, Rule, Whi
 def balancer_line(rule: Balancer, x: Tensor, weights: Tensor, now: Regularisation) -> Tensor:
     """(2, channels): the offsets and the slopes."""
     with torch.autocast(x.device.type, enabled=False):
-        # `data` hides which tensor each is a view of, which would be one more reason to compile again.
+        # `data` hides which tensor each is a view of. Otherwise the compiler would recompile for each.
         return compiled(_line, all_sizes_vary=True)(x.data, weights.data, _on_device(rule.limits(now), weights.device))
 
 
@@ -27,22 +27,22 @@ def adjust_in_place(rule: Rule, x: Tensor, grad: Tensor, weights: Tensor, now: R
             compiled(_whiten_, all_sizes_vary=True)(x.data, grad.data, weights.data, settings, rule.groups)
         else:
             assert isinstance(rule, Balancer)
-            compiled(_balance_, all_sizes_vary=True)(
-                x.data, grad.data, weights.data, _on_device(rule.limits(now), x.device)
-            )
+            limits = _on_device(rule.limits(now), x.device)
+            compiled(_balance_, all_sizes_vary=True)(x.data, grad.data, weights.data, limits)
 
 
-def pushed(x: Tensor, grad: Tensor, line: Tensor) -> Tensor:
+def balanced_grad(x: Tensor, grad: Tensor, line: Tensor) -> Tensor:
     return (grad + grad.abs() * (line[0] + line[1] * x)).to(grad.dtype)
 
 
 def _line(x: Tensor, weights: Tensor, limits: Tensor) -> Tensor:
     weighted = x * weights
-    return torch.stack(Balancer.line(weighted.sum((0, 1)), (weighted * x).sum((0, 1)), limits.unbind(), x.dtype))
+    mean, power = weighted.sum((0, 1)), (weighted * x).sum((0, 1))
+    return torch.stack(Balancer.coefficients(mean, power, limits.unbind(), x.dtype))
 
 
 def _balance_(x: Tensor, grad: Tensor, weights: Tensor, limits: Tensor) -> None:
-    grad.copy_(pushed(x, grad, _line(x, weights, limits)))
+    grad.copy_(balanced_grad(x, grad, _line(x, weights, limits)))
 
 
 def _whiten_(x: Tensor, grad: Tensor, weights: Tensor, settings: Tensor, groups: int) -> None:
@@ -52,7 +52,7 @@ def _whiten_(x: Tensor, grad: Tensor, weights: Tensor, settings: Tensor, groups:
     frames = centred.flatten(0, 1).unflatten(1, (groups, -1)).transpose(0, 1)
     products = (frames.mT @ frames).to(weights.dtype)
     identity = torch.eye(products.shape[2], dtype=weights.dtype, device=x.device)
-    # Each row adds up the sums of all rows for itself, which fuses into the kernel that then scales it.
+    # Every row recomputes the total of the row sums, so that this fuses into the kernel that scales the row.
     row_sums = (part.sum(2).flatten() for part in (products * identity, products * products))
     trace, squares = (sums.expand(*products.shape[:2], -1).sum(2, keepdim=True) for sums in row_sums)
     variance = (trace / width).clamp(min=TINY)

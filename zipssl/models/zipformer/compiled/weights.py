@@ -1,8 +1,7 @@
-"""Copies of the layers in the working precision, so that weights are cast once an update and in one kernel."""
+"""Copies of the layers in the working precision, so that weights are cast once per update, by one kernel."""
 
 import copy
 from collections.abc import Iterable, Sequence
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -15,7 +14,7 @@ from zipssl.models.zipformer.layer import Layer
 class WorkingLayers:
     """`values` and `grads` are the flat buffers that the layers' parameters and their gradients are views of.
 
-    As under autocast, only the weights and biases of products are narrowed. A copy's others are views of `values`.
+    As under autocast, only Linear and Conv1d parameters are cast ("narrow"). The others ("wide") are views of `values`.
     """
 
     def __init__(self, layers: Iterable[Layer], values: Tensor, grads: Tensor, dtype: torch.dtype) -> None:
@@ -24,8 +23,8 @@ class WorkingLayers:
         self._narrow: list[Tensor] = []
         self._wide: list[Tensor] = []
         self.copies = {layer: self._copy(layer) for layer in layers}
-        self._narrow_places, self._wide_places = (_views(grads, each) for each in (self._narrow, self._wide))
-        self._staging_places = _views(self._narrow_grads, self._narrow)
+        self._narrow_targets, self._wide_targets = (_views(grads, each) for each in (self._narrow, self._wide))
+        self._staging_targets = _views(self._narrow_grads, self._narrow)
         self._is_first_pass = False
 
     def cast_weights(self) -> None:
@@ -35,23 +34,22 @@ class WorkingLayers:
         _take_grads(self._narrow + self._wide)
 
     def collect_grads(self) -> None:
-        """Add the last backward pass's gradients to the flat buffer: a few kernels, where autograd has one a tensor."""
+        """Add the last backward pass's gradients to the flat buffer, in a few kernels rather than one per tensor."""
         if narrow_grads := _take_grads(self._narrow):  # none if the plain layers ran
-            torch._foreach_add_(self._wide_places, _take_grads(self._wide))
+            torch._foreach_add_(self._wide_targets, _take_grads(self._wide))
             # torch copies many tensors between precisions in one kernel, but cannot add them so.
-            torch._foreach_copy_(self._narrow_places if self._is_first_pass else self._staging_places, narrow_grads)
+            torch._foreach_copy_(self._narrow_targets if self._is_first_pass else self._staging_targets, narrow_grads)
             if not self._is_first_pass:
                 self._grads += self._narrow_grads
         self._is_first_pass = False
 
     def _copy(self, layer: Layer) -> Layer:
-        stand_ins: dict[int, Any] = {}
+        stand_ins: dict[int, nn.Parameter] = {}
         for module in layer.modules():
             is_product = isinstance(module, nn.Linear | nn.Conv1d)
             weights = list(module.parameters(recurse=False))
-            copies = [
-                nn.Parameter(view) for view in _views(self._narrow_values if is_product else self._values, weights)
-            ]
+            buffer = self._narrow_values if is_product else self._values
+            copies = [nn.Parameter(view) for view in _views(buffer, weights)]
             (self._narrow if is_product else self._wide).extend(copies)
             stand_ins |= zip(map(id, weights), copies, strict=True)
         working = copy.deepcopy(layer, stand_ins)
@@ -62,7 +60,7 @@ class WorkingLayers:
 
 
 def _views(buffer: Tensor, weights: Sequence[Tensor]) -> list[Tensor]:
-    """The parts of a flat buffer that lie where these weights lie in theirs."""
+    """Views of `buffer` at the offsets that these weights have in their own flat buffer."""
     return [buffer.as_strided(weight.shape, weight.stride(), weight.storage_offset()) for weight in weights]
 
 

@@ -1,1 +1,1 @@
-"""The tuned path of a CPU. It computes what a plain module does, with fewer passes over memory."""
+"""The CPU's fast path: a hand-written backward pass that gives the plain results in fewer passes over memory."""

@@ -1,7 +1,7 @@
-"""Attention weights and their three users. Heads come first, as (H * B, T, size), so head 0 is one contiguous piece.
+"""The attention weights and the three modules that use them. Tensors are (H * B, T, size), so head 0 is contiguous.
 
-Each user's share of the weights' gradient is a product `output_grad @ values.mT`. The users hand back those thin
-factors, so that the T x T gradient is written once, not three times and then summed.
+Each module's part of the weights' gradient is `output_grad @ values.mT`. The modules return those two factors, so
+that the T x T gradient is written once, rather than three times and then summed.
 """
 
 import math
@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from zipssl.models.zipformer.fast.site import Site
+from zipssl.models.zipformer.fast.tape import ModuleTape
 
 _MAX_QUERY_BLOCKS = 8
 # Attention weights times layer width. Below this a CPU does the products in fp32: they take a few milliseconds,
@@ -19,36 +19,38 @@ _MAX_QUERY_BLOCKS = 8
 _SMALL_ATTENTION = 40_000_000
 
 
-class Factors(NamedTuple):
+class GradFactors(NamedTuple):
     output_grad: Tensor
     values: Tensor
 
 
-def attention_weights(site: Site, x: Tensor, num_heads: int) -> Tensor:
+def attention_weights(tape: ModuleTape, x: Tensor, num_heads: int) -> Tensor:
     batch_size, num_frames, _ = x.shape
     is_small = x.numel() * num_heads * num_frames < _SMALL_ATTENTION
     dtype = torch.promote_types(x.dtype, torch.float32) if is_small else x.dtype
-    position_dim = site.parameters["linear_pos.weight"].shape[0]
-    projected = site.linear("in_proj", x)
+    position_dim = tape.parameters["linear_pos.weight"].shape[0]
+    projected = tape.linear("in_proj", x)
     query_dim = (projected.shape[2] - position_dim) // 2
     queries, keys, position_queries = projected.split([query_dim, query_dim, position_dim], dim=2)
-    site.watch("keys", keys)
+    tape.save_if_fired("keys", keys)
     queries, keys = _split_heads(queries, num_heads, dtype), _split_heads(keys, num_heads, dtype)
 
-    scores, key_bias = queries.new_empty(num_heads, batch_size, num_frames, num_frames), site.timeline.key_bias
-    if site.draws.ignore_positions:
+    scores, key_bias = queries.new_empty(num_heads, batch_size, num_frames, num_frames), tape.frame_info.key_bias
+    if tape.draws.ignore_positions:
         scores.copy_(key_bias[:, 0])
     else:
-        by_key = _position_scores(site, position_queries.to(dtype), num_heads)
+        by_key = _position_scores(tape, position_queries.to(dtype), num_heads)
         torch.add(by_key, key_bias, out=scores.view(by_key.shape))
-    site.watch("scores", scores.transpose(0, 1))
+    tape.save_if_fired("scores", scores.transpose(0, 1))
     weights = scores.flatten(0, 1).baddbmm_(queries, keys.mT).softmax(dim=2)
-    site.saved.update(head_queries=queries, head_keys=keys, weights=weights)
+    tape.saved.update(head_queries=queries, head_keys=keys, weights=weights)
     return weights
 
 
-def attention_weights_backward(site: Site, grad: Tensor, all_heads: list[Factors], first_head: Factors | None) -> None:
-    batch_size, weights = grad.shape[0], site.saved["weights"]
+def attention_weights_backward(
+    tape: ModuleTape, grad: Tensor, all_heads: list[GradFactors], first_head: GradFactors | None
+) -> None:
+    batch_size, weights = grad.shape[0], tape.saved["weights"]
     output_grads, values = (torch.cat(parts, dim=2) for parts in zip(*all_heads, strict=True))
     weights_grad = output_grads.bmm(values.mT)
     if first_head:
@@ -56,66 +58,66 @@ def attention_weights_backward(site: Site, grad: Tensor, all_heads: list[Factors
     scores_grad = torch.ops.aten._softmax_backward_data.default(weights_grad, weights, 2, weights.dtype)
     scores_grad = scores_grad.unflatten(0, (-1, batch_size))
     del weights_grad
-    if site.fires("scores"):
-        scores_grad = site.adjust("scores", scores_grad.transpose(0, 1)).transpose(0, 1).contiguous()
+    if tape.fires("scores"):
+        scores_grad = tape.adjust("scores", scores_grad.transpose(0, 1)).transpose(0, 1).contiguous()
 
-    if site.draws.ignore_positions:
-        position_grad = grad.new_zeros(*grad.shape[:2], site.parameters["linear_pos.weight"].shape[0])
+    if tape.draws.ignore_positions:
+        position_grad = grad.new_zeros(*grad.shape[:2], tape.parameters["linear_pos.weight"].shape[0])
     else:
-        position_grad = _position_scores_backward(site, scores_grad).to(grad.dtype)
+        position_grad = _position_scores_backward(tape, scores_grad).to(grad.dtype)
     scores_grad = scores_grad.flatten(0, 1)
-    queries_grad = _join_heads(scores_grad.bmm(site.saved["head_keys"]), batch_size, grad.dtype)
-    keys_grad = _join_heads(_mix_backward(scores_grad, site.saved["head_queries"]), batch_size, grad.dtype)
-    site.enter_backward(site.rows.join(queries_grad, site.adjust("keys", keys_grad), position_grad), grad)
+    queries_grad = _join_heads(scores_grad.bmm(tape.saved["head_keys"]), batch_size, grad.dtype)
+    keys_grad = _join_heads(_mix_backward(scores_grad, tape.saved["head_queries"]), batch_size, grad.dtype)
+    tape.in_proj_backward(tape.rows.join(queries_grad, tape.adjust("keys", keys_grad), position_grad), grad)
 
 
-def self_attention(site: Site, x: Tensor, weights: Tensor) -> Tensor:
-    values = _split_heads(site.linear("in_proj", x), weights.shape[0] // x.shape[0], weights.dtype)
-    site.saved["head_values"] = values
-    return site.leave(_join_heads(weights.bmm(values), x.shape[0], x.dtype), x)
+def self_attention(tape: ModuleTape, x: Tensor, weights: Tensor) -> Tensor:
+    values = _split_heads(tape.linear("in_proj", x), weights.shape[0] // x.shape[0], weights.dtype)
+    tape.saved["head_values"] = values
+    return tape.add_branch(_join_heads(weights.bmm(values), x.shape[0], x.dtype), x)
 
 
-def self_attention_backward(site: Site, grad: Tensor, weights: Tensor) -> Factors:
-    mixed_grad = _split_heads(site.leave_backward(grad), weights.shape[0] // grad.shape[0], weights.dtype)
-    site.enter_backward(_join_heads(_mix_backward(weights, mixed_grad), grad.shape[0], grad.dtype), grad)
-    return Factors(mixed_grad, site.saved["head_values"])
+def self_attention_backward(tape: ModuleTape, grad: Tensor, weights: Tensor) -> GradFactors:
+    mixed_grad = _split_heads(tape.out_proj_backward(grad), weights.shape[0] // grad.shape[0], weights.dtype)
+    tape.in_proj_backward(_join_heads(_mix_backward(weights, mixed_grad), grad.shape[0], grad.dtype), grad)
+    return GradFactors(mixed_grad, tape.saved["head_values"])
 
 
-def nonlin_attention(site: Site, x: Tensor, weights: Tensor) -> Tensor:
-    gate, values, output_gate = site.linear("in_proj", x).chunk(3, dim=2)
+def nonlin_attention(tape: ModuleTape, x: Tensor, weights: Tensor) -> Tensor:
+    gate, values, output_gate = tape.linear("in_proj", x).chunk(3, dim=2)
     squashed = gate.contiguous().tanh()
-    if site.fires("gate"):
-        site.saved["gate"] = gate
-    else:  # The values keep that memory alive in any case.
+    if tape.fires("gate"):
+        tape.saved["gate"] = gate
+    else:  # Reuse the gate's memory, which the saved values keep alive anyway.
         squashed = gate.copy_(squashed)
-    if site.draws.uniform_attention:
-        mixed = (values * squashed * site.timeline.shares).sum(dim=1, keepdim=True)
+    if tape.draws.uniform_attention:
+        mixed = (values * squashed * tape.frame_info.mean_weights).sum(dim=1, keepdim=True)
     else:
         mixed = weights[: x.shape[0]].bmm((values * squashed).to(weights.dtype)).to(x.dtype)
-    site.saved.update(values=values, output_gate=output_gate, squashed=squashed, mixed=mixed)
-    x = site.leave(mixed * output_gate, x)
-    del site.saved["out_proj"]  # One product brings it back.
+    tape.saved.update(values=values, output_gate=output_gate, squashed=squashed, mixed=mixed)
+    x = tape.add_branch(mixed * output_gate, x)
+    del tape.saved["out_proj"]  # The backward pass recomputes it with one multiplication.
     return x
 
 
-def nonlin_attention_backward(site: Site, grad: Tensor, weights: Tensor) -> Factors | None:
-    values, squashed = site.saved["values"], site.saved["squashed"]
-    site.saved["out_proj"] = site.rows.matrix(site.saved["mixed"] * site.saved["output_gate"])
-    hidden_grad = site.leave_backward(grad)
-    mixed_grad, factors = hidden_grad * site.saved["output_gate"], None
-    if site.draws.uniform_attention:
-        gated_grad = site.timeline.shares * mixed_grad.sum(dim=1, keepdim=True)
+def nonlin_attention_backward(tape: ModuleTape, grad: Tensor, weights: Tensor) -> GradFactors | None:
+    values, squashed = tape.saved["values"], tape.saved["squashed"]
+    tape.saved["out_proj"] = tape.rows.matrix(tape.saved["mixed"] * tape.saved["output_gate"])
+    hidden_grad = tape.out_proj_backward(grad)
+    mixed_grad, factors = hidden_grad * tape.saved["output_gate"], None
+    if tape.draws.uniform_attention:
+        gated_grad = tape.frame_info.mean_weights * mixed_grad.sum(dim=1, keepdim=True)
     else:
-        factors = Factors(mixed_grad.to(weights.dtype), (values * squashed).to(weights.dtype))
+        factors = GradFactors(mixed_grad.to(weights.dtype), (values * squashed).to(weights.dtype))
         gated_grad = weights[: grad.shape[0]].mT.bmm(factors.output_grad).to(grad.dtype)
-    gate_grad = site.adjust("gate", torch.ops.aten.tanh_backward.default(gated_grad * values, squashed))
-    values_grad = site.adjust("values", gated_grad.mul_(squashed))
-    site.enter_backward(site.rows.join(gate_grad, values_grad, hidden_grad.mul_(site.saved["mixed"])), grad)
+    gate_grad = tape.adjust("gate", torch.ops.aten.tanh_backward.default(gated_grad * values, squashed))
+    values_grad = tape.adjust("values", gated_grad.mul_(squashed))
+    tape.in_proj_backward(tape.rows.join(gate_grad, values_grad, hidden_grad.mul_(tape.saved["mixed"])), grad)
     return factors
 
 
 def _mix_backward(square: Tensor, thin: Tensor) -> Tensor:
-    """`square.mT @ thin`, with the transposing left to the small side."""
+    """`square.mT @ thin`, transposing only the small matrix."""
     return thin.mT.bmm(square).mT
 
 
@@ -129,7 +131,7 @@ def _join_heads(x: Tensor, batch_size: int, dtype: torch.dtype) -> Tensor:
     return frames.to(dtype, memory_format=torch.contiguous_format, copy=True).flatten(2)
 
 
-def _position_scores(site: Site, queries: Tensor, num_heads: int) -> Tensor:
+def _position_scores(tape: ModuleTape, queries: Tensor, num_heads: int) -> Tensor:
     """The position term as a view, (H, B, blocks, C, T).
 
     All T queries together meet 2T offsets, but a block of C neighbours meets only T + C. So each block is multiplied
@@ -138,25 +140,25 @@ def _position_scores(site: Site, queries: Tensor, num_heads: int) -> Tensor:
     batch_size, num_frames, _ = queries.shape
     blocks = math.gcd(num_frames, _MAX_QUERY_BLOCKS)
     size = num_frames // blocks
-    positions = functional.pad(site.timeline.positions.to(queries.dtype), (0, 0, 0, 1))
+    positions = functional.pad(tape.frame_info.positions.to(queries.dtype), (0, 0, 0, 1))
     windows = positions.unfold(0, num_frames + size, size).mT.flip(0).contiguous()
-    keys = functional.linear(windows, site.parameters["linear_pos.weight"].to(queries.dtype))
+    keys = functional.linear(windows, tape.parameters["linear_pos.weight"].to(queries.dtype))
     keys = _split_heads(keys, num_heads, queries.dtype)
     queries = queries.view(batch_size, blocks, size, num_heads, -1).permute(3, 1, 0, 2, 4)
     queries = queries.reshape(num_heads * blocks, batch_size * size, -1)
-    site.saved.update(windows=windows, position_queries=queries, position_keys=keys)
+    tape.saved.update(windows=windows, position_queries=queries, position_keys=keys)
     return _by_key(queries.bmm(keys.mT).view(num_heads, blocks, batch_size, size, -1))
 
 
-def _position_scores_backward(site: Site, scores_grad: Tensor) -> Tensor:
-    queries, keys = site.saved["position_queries"], site.saved["position_keys"]
+def _position_scores_backward(tape: ModuleTape, scores_grad: Tensor) -> Tensor:
+    queries, keys = tape.saved["position_queries"], tape.saved["position_keys"]
     num_heads, batch_size, num_frames, _ = scores_grad.shape
     blocks = keys.shape[0] // num_heads
     by_offset = scores_grad.new_zeros(num_heads, blocks, batch_size, num_frames // blocks, keys.shape[1])
     _by_key(by_offset).copy_(scores_grad.unflatten(2, (blocks, -1)))
     by_offset = by_offset.view(keys.shape[0], -1, keys.shape[1])
     keys_grad = _join_heads(_mix_backward(by_offset, queries), blocks, keys.dtype)
-    site.grads["linear_pos.weight"] = keys_grad.flatten(0, 1).T @ site.saved["windows"].flatten(0, 1)
+    tape.grads["linear_pos.weight"] = keys_grad.flatten(0, 1).T @ tape.saved["windows"].flatten(0, 1)
     queries_grad = by_offset.bmm(keys).view(num_heads, blocks, batch_size, num_frames // blocks, -1)
     return queries_grad.permute(2, 1, 3, 0, 4).reshape(batch_size, num_frames, -1)
 

@@ -3,89 +3,122 @@
 A branch returns the residual with its own output added. Its backward function adds to the residual's gradient in place.
 """
 
+import math
+
+import torch
 from torch import Tensor
+from torch.nn import functional
 
-from zipssl.models.zipformer.fast import pointwise, products
-from zipssl.models.zipformer.fast.site import Site
-from zipssl.models.zipformer.layer import SWOOSH_L, SWOOSH_R, SWOOSH_SLOPE, Swoosh
-
-
-def feed_forward(site: Site, x: Tensor) -> Tensor:
-    return site.leave(_activate(site, SWOOSH_L, site.subtract_linear("in_proj", x, SWOOSH_L.shift)), x)
+from zipssl.models.zipformer.fast.tape import ModuleTape
+from zipssl.models.zipformer.layer import NORM_FLOOR, SWOOSH_L, SWOOSH_R, SWOOSH_SLOPE, Swoosh
 
 
-def feed_forward_backward(site: Site, grad: Tensor) -> None:
-    site.enter_backward(_activate_backward(site, SWOOSH_L, site.leave_backward(grad)), grad)
+def feed_forward(tape: ModuleTape, x: Tensor) -> Tensor:
+    return tape.add_branch(_swoosh(tape, SWOOSH_L, tape.subtract_linear("in_proj", x, SWOOSH_L.shift)), x)
 
 
-def convolution(site: Site, x: Tensor) -> Tensor:
-    values, gate = site.linear("in_proj", x).chunk(2, dim=2)
-    site.watch("gate", gate)
-    gated, opening = pointwise.glu(values, gate, site.timeline.valid)
-    site.saved.update(gated=gated, opening=opening)
-    weight, bias = site.parameters["depthwise_conv.weight"], site.parameters["depthwise_conv.bias"]
-    return site.leave(_activate(site, SWOOSH_R, products.depthwise(gated, -weight, SWOOSH_R.shift - bias)), x)
+def feed_forward_backward(tape: ModuleTape, grad: Tensor) -> None:
+    tape.in_proj_backward(_swoosh_backward(tape, SWOOSH_L, tape.out_proj_backward(grad)), grad)
 
 
-def convolution_backward(site: Site, grad: Tensor) -> None:
-    weight, gated = site.parameters["depthwise_conv.weight"], site.saved["gated"]
-    hidden_grad = _activate_backward(site, SWOOSH_R, site.leave_backward(grad))
-    site.grads["depthwise_conv.weight"] = products.depthwise_weight_grad(gated, hidden_grad, weight)
-    site.grads["depthwise_conv.bias"] = hidden_grad.sum(dim=(0, 1))
-    gated_grad = products.depthwise(hidden_grad, weight.flip(2))
-    values_grad, gate_grad = pointwise.glu_backward(gated_grad, gated, site.saved["opening"])
-    site.enter_backward(site.rows.join(values_grad, site.adjust("gate", gate_grad)), grad)
+def convolution(tape: ModuleTape, x: Tensor) -> Tensor:
+    values, gate = tape.linear("in_proj", x).chunk(2, dim=2)
+    tape.save_if_fired("gate", gate)
+    gate_sigmoid = tape.saved["gate_sigmoid"] = gate.sigmoid().mul_(tape.frame_info.valid)
+    gated = tape.saved["gated"] = values * gate_sigmoid
+    weight, bias = tape.parameters["depthwise_conv.weight"], tape.parameters["depthwise_conv.bias"]
+    return tape.add_branch(_swoosh(tape, SWOOSH_R, _depthwise(gated, -weight, SWOOSH_R.shift - bias)), x)
 
 
-def norm(site: Site, x: Tensor) -> Tensor:
-    output, power = pointwise.norm(x, site.parameters["bias"], site.parameters["log_scale"])
-    site.saved.update(input=x, power=power)
+def convolution_backward(tape: ModuleTape, grad: Tensor) -> None:
+    weight, gated, sigmoid = tape.parameters["depthwise_conv.weight"], tape.saved["gated"], tape.saved["gate_sigmoid"]
+    hidden_grad = _swoosh_backward(tape, SWOOSH_R, tape.out_proj_backward(grad))
+    tape.grads["depthwise_conv.weight"] = _depthwise_weight_grad(gated, hidden_grad, weight)
+    tape.grads["depthwise_conv.bias"] = hidden_grad.sum(dim=(0, 1))
+    gated_grad = _depthwise(hidden_grad, weight.flip(2))
+    gate_grad, values_grad = gated_grad * gated, gated_grad * sigmoid
+    gate_grad.addcmul_(gate_grad, sigmoid, value=-1)
+    tape.in_proj_backward(tape.rows.join(values_grad, tape.adjust("gate", gate_grad)), grad)
+
+
+def norm(tape: ModuleTape, x: Tensor) -> Tensor:
+    bias = tape.parameters["bias"]
+    length = torch.linalg.vector_norm(x - bias.to(x.dtype), dim=2, keepdim=True).to(bias.dtype)
+    power = (length.square() / x.shape[2]).clamp(min=NORM_FLOOR)
+    tape.saved.update(input=x, power=power)
+    return x * (tape.parameters["log_scale"].exp() * power.rsqrt()).to(x.dtype)
+
+
+def norm_backward(tape: ModuleTape, grad: Tensor) -> Tensor:
+    bias, log_scale = tape.parameters["bias"], tape.parameters["log_scale"]
+    x, power = tape.saved["input"], tape.saved["power"]
+    direct = grad * (log_scale.exp() * power.rsqrt()).to(x.dtype)
+    log_scale_grads = (direct * x).sum(dim=2, keepdim=True).to(bias.dtype)
+    bias_grads = (x - bias.to(x.dtype)).mul_((log_scale_grads / (power * x.shape[2])).to(x.dtype))
+    tape.grads["bias"] = bias_grads.sum(dim=(0, 1))
+    tape.grads["log_scale"] = tape.draws.adjust("scale", log_scale, log_scale_grads.sum())
+    return tape.adjust("input", direct.sub_(bias_grads))
+
+
+def bypass(tape: ModuleTape, direct: Tensor, processed: Tensor) -> Tensor:
+    factor = tape.saved["factor"] = tape.draws.drop(tape.parameters["bypass_scale"].to(direct.dtype)[None, None])
+    change = tape.saved["change"] = processed - direct
+    output = torch.addcmul(direct, change, factor)
+    tape.save_if_fired("output", output)
     return output
 
 
-def norm_backward(site: Site, grad: Tensor) -> Tensor:
-    log_scale = site.parameters["log_scale"]
-    grad, site.grads["bias"], log_scale_grad = pointwise.norm_backward(
-        grad, site.saved["input"], site.parameters["bias"], log_scale, site.saved["power"]
-    )
-    site.grads["log_scale"] = site.draws.adjust("scale", log_scale, log_scale_grad)
-    return site.adjust("input", grad)
-
-
-def bypass(site: Site, direct: Tensor, processed: Tensor) -> Tensor:
-    site.saved["factor"] = site.draws.drop(site.parameters["bypass_scale"].to(direct.dtype)[None, None])
-    output, site.saved["change"] = pointwise.bypass(direct, processed, site.saved["factor"])
-    site.watch("output", output)
-    return output
-
-
-def bypass_backward(site: Site, grad: Tensor) -> tuple[Tensor, Tensor]:
+def bypass_backward(tape: ModuleTape, grad: Tensor) -> tuple[Tensor, Tensor]:
     """Return the gradients of the direct and the processed input."""
-    grad, scale = site.adjust("output", grad), site.parameters["bypass_scale"]
-    processed_grad, scale_grads = pointwise.bypass_backward(grad, site.saved["change"], site.saved["factor"])
-    scale_grad = site.draws.drop(scale_grads).sum(dim=(0, 1), dtype=scale.dtype)
-    site.grads["bypass_scale"] = site.draws.adjust("scale", scale, scale_grad)
+    grad, scale = tape.adjust("output", grad), tape.parameters["bypass_scale"]
+    processed_grad, scale_grads = grad * tape.saved["factor"], (grad * tape.saved["change"]).sum(dim=1, keepdim=True)
+    scale_grad = tape.draws.drop(scale_grads).sum(dim=(0, 1), dtype=scale.dtype)
+    tape.grads["bypass_scale"] = tape.draws.adjust("scale", scale, scale_grad)
     return grad - processed_grad, processed_grad
 
 
-def _activate(site: Site, swoosh: Swoosh, flipped: Tensor) -> Tensor:
-    """Swoosh and dropout of `swoosh.shift - flipped`."""
-    if site.fires("hidden"):
-        site.saved["flipped"] = flipped.clone()
-    scale = _hidden_scale(site, flipped)
-    hidden, sigmoid = pointwise.swoosh(flipped, scale, scale * -(SWOOSH_SLOPE * swoosh.shift + swoosh.offset))
-    if not site.fires("hidden"):
-        site.saved["sigmoid"] = sigmoid
-    return hidden
+def _swoosh(tape: ModuleTape, swoosh: Swoosh, flipped: Tensor) -> Tensor:
+    """Swoosh and dropout of x, given `flipped = swoosh.shift - x`, which is overwritten.
+
+    One sigmoid gives both the value and the derivative, since softplus(x - shift) = -log(sigmoid(flipped)).
+    """
+    scale, sigmoid = _dropout_scale(tape, flipped), flipped.sigmoid()
+    tape.saved.update({"flipped": flipped.clone()} if tape.fires("hidden") else {"sigmoid": sigmoid})
+    # A logarithm costs a third of a log-sigmoid, so it is used unless the sigmoid has underflowed.
+    is_safe = float(flipped.min()) > math.log(torch.finfo(flipped.dtype).tiny)
+    curve = sigmoid.log() if is_safe else functional.logsigmoid(flipped)
+    offset = scale * -(SWOOSH_SLOPE * swoosh.shift + swoosh.offset)
+    return torch.addcmul(offset, curve.sub_(flipped, alpha=SWOOSH_SLOPE), scale, value=-1, out=flipped)
 
 
-def _activate_backward(site: Site, swoosh: Swoosh, grad: Tensor) -> Tensor:
-    if not site.fires("hidden"):
-        return pointwise.swoosh_backward(grad, site.saved["sigmoid"], _hidden_scale(site, grad))
-    flipped = site.saved["flipped"]
-    grad = pointwise.swoosh_backward(grad, flipped.sigmoid(), _hidden_scale(site, grad))
-    return site.draws.adjust("hidden", swoosh.shift - flipped, grad)
+def _swoosh_backward(tape: ModuleTape, swoosh: Swoosh, grad: Tensor) -> Tensor:
+    """Overwrites `grad`."""
+    fires, scale = tape.fires("hidden"), _dropout_scale(tape, grad)
+    sigmoid = tape.saved["flipped"].sigmoid() if fires else tape.saved["sigmoid"]
+    grad.mul_(torch.addcmul((1 - SWOOSH_SLOPE) * scale, sigmoid, scale, value=-1))
+    return tape.draws.adjust("hidden", swoosh.shift - tape.saved["flipped"], grad) if fires else grad
 
 
-def _hidden_scale(site: Site, hidden: Tensor) -> Tensor:
-    return hidden.new_ones(1, 1, hidden.shape[2]) if site.draws.hidden_scale is None else site.draws.hidden_scale
+def _dropout_scale(tape: ModuleTape, hidden: Tensor) -> Tensor:
+    return hidden.new_ones(1, 1, hidden.shape[2]) if tape.draws.hidden_scale is None else tape.draws.hidden_scale
+
+
+def _depthwise(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """Convolve each channel of (B, T, D) with its own row of the (D, 1, K) weights, keeping the length."""
+    kernel = weight.to(x.dtype)[:, :, None]
+    bias = None if bias is None else bias.to(x.dtype)
+    image = x[:, None].permute(0, 3, 1, 2)
+    output = functional.conv2d(image, kernel, bias, padding=(0, weight.shape[2] // 2), groups=len(weight))
+    return output[:, :, 0].mT
+
+
+def _depthwise_weight_grad(x: Tensor, grad: Tensor, weight: Tensor) -> Tensor:
+    shortfall = weight.shape[2] - x.shape[1]
+    if shortfall > 0:  # oneDNN is 30 times slower on an input shorter than the filter.
+        grad, x = (functional.pad(frames, (0, 0, 0, shortfall)) for frames in (grad, x))
+    # Time is the image's height here: oneDNN's kernel for this gradient refuses wide filters, but takes tall ones.
+    grad, x = (frames[:, :, None].permute(0, 3, 1, 2) for frames in (grad, x))
+    padding = (weight.shape[2] // 2, 0)
+    return torch.ops.aten.convolution_backward.default(
+        grad, x, weight.to(x.dtype)[..., None], None, (1, 1), padding, (1, 1), False, (0, 0), len(weight), (0, 1, 0)
+    )[1][..., 0]

@@ -1,42 +1,23 @@
-"""The operations of a layer that take another form under the compiler. Each gives the same result in both."""
+"""Forms of a layer's operations for `torch.compile`. They give the plain forms' results with fewer kernels."""
 
 from typing import NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn import functional
 
 from zipssl.models.autograd import AutogradContext, custom_op
 from zipssl.models.shapes import TENSOR_CORE_STEP, round_up
 
 
-def content_scores(queries: Tensor, keys: Tensor, is_compiled: bool) -> Tensor:
-    """(B, H, T, size) twice -> (B, H, T, T)"""
-    if is_compiled:  # One kernel then brings the heads of both to the front.
-        queries, keys = torch.cat([queries, keys], dim=3).chunk(2, dim=3)
-    return queries @ keys.transpose(2, 3)
-
-
-def position_scores(queries: Tensor, linear: nn.Linear, positions: Tensor, is_ignored: bool | Tensor) -> Tensor:
-    """(B, H, T, T): each of the queries (B, H, T, size) against the key that `linear` gives each frame's offset."""
-    num_heads = queries.shape[1]
-    if isinstance(is_ignored, Tensor):  # which only compiled code has
-        keys = (linear.weight @ positions.T).unflatten(0, (num_heads, -1)).transpose(0, 1)
-        return _PositionScores.apply(queries, keys, is_ignored)
-    by_offset = queries @ linear(positions).unflatten(1, (num_heads, -1)).permute(1, 2, 0)
-    frames = torch.arange(queries.shape[2], device=queries.device)
-    offset_index = frames - frames[:, None] + (queries.shape[2] - 1)
-    return by_offset.gather(3, offset_index.expand(*queries.shape[:3], -1))
-
-
-class Attention(NamedTuple):
-    """A layer's attention weights. Under the compiler their users take a slot each: see `_SharedGrad`."""
+class SharedAttention(NamedTuple):
+    """The attention weights that a layer's modules share. `slots` is empty unless compiled: see `_SharedGrad`."""
 
     weights: Tensor  # (B, H, T, T), queries by keys
     slots: list[Tensor]
 
     @classmethod
-    def of(cls, weights: Tensor, value_dim: int, is_compiled: bool) -> "Attention":
+    def of(cls, weights: Tensor, value_dim: int, is_compiled: bool) -> "SharedAttention":
         if not is_compiled:
             return cls(weights, [])
         weights, *slots = _SharedGrad.apply(weights, round_up(value_dim, TENSOR_CORE_STEP))
@@ -50,16 +31,11 @@ class Attention(NamedTuple):
         return _Mix.apply(self.weights.detach(), aligned, self.slots.pop(), self.slots.pop())[..., : values.shape[3]]
 
 
-def convolve(conv: nn.Conv1d, x: Tensor, is_compiled: bool) -> Tensor:
-    """Depthwise, (B, T, D) -> (B, T, D)"""
-    if not is_compiled:
-        return conv(x.transpose(1, 2)).transpose(1, 2)
-    return _Depthwise.apply(x.transpose(1, 2).contiguous(), conv.weight, conv.bias).transpose(1, 2)
-
-
 class _SharedGrad(torch.autograd.Function):
-    """Each of the two mixes adds `output_grad @ values.mT` to the weights' gradient. They hand back those thin factors
-    as the gradients of their slots, so that the T x T gradient is written once, and not twice and then summed."""
+    """Writes the T x T gradient of the weights once, instead of once for each self-attention module and then summing.
+
+    Each module's part is `output_grad @ values.mT`. `_Mix` returns those two factors as the gradients of dummy "slots".
+    """
 
     @staticmethod
     def forward(ctx: AutogradContext, weights: Tensor, size: int) -> tuple[Tensor, ...]:
@@ -87,8 +63,8 @@ class _Mix(torch.autograd.Function):
         return None, weights.mT @ grad, grad, values
 
 
-class _PositionScores(torch.autograd.Function):
-    """Their size is 4, so written out they fuse into the softmax, and no tensor of T x 2T scores exists.
+class PositionScores(torch.autograd.Function):
+    """The position heads have size 4. Written as a sum, their scores fuse into the softmax with no T x 2T tensor.
 
     `keys` are (size, H, 2T offsets). Autograd's own gradient of them would add in no fixed order on a GPU.
     """
@@ -107,15 +83,15 @@ class _PositionScores(torch.autograd.Function):
         queries, keys, is_ignored = ctx.saved_tensors
         queries_grad = torch.stack([(grad * key).sum(3) for key in keys], dim=3)
         pairs_grad = (grad[:, :, None] * queries.mT[..., None]).sum(0)
-        # Rows that are padded and then read one element shorter each start one place later, which lines up the offsets.
+        # Pad the rows and view them one element shorter: each shifts by one more place, which aligns the offsets.
         num_frames = grad.shape[2]
         rows = functional.pad(pairs_grad.flip(2), (0, num_frames + 1)).flatten(2)[..., : 2 * num_frames**2]
         keys_grad = rows.unflatten(2, (num_frames, 2 * num_frames)).sum(2).masked_fill(is_ignored[0], 0.0)
         return queries_grad, keys_grad.transpose(0, 1), None
 
 
-class _Depthwise(torch.autograd.Function):
-    """torch picks a convolution's kernel by the batch size and length. A compiler that saw this would compile again."""
+class DepthwiseConv(torch.autograd.Function):
+    """Hides the convolution from the compiler, which would recompile whenever the sizes select another kernel."""
 
     @staticmethod
     def forward(ctx: AutogradContext, x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
