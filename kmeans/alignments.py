@@ -10,11 +10,15 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from zipssl.audio.rates import SAMPLE_RATE
+from zipssl.data.corpus import Corpus
+from zipssl.data.cut import hash_text
 from zipssl.data.text_files import TextFile
+from zipssl.messages import format_count, warn
 
 _REMEDY = "Give lines of `CUT_ID CHANNEL START DURATION PHONE`, with times in seconds from the start of the cut"
-_ROUNDING_S = 0.021  # by which neighbours may overlap, when starts and durations were rounded apart
-_PAST_END_S = 0.1
+_ROUNDING_S = 0.021  # neighbours may overlap by this much, since starts and durations are rounded separately
+_PAST_END_S = 0.1  # the last phone may end this long after its cut
 
 
 class Phone(NamedTuple):
@@ -30,11 +34,23 @@ class Alignments:
     phones: dict[str, list[Phone]]  # by cut id, in order of time
     num_symbols: int
 
-    def check_fits(self, cut_id: str, duration_s: float) -> None:
-        last = self.phones[cut_id][-1]
-        if last.end_s > duration_s + _PAST_END_S:
-            cause = f"this phone ends at {last.end_s:g} s, but cut {cut_id} lasts {duration_s:.2f} s"
-            raise self.file.error(last.line, cause, _REMEDY)
+    def find_rows(self, corpora: dict[str, Corpus]) -> dict[str, NDArray[np.intp]]:
+        """The aligned rows of each split. Fails if the alignments are of other audio."""
+        hashes = np.array([hash_text(cut_id) for cut_id in self.phones], dtype=np.uint64)
+        rows = {split: np.flatnonzero(np.isin(corpus.id_hashes, hashes)) for split, corpus in corpora.items()}
+        for split, corpus in corpora.items():
+            for row in rows[split].tolist():
+                cut_id, duration_s = corpus.cut_id(row), corpus.num_samples[row] / SAMPLE_RATE
+                if (last := self.phones[cut_id][-1]).end_s > duration_s + _PAST_END_S:
+                    cause = f"this phone ends at {last.end_s:g} s, but cut {cut_id} lasts {duration_s:.2f} s"
+                    raise self.file.error(last.line, cause, _REMEDY)
+        num_found = sum(map(len, rows.values()))
+        if not num_found:
+            cause = f"none of its ids, such as {next(iter(self.phones))}, is that of a train or dev cut"
+            raise self.file.error(0, cause, f"Use the ids of the cuts, such as {corpora['train'].cut_id(0)}")
+        if num_found < len(hashes):
+            warn(f"no cut matches {len(hashes) - num_found:,} of {format_count(len(hashes), 'id')} in {self.file.path}")
+        return rows
 
     def symbols_of_frames(self, cut_id: str, num_frames: int, rate_hz: int) -> NDArray[np.int64]:
         """The phone at the middle of each frame, or -1 where there is none."""
@@ -55,11 +71,10 @@ def read_ctm(path: Path) -> Alignments:
         # An id may hold spaces where tabs separate the fields.
         fields = [field.strip() for field in text.strip().split("\t")] if text.count("\t") >= 4 else text.split()
         if len(fields) < 5:
-            raise file.error(line, f"this line has {len(fields)} field(s), and a CTM line has at least 5", _REMEDY)
+            raise file.error(line, f"this line has {format_count(len(fields), 'field')}, and needs 5", _REMEDY)
         start_s, duration_s = (_seconds(word, file, line) for word in fields[2:4])
-        phones[fields[0]].append(
-            Phone(start_s, start_s + duration_s, symbols.setdefault(fields[4], len(symbols)), line)
-        )
+        symbol = symbols.setdefault(fields[4], len(symbols))
+        phones[fields[0]].append(Phone(start_s, start_s + duration_s, symbol, line))
     if not phones:
         raise file.error(0, "the file holds no alignments", _REMEDY)
     for of_cut in phones.values():

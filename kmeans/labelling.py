@@ -1,68 +1,58 @@
-"""The label step. Every process claims whichever shard is unfinished, so any number of them can share the work."""
+"""The label step. Each process locks a shard before labelling it, so any number of them can share the work."""
 
 import fcntl
 import random
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
-from numpy.typing import NDArray
 
-from kmeans.cepstra import Frames
 from kmeans.codebook import Codebook
-from kmeans.extractor import Extractor, map_frames, why_unusable
-from kmeans.workers import gather
+from kmeans.features import FeatureExtractor, Frames, map_frames, why_unusable
+from kmeans.workers import parallel_map
 from zipssl.data.corpus import Corpus
 from zipssl.data.labels.header import LabelHeader
-from zipssl.messages import progress, say
+from zipssl.messages import format_count, progress, say
 
-_CLAIMS_NAME = ".claims"
+_LOCKS_NAME = ".claims"  # byte N of this file is the lock of shard N
 
 
-def label_split(layout: LabelHeader, corpus: Corpus, codebook: Codebook, extractor: Extractor, num_workers: int) -> int:
-    """Return once every shard is finished, here or elsewhere, with the number that were labelled here."""
-    pending = [shard for shard in range(layout.num_shards) if not _is_finished(layout, corpus, shard)]
+def label_split(
+    header: LabelHeader, corpus: Corpus, codebook: Codebook, extractor: FeatureExtractor, num_workers: int
+) -> int:
+    """Wait until every shard is finished, by any process. Return how many this command labelled."""
+    pending = [shard for shard in range(header.num_shards) if not _is_finished(header, corpus, shard)]
     if not pending:
         return 0
-    say(f"Labelling {layout.folder.name}: {len(pending)} of {layout.num_shards} shard(s) to do")
-    assign: Callable[[Frames], NDArray[np.intp]] = codebook.assign
-    if extractor.search_on_device and codebook.projection is None:
-        extractor, assign = replace(extractor, compute=extractor.search_on_device(codebook.centres)), _as_labels
+    title = f"Labelling {header.folder.name}"
+    say(f"{title}: {len(pending):,} of {format_count(header.num_shards, 'shard')} to do")
+    assign: Callable[[Frames], np.ndarray] = codebook.assign
+    if extractor.label_on_gpu and codebook.projection is None:
+        extractor = replace(extractor, compute=extractor.label_on_gpu(codebook.centres))
+        assign = partial(np.asarray, dtype=np.intp)
 
-    def work(_: int) -> Iterator[int]:
-        for shard in _claims(layout, pending):
-            if not _is_finished(layout, corpus, shard):
-                layout.write_shard(shard, corpus, map_frames(extractor, corpus, layout.rows(shard), assign))
-                yield shard
-
-    done = gather(work, min(num_workers, len(pending)))
-    return sum(1 for _ in progress(done, f"Labelling {layout.folder.name}", len(pending)))
-
-
-def _as_labels(nearest: Frames) -> NDArray[np.intp]:
-    return nearest.astype(np.intp)
-
-
-def _is_finished(layout: LabelHeader, corpus: Corpus, shard: int) -> bool:
-    """A shard that skipped a cut is done again once that cut's audio is mended."""
-    footer = layout.finished_footer(shard)
-    return footer is not None and all(why_unusable(corpus, row) for row in layout.unlabelled_rows(footer))
-
-
-def _claims(layout: LabelHeader, shards: Sequence[int]) -> Iterator[int]:
-    """Each shard in turn, locked meanwhile: first the free ones, then those that others held, as they let go or die."""
-    first = random.SystemRandom().randrange(len(shards))  # so that processes seldom meet
-    held = []
-    with open(layout.folder / _CLAIMS_NAME, "a") as file:
-        for shard in [*shards[first:], *shards[:first]]:
+    def label_shard(shard: int, wait: bool) -> bool | None:
+        """Whether the shard still needed labelling, or None if another process has locked it."""
+        with open(header.folder / _LOCKS_NAME, "a") as locks:
             try:
-                fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB, 1, shard)
+                fcntl.lockf(locks, fcntl.LOCK_EX if wait else fcntl.LOCK_EX | fcntl.LOCK_NB, 1, shard)
             except (BlockingIOError, PermissionError):
-                held.append(shard)
-                continue
-            yield shard
-            fcntl.lockf(file, fcntl.LOCK_UN, 1, shard)
-        for shard in held:
-            fcntl.lockf(file, fcntl.LOCK_EX, 1, shard)
-            yield shard
-            fcntl.lockf(file, fcntl.LOCK_UN, 1, shard)
+                return None
+            if _is_finished(header, corpus, shard):
+                return False
+            header.write_shard(shard, corpus, map_frames(extractor, corpus, header.rows(shard), assign))
+            return True
+
+    random.SystemRandom().shuffle(pending)  # so that copies of the command seldom want the same shard
+    outcomes = dict(progress(parallel_map(partial(label_shard, wait=False), pending, num_workers), title, len(pending)))
+    # Wait for the shards that were locked, in case their owners die.
+    locked = [pending[index] for index, outcome in outcomes.items() if outcome is None]
+    taken_over = dict(parallel_map(partial(label_shard, wait=True), locked, num_workers))
+    return [*outcomes.values(), *taken_over.values()].count(True)
+
+
+def _is_finished(header: LabelHeader, corpus: Corpus, shard: int) -> bool:
+    """A shard that skipped a cut counts as unfinished once that cut's audio can be read."""
+    footer = header.finished_footer(shard)
+    return footer is not None and all(why_unusable(corpus, row) for row in header.unlabelled_rows(footer))

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-from kmeans.recipe import Fitting, Sampling
+from kmeans.config import Backend, DumpConfig, FitConfig
 from zipssl.config import option
 from zipssl.errors import UserError
 from zipssl.paths import MANIFEST_DIR, labels_in
@@ -17,7 +17,7 @@ class KmeansSettings:
     manifest_dir: Path = option(MANIFEST_DIR, "the folder that manifests.prepare wrote")
     label_dir: Path | None = option(None, "where the codebook and labels go (default: MANIFEST_DIR/labels)")
     num_clusters: int | None = option(
-        None, f"label classes (default: {Fitting.num_clusters})", at_least=2, at_most=2**16, aliases=["--n-clusters"]
+        None, f"label classes (default: {FitConfig.num_clusters})", at_least=2, at_most=2**16, aliases=["--n-clusters"]
     )
     alignments: Path | None = option(None, "a CTM file of phones by cut id, to report purity and PNMI against")
     step: Literal["all", "dump", "fit", "label"] = option(
@@ -32,28 +32,25 @@ class KmeansSettings:
         None, "cluster a layer of this checkpoint, or of this Hugging Face model (a name or a folder)", "features"
     )
     layer: int | None = option(
-        None,
-        "the teacher's layer, from 1 (default: our last, or a Hugging Face model's middle)",
-        "features",
-        at_least=0,
+        None, "the teacher's layer, from 1 (default: the last; for Hugging Face, the middle)", "features", at_least=0
     )
 
-    backend: Literal["faiss", "sklearn"] | None = option(
-        None, f"the library that fits the codebook (default: {Fitting.backend})", "fitting"
+    backend: Backend | None = option(
+        None, f"the library that fits the codebook (default: {FitConfig.backend})", "fitting"
     )
     max_frames: int | None = option(
-        None, f"frames to fit on, drawn from the whole corpus (default: {Sampling.max_frames})", "fitting", at_least=1
+        None, f"frames to fit on, drawn from the whole corpus (default: {DumpConfig.max_frames})", "fitting", at_least=1
     )
     memory_budget_mb: int = option(2000, "memory for features; the sample shrinks to fit it", "fitting", at_least=32)
     seed: int | None = option(
-        None, f"seeds the sample and the fit (default: {Fitting.seed})", "fitting", at_least=0, at_most=2**31 - 1
+        None, f"seeds the sample and the fit (default: {FitConfig.seed})", "fitting", at_least=0, at_most=2**31 - 1
     )
 
     num_workers: int | None = option(
         None, "processes that compute features on the CPU (default: one per core)", "hardware", at_least=0
     )
     device: Literal["auto", "cpu", "cuda"] = option("auto", "where a teacher runs", "hardware")
-    precision: Literal["auto", "fp32", "bf16"] = option("auto", "a teacher's arithmetic", "hardware")
+    precision: Literal["auto", "fp32", "bf16"] = option("auto", "the precision that a teacher runs in", "hardware")
 
     def __post_init__(self) -> None:
         if self.teacher and self.features:

@@ -17,12 +17,11 @@ from pathlib import Path
 import numpy as np
 from threadpoolctl import threadpool_limits
 
-from kmeans.cepstra import Frames
-from kmeans.clustering import nearest_centres
+from kmeans.clustering import nearest_centres, project
 from kmeans.codebook import Codebook
-from kmeans.projection import project
-from kmeans.recipe import Fitting
-from kmeans.sample import Sample
+from kmeans.config import FitConfig
+from kmeans.dump import FeatureSample
+from kmeans.features import Frames
 from kmeans.settings import KmeansSettings
 from kmeans.steps import dump
 from manifests.prepare import COMMAND as PREPARE
@@ -64,15 +63,15 @@ def measure(repeats: int = 3, source: Path | None = None) -> dict[str, list[floa
     return {"kmeans": ratios}
 
 
-def _draw(source: Path) -> Sample:
+def _draw(source: Path) -> FeatureSample:
     with tempfile.TemporaryDirectory() as name:
         PREPARE.run(PrepareSettings(source=(source,), manifest_dir=Path(name)))
         return dump(KmeansSettings(manifest_dir=Path(name)), Corpus.of_split(name, "train"))
 
 
-def _fit_ours(sample: Sample, seed: int) -> tuple[float, Codebook]:
-    fitting = Fitting(sample.sampling, seed=seed)
-    Codebook.fit(Sample(sample.sampling, sample.rate_hz, sample.frames[:1000]), fitting)  # Loads the libraries.
+def _fit_ours(sample: FeatureSample, seed: int) -> tuple[float, Codebook]:
+    fitting = FitConfig(sample.sampling, seed=seed)
+    Codebook.fit(FeatureSample(sample.sampling, sample.rate_hz, sample.frames[:1000]), fitting)  # Loads the libraries.
     with threadpool_limits(1):
         started = time.process_time()
         codebook = Codebook.fit(sample, fitting)
@@ -85,7 +84,7 @@ def _fit_theirs(points: Frames, seed: int) -> tuple[float, Frames]:
     MiniBatchKMeans(2, n_init=1).fit(points[:1000])
     with threadpool_limits(1):
         started = time.process_time()
-        fitted = MiniBatchKMeans(Fitting.num_clusters, random_state=seed, **FAIRSEQ_SETTINGS).fit(points)
+        fitted = MiniBatchKMeans(FitConfig.num_clusters, random_state=seed, **FAIRSEQ_SETTINGS).fit(points)
         return time.process_time() - started, fitted.cluster_centers_
 
 

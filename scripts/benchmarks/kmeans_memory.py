@@ -13,8 +13,8 @@ from pathlib import Path
 import numpy as np
 import soundfile
 
-from kmeans.cepstra import CEPSTRA_WIDTH
 from kmeans.command import COMMAND as KMEANS
+from kmeans.mfcc import CEPSTRA
 from kmeans.settings import KmeansSettings
 from manifests.prepare import COMMAND as PREPARE
 from manifests.prepare import PrepareSettings
@@ -37,14 +37,14 @@ def _prepare(folder: Path) -> None:
         (folder / split).mkdir()
         noise = np.random.default_rng(0).normal(0, 0.1, CUT_S * SAMPLE_RATE)
         soundfile.write(folder / split / f"{split}.wav", noise, SAMPLE_RATE)
-    cut_bytes = CUT_S * FRAME_RATE_HZ * CEPSTRA_WIDTH * 4
+    cut_bytes = CUT_S * FRAME_RATE_HZ * CEPSTRA.width * 4
     for index in range(math.ceil(10 * BUDGET_MB * 1e6 / cut_bytes)):
         (folder / f"train/{index}.wav").hardlink_to(folder / "train/train.wav")
     PREPARE.run(PrepareSettings(source=(folder / "train",), dev=folder / "dev", manifest_dir=folder))
 
 
 def _growth_mb(manifest_dir: Path) -> float:
-    for module in ("faiss", "kmeans.steps", "kmeans.report"):
+    for module in ("faiss", "kmeans.steps"):
         importlib.import_module(module)
     before_mb = _peak_mb()
     KMEANS.run(KmeansSettings(manifest_dir=manifest_dir, memory_budget_mb=BUDGET_MB, num_workers=1))

@@ -14,7 +14,7 @@ import numpy as np
 
 from kmeans.alignments import read_ctm
 from kmeans.command import COMMAND as KMEANS
-from kmeans.quality import agreement, aligned_rows, count_pairs
+from kmeans.quality import agreement, count_pairs
 from kmeans.settings import KmeansSettings
 from manifests.prepare import COMMAND as PREPARE
 from manifests.prepare import PrepareSettings
@@ -66,7 +66,7 @@ def _variants(settings: LabelQualitySettings) -> list[KmeansSettings]:
 
 def _score(corpus: Corpus, label_dir: Path, ctm: Path) -> dict[str, float]:
     alignments, store = read_ctm(ctm), LabelStore.open(label_dir, "train", corpus)
-    rows = aligned_rows(alignments, {"train": corpus})["train"]
+    rows = alignments.find_rows({"train": corpus})["train"]
     speakers = np.array([int(corpus.cut_id(row).partition("-")[0]) for row in rows])
     # (speaker, phone, cluster)
     counts = np.array([count_pairs(alignments, corpus, store, rows[speakers == each]) for each in np.unique(speakers)])

@@ -204,7 +204,7 @@ def test_a_quarter_of_the_cuts_may_be_lost_and_no_more(kmeans, own_tones, tmp_pa
     assert kmeans(*own)["skipped_cuts"] == len(paths) / 4
     paths[6].unlink()
     words = [*own, "--label-dir", tmp_path / "again", "--num-clusters", 12]
-    assert "7 of the 24 train cuts have no labels" in refusal(COMMAND.main, *words)
+    assert "no labels for 7 of 24 train cuts" in refusal(COMMAND.main, *words)
 
 
 def test_a_corpus_without_its_audio_is_refused(refused, own_tones):

@@ -8,8 +8,8 @@ import pytest
 import torch
 
 from kmeans.settings import KmeansSettings
-from kmeans.sources import open_extractor
-from kmeans.teacher import Placement
+from kmeans.steps import open_extractor
+from kmeans.teacher import Teacher
 from kmeans.workers import count_workers
 from tests.kmeans.test_teachers import FP32_ON_CPU, save_teacher
 from tests.kmeans.tones import read_labels, speak
@@ -35,8 +35,8 @@ HUB_MODELS = {
 @contextmanager
 def as_on_a_gpu():
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(Placement, "on_gpu", True)
-        patch.setattr(Placement, "batch_samples", 90 * 16000)
+        patch.setattr(Teacher, "on_gpu", True)
+        patch.setattr(Teacher, "batch_samples", 90 * 16000)
         patch.setattr("kmeans.teacher._BLOCK_SCORES", 1000)
         yield
 
@@ -96,10 +96,10 @@ def test_the_device_marks_features_that_are_not_finite(tmp_path, device):
     save_teacher(tmp_path / "t.pt", spoil=True)
     with as_on_a_gpu():
         extractor = open_extractor(KmeansSettings(teacher=str(tmp_path / "t.pt"), device=device))
-    search = extractor.search_on_device(np.eye(extractor.width, dtype=np.float32))
+    search = extractor.label_on_gpu(np.eye(extractor.width, dtype=np.float32))
     assert np.isnan(search([np.ones(8000, np.float32)])[0]).all()
 
 
 def test_no_worker_is_forked_once_cuda_is_in_use(monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
-    assert count_workers(4, on_gpu=False) == 1
+    assert count_workers(4) == 1

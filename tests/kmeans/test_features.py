@@ -6,12 +6,11 @@ import soundfile
 import torch
 from lhotse.features.kaldi.layers import Wav2MFCC
 
-from kmeans.cepstra import fairseq_mfcc, stacked_cepstra
-from kmeans.clustering import fit_centres, nearest_centres
-from kmeans.extractor import Extractor, map_frames
-from kmeans.projection import discriminants
-from kmeans.recipe import Sampling, Source
-from kmeans.sample import draw_sample
+from kmeans.clustering import discriminants, fit_centres, nearest_centres
+from kmeans.config import DumpConfig, FeatureConfig
+from kmeans.dump import draw_sample
+from kmeans.features import FeatureExtractor, map_frames
+from kmeans.mfcc import fairseq_mfcc, stacked_cepstra
 from tests.kmeans.tones import prepare, speak, write_tones
 from zipssl.data.corpus import Corpus
 
@@ -36,7 +35,7 @@ def test_cepstra_ignore_gain_and_channel():
 @pytest.mark.parametrize("hop", [160, 320])
 def test_the_pieces_of_a_long_cut_join_without_a_gap(tmp_path, monkeypatch, hop):
     """The audio is its own sample index, and each frame is the first sample of a whole window."""
-    monkeypatch.setattr("kmeans.extractor.MAX_PIECE_SAMPLES", 8000)
+    monkeypatch.setattr("kmeans.features.MAX_CHUNK_SAMPLES", 8000)
     write_tones(tmp_path / "dev", 1, seed=0)
     (tmp_path / "train").mkdir()
     for length in (7999, 8001, 16000, 30011):
@@ -47,7 +46,7 @@ def test_the_pieces_of_a_long_cut_join_without_a_gap(tmp_path, monkeypatch, hop)
     def compute(batch):
         return [samples[: len(samples) - 399 : hop, None] * 2**16 for samples in batch]
 
-    extractor = Extractor(Source("mfcc"), 16000 // hop, 1, compute, batch_samples=20000)
+    extractor = FeatureExtractor(FeatureConfig("mfcc"), 16000 // hop, 1, compute, batch_samples=20000)
     found = dict(map_frames(extractor, corpus, range(4), np.ravel))
     for row, length in enumerate(corpus.num_samples):
         assert found[row].tolist() == list(range(0, length - 399, hop))
@@ -60,8 +59,8 @@ def test_the_sample_is_bounded_and_spread_over_the_corpus(tones):
         return [np.array([(len(each), frame) for frame in range(len(each) // 320)], np.float32) for each in batch]
 
     corpus = Corpus.of_split(tones / "manifests", "train")
-    extractor = Extractor(Source("cepstra"), 50, 2, compute)
-    frames = draw_sample(corpus, extractor, Sampling(extractor.source, "", max_frames=1000), 1).frames
+    extractor = FeatureExtractor(FeatureConfig("cepstra"), 50, 2, compute)
+    frames = draw_sample(corpus, extractor, DumpConfig(extractor.config, "", max_frames=1000), 1).frames
     assert 990 <= len(frames) <= 1000
     assert set(frames[:, 0]) == set(corpus.num_samples)
     assert np.mean(frames[:, 1] / (frames[:, 0] / 320)) == pytest.approx(0.5, abs=0.03)

@@ -10,7 +10,7 @@ import time
 
 import pytest
 
-from kmeans.workers import gather
+from kmeans.workers import parallel_map
 from tests.kmeans.tones import prepare, read_labels, write_tones
 from tests.support import environment, run_module
 from zipssl.errors import UserError
@@ -31,7 +31,7 @@ def flags_of(root, folder):
 
 
 def test_the_number_of_workers_changes_nothing(kmeans, tones, folder, tmp_path, small_shards, monkeypatch):
-    monkeypatch.setattr("kmeans.sample._CUTS_PER_JOB", 2)
+    monkeypatch.setattr("kmeans.dump._CUTS_PER_JOB", 2)
     kmeans("--max-frames", 900, "--num-workers", 1)
     assert kmeans("--max-frames", 900, "--num-workers", 3, "--label-dir", tmp_path / "three")["shards_labelled"] == 7
     assert read_labels(tones, folder) == read_labels(tones, tmp_path / "three")
@@ -82,10 +82,12 @@ def test_torchrun_reports_once(long_tones, folder):
 
 
 def test_the_fault_of_a_worker_reaches_the_user():
-    def refuse(_):
+    def refuse(job):
+        if job == 0:  # A job that never ends must not hold up the error of a later one.
+            signal.pause()
         raise UserError("no such thing", "Mend it")
 
     with pytest.raises(UserError, match="no such thing"):
-        list(gather(refuse, 2))
+        list(parallel_map(refuse, range(6), 2))
     with pytest.raises(UserError, match="status -9"):
-        list(gather(lambda _: os.kill(os.getpid(), signal.SIGKILL), 2))
+        list(parallel_map(lambda _: os.kill(os.getpid(), signal.SIGKILL), range(2), 2))

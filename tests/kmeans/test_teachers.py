@@ -1,21 +1,27 @@
 import sys
 import tracemalloc
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import numpy as np
 import pytest
 import torch
 
 from kmeans.codebook import Codebook
+from kmeans.npz import load_npz
 from kmeans.settings import KmeansSettings
-from kmeans.sources import open_extractor
+from kmeans.steps import open_extractor
 from tests.kmeans.tones import prepare, read_labels, speak, write_tones
 from zipssl.audio.fbank import fbank
+from zipssl.audio.input_spec import InputSpec
 from zipssl.checkpoint import Checkpoint, save_checkpoint
 from zipssl.data.corpus import Corpus
-from zipssl.models.registry import config_to_dict
+from zipssl.data.waveforms import encoder_inputs
+from zipssl.models.config import EncoderConfig
+from zipssl.models.encoder import Encoder
+from zipssl.models.frontends import FRONTENDS
+from zipssl.models.frontends.fbank import FbankFrontend
+from zipssl.models.registry import FAMILIES, build_encoder, config_to_dict
 from zipssl.models.zipformer.config import ZipformerConfig
-from zipssl.models.zipformer.model import Zipformer
 
 CONFIG = ZipformerConfig(
     downsampling_factor=(1, 2),
@@ -32,7 +38,7 @@ FP32_ON_CPU = ["--precision", "fp32", "--device", "cpu"]
 
 def save_teacher(path, config=CONFIG, seed=0, spoil=False):
     torch.manual_seed(seed)
-    encoder = Zipformer(config).eval()
+    encoder = build_encoder(config).eval()
     if spoil:
         encoder.frontend.projection.bias.data[0] = torch.nan
     model = {f"encoder.{name}": tensor for name, tensor in encoder.state_dict().items()}
@@ -52,13 +58,57 @@ def test_batched_labels_equal_those_of_each_cut_alone(kmeans, tones, folder, tmp
     encoder = save_teacher(tmp_path / "t.pt", replace(CONFIG, **changes))
     result = kmeans("--teacher", tmp_path / "t.pt", "--layer", layer, *FP32_ON_CPU)
     assert (result["layer"], result["rate_hz"]) == (layer, 50)
-    corpus, codebook = Corpus.of_split(tones / "manifests", "dev"), Codebook.load(folder)
+    corpus, codebook = Corpus.of_split(tones / "manifests", "dev"), load_npz(folder / "codebook.npz", Codebook)
     for row, labels in enumerate(read_labels(tones, folder, "dev").values()):
         samples = corpus.load_audio(row)
         inputs = torch.from_numpy(samples if "frontend" in changes else fbank(samples))[None]
         with torch.no_grad():
             frames = encoder(inputs, torch.tensor([inputs.shape[1]]), layer=layer).frames[0].numpy()
         assert np.mean(codebook.assign(frames - frames.mean(axis=0)) == labels) > 0.98
+
+
+@dataclass(frozen=True)
+class TanhConfig(EncoderConfig):
+    family = "tanh"
+    input_dim = output_dim = 8
+    num_layers = 1
+
+    def layer_dim(self, layer):
+        return 8
+
+    def layer_flops_per_frame(self):
+        return 8
+
+
+class TanhEncoder(Encoder):
+    def encode(self, x, lengths, apply_masks, regularisation, layer):
+        return x.tanh(), lengths
+
+
+@pytest.mark.parametrize(("hop", "rate_hz", "repeats"), [(640, 25, 1), (1280, 25, 2), (1120, 100, 7)])
+def test_a_teacher_of_another_family_and_rate(kmeans, tones, folder, tmp_path, monkeypatch, hop, rate_hz, repeats):
+    class SlowFrontend(FbankFrontend):
+        spec = InputSpec(takes_fbank=True, hop_samples=hop, window_samples=hop + 240)
+
+    monkeypatch.setitem(FRONTENDS, "slow", SlowFrontend)
+    monkeypatch.setitem(FAMILIES, "tanh", TanhEncoder)
+    monkeypatch.setattr(TanhEncoder, "presets", {"base": TanhConfig()}, raising=False)
+    encoder = save_teacher(tmp_path / "t.pt", TanhConfig(frontend="slow"))
+    result = kmeans("--teacher", tmp_path / "t.pt", *FP32_ON_CPU)
+    assert (result["features"], result["rate_hz"]) == ("tanh", rate_hz)
+    corpus, codebook = Corpus.of_split(tones / "manifests", "dev"), load_npz(folder / "codebook.npz", Codebook)
+    whole = list(read_labels(tones, folder, "dev").values())
+    for row, labels in enumerate(whole):
+        with torch.no_grad():
+            frames = encoder(*encoder_inputs([corpus.load_audio(row)], SlowFrontend.spec)).frames[0].numpy()
+        assert abs(len(labels) - corpus.num_samples[row] / 16000 * rate_hz) <= 1
+        frames = np.pad(frames.repeat(repeats, axis=0), [(0, repeats), (0, 0)], mode="edge")[: len(labels)]
+        assert np.mean(codebook.assign(frames - frames.mean(axis=0)) == labels) > 0.95
+    assert len(features_of(tmp_path / "t.pt", 1, np.ones(400, np.float32))) >= 1
+
+    monkeypatch.setattr("kmeans.features.MAX_CHUNK_SAMPLES", 7000)
+    kmeans("--teacher", tmp_path / "t.pt", "--label-dir", tmp_path / "chunked", *FP32_ON_CPU)
+    assert list(map(len, read_labels(tones, tmp_path / "chunked", "dev").values())) == list(map(len, whole))
 
 
 def test_bf16_is_close_to_fp32(tmp_path):

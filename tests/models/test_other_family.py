@@ -27,7 +27,7 @@ class FourFrames(Frontend):
 
     def forward(self, inputs, lengths, fast):
         frames = inputs[:, : inputs.shape[1] // 4 * 4].reshape(len(inputs), -1, self.spec.frame_width)
-        return EncoderOutput(self.linear(frames / 10), lengths // 4, None)
+        return EncoderOutput(self.linear((frames + 4) / 3), lengths // 4, None)
 
 
 @dataclass(frozen=True)
@@ -49,7 +49,8 @@ class Recurrent(Encoder):
         self.gru = nn.GRU(24, 24, batch_first=True)
 
     def encode(self, x, lengths, apply_masks, regularisation, layer):
-        x, step = x if layer == 0 else self.gru(apply_masks(x))[0], self.config.output_downsampling_factor
+        # The gain lets the heads become confident in few updates, since ScaledAdam grows their weights slowly.
+        x, step = x if layer == 0 else 5 * self.gru(apply_masks(x))[0], self.config.output_downsampling_factor
         return (x, lengths) if layer is not None else (x[:, ::step], (lengths + step - 1) // step)
 
 
@@ -73,6 +74,7 @@ def test_every_stage_works(recurrent, tmp_path, monkeypatch):
     assert zipssl.load_encoder("pretrain.pt")(torch.zeros(16000))[0].shape == (1, 25, 24)
     assert command("kmeans --teacher pretrain.pt --num-clusters 8 --label-dir second")["rate_hz"] == 25
     assert command(f"pretrain {short} 2 --label-dir second --exp-dir again")["finished"]
-    command(f"finetune {short} 200 --init pretrain.pt --tokens char")
+    unaugmented = "--speed-perturb 0 --mask-prob 0 --mask-channel-prob 0 --spectral-jitter 0 --frequency-masks 0"
+    command(f"finetune {short} 120 --init pretrain.pt --tokens bpe {unaugmented}")
     assert command("decode --checkpoint finetune.pt")["cer"] < 50
     assert command("diagnose finetune.pt")["modules"]

@@ -1,4 +1,4 @@
-"""How the labels of a split lie on disk, and how each shard of them is written."""
+"""`labels.json`, the header of a split's labels: their codebook and rate, and which cuts each shard holds."""
 
 import json
 import math
@@ -6,7 +6,6 @@ from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,28 +16,29 @@ from zipssl.data.labels.shard import (
     FORMAT_VERSION,
     LABEL_TYPE,
     MAX_CLASSES,
-    DamagedShard,
-    Footer,
+    DamagedShardError,
+    ShardFooter,
     map_shard,
     read_footer,
     write_shard_file,
 )
 from zipssl.errors import UserError
 from zipssl.files import PARTIAL_SUFFIX, check_version, file_lock, write_json
+from zipssl.messages import format_count, format_duration
 
-RATES_HZ = (50, 100)
-LENGTH_TOLERANCE_FRAMES = 5  # windows that need whole frames lose up to three at the end
+RATES_HZ = (50, 100)  # the rates that labels which came with a corpus may have
+LENGTH_TOLERANCE_FRAMES = 5  # features without edge padding end up to three frames early
 RELABEL = "Run `python -m ssl.kmeans --overwrite`, or give the --label-dir that belongs to these cuts"
-SHARD_DURATION_S = 400  # what a killed worker loses, until MAX_SHARDS makes shards longer
+SHARD_DURATION_S = 400  # the work that a killed worker loses; shards grow longer once there are MAX_SHARDS
 MAX_SHARDS = 1024
 CODEBOOK_NAME = "codebook.npz"
 REPORT_NAME = "report.json"
-_LAYOUT_NAME = "labels.json"
+_HEADER_NAME = "labels.json"
 
 
 @dataclass(frozen=True)
 class LabelHeader:
-    """Shard s holds rows s, s + num_shards, ... of the corpus. Rows are sorted by length, so shards cost alike."""
+    """Shard s holds rows s, s + num_shards, ... of the corpus. Rows are sorted by length, so shards are even."""
 
     folder: Path = field(compare=False)
     codebook_hash: str
@@ -49,10 +49,8 @@ class LabelHeader:
     num_shards: int
 
     @classmethod
-    def plan(cls, folder: Path, corpus: Corpus, *, rate_hz: int, num_classes: int, codebook_hash: str) -> "LabelHeader":
+    def plan(cls, folder: Path, corpus: Corpus, rate_hz: int, num_classes: int, codebook_hash: str) -> "LabelHeader":
         """The corpus alone decides the shards, so any number of workers can finish what another number began."""
-        if rate_hz not in RATES_HZ:
-            raise UserError(f"labels at {rate_hz} Hz are not supported", "Give labels at 50 or 100 Hz")
         if not 1 <= num_classes <= MAX_CLASSES:
             raise UserError(f"labels cannot have {num_classes} classes", f"Use 1 to {MAX_CLASSES}")
         num_shards = _count_shards(corpus)
@@ -60,7 +58,7 @@ class LabelHeader:
 
     @classmethod
     def read(cls, folder: Path) -> "LabelHeader | None":
-        path = folder / _LAYOUT_NAME
+        path = folder / _HEADER_NAME
         if not path.exists():
             return None
         try:
@@ -72,7 +70,7 @@ class LabelHeader:
 
     def save(self) -> None:
         fields = {name: value for name, value in asdict(self).items() if name != "folder"}
-        write_json(self.folder / _LAYOUT_NAME, {"format_version": FORMAT_VERSION, **fields})
+        write_json(self.folder / _HEADER_NAME, {"format_version": FORMAT_VERSION, **fields})
 
     def shard_path(self, shard: int) -> Path:
         return self.folder / f"shard-{shard:04d}.labels"
@@ -80,32 +78,27 @@ class LabelHeader:
     def rows(self, shard: int) -> range:
         return range(shard, self.num_cuts, self.num_shards)
 
-    def identity(self, shard: int) -> dict[str, Any]:
-        """What a shard's footer must say to belong here."""
+    def identity(self, shard: int) -> dict[str, str | int]:
+        """The footer fields of a shard that belongs to this header."""
         names = ("codebook_hash", "rate_hz", "fingerprint", "num_shards")
         return {name: getattr(self, name) for name in names} | {"shard": shard}
 
-    def owns(self, shard: int, footer: Footer) -> bool:
+    def owns(self, shard: int, footer: ShardFooter) -> bool:
         return all(getattr(footer, name) == value for name, value in self.identity(shard).items())
 
-    def finished_footer(self, shard: int) -> Footer | None:
-        """None unless the shard is there, whole, and made for this layout."""
+    def finished_footer(self, shard: int) -> ShardFooter | None:
+        """None unless the shard exists, is complete, and belongs to this header."""
         try:
             footer = read_footer(self.shard_path(shard))
-        except (FileNotFoundError, DamagedShard):
+        except (FileNotFoundError, DamagedShardError):
             return None
         return footer if self.owns(shard, footer) else None
 
-    def unlabelled_rows(self, footer: Footer) -> NDArray[np.intp]:
+    def unlabelled_rows(self, footer: ShardFooter) -> NDArray[np.intp]:
         if not footer.num_skipped:
             return np.zeros(0, dtype=np.intp)
         offsets = map_shard(self.shard_path(footer.shard), footer.num_cuts, footer.num_labels).offsets
         return footer.shard + self.num_shards * np.flatnonzero(np.diff(offsets) == 0)
-
-    @staticmethod
-    def estimate_bytes(corpus: Corpus, rate_hz: int, num_classes: int) -> int:
-        label_bytes = int(_duration_s(corpus) * rate_hz) * LABEL_TYPE.itemsize
-        return label_bytes + 16 * len(corpus) + _count_shards(corpus) * (6 * num_classes + 512)
 
     def write_shard(self, shard: int, corpus: Corpus, labelled: Iterable[tuple[int, NDArray[np.integer]]]) -> None:
         """`labelled` yields the shard's rows in order, with their labels. A row that it leaves out gets none."""
@@ -125,8 +118,8 @@ class LabelHeader:
             abandoned.unlink(missing_ok=True)
         write_shard_file(path, cuts(), self.num_classes, self.identity(shard))
 
-    def fits(self, num_labels: Any, num_samples: Any) -> Any:
-        """Whether so many labels describe so many samples; for numbers or arrays."""
+    def fits(self, num_labels: int | np.ndarray, num_samples: int | np.ndarray) -> bool | np.ndarray:
+        """Whether the number of labels matches the length of the audio."""
         return abs(num_labels - num_samples / SAMPLE_RATE * self.rate_hz) <= LENGTH_TOLERANCE_FRAMES
 
     def check_labels(self, corpus: Corpus, row: int, labels: NDArray[np.integer]) -> None:
@@ -134,9 +127,9 @@ class LabelHeader:
         if not self.fits(len(labels), num_samples):
             duration_s = num_samples / SAMPLE_RATE
             raise UserError(
-                f"cut {corpus.cut_id(row)} has {len(labels)} labels, but {duration_s:.2f} s at {self.rate_hz} Hz "
-                f"needs about {round(duration_s * self.rate_hz)}: they are of other audio, or at another rate",
-                RELABEL,
+                f"cut {corpus.cut_id(row)} has {format_count(len(labels), 'label')}, but {format_duration(duration_s)} "
+                f"at {self.rate_hz} Hz needs about {round(duration_s * self.rate_hz)}",
+                f"The labels are of other audio, or at another rate. {RELABEL}",
             )
         if len(labels) and not (labels.min() >= 0 and labels.max() < self.num_classes):
             wrong = labels.min() if labels.min() < 0 else labels.max()
@@ -146,15 +139,20 @@ class LabelHeader:
             )
 
 
+def estimate_bytes(corpus: Corpus, rate_hz: int, num_classes: int) -> int:
+    label_bytes = int(_duration_s(corpus) * rate_hz) * LABEL_TYPE.itemsize
+    return label_bytes + 16 * len(corpus) + _count_shards(corpus) * (6 * num_classes + 512)  # tables and footers
+
+
 def lock_labels(label_dir: Path) -> AbstractContextManager[None]:
-    """Held while the codebook or a layout is decided or replaced."""
+    """Hold this while checking or replacing the codebook or a header."""
     return file_lock(label_dir / ".lock")
 
 
 def remove_labels(folder: Path) -> None:
     """Delete the labels of a split, and nothing else that the folder may hold."""
-    if (folder / _LAYOUT_NAME).exists():
-        for path in [*folder.glob("shard-*.labels"), *folder.glob(".shard-*"), folder / _LAYOUT_NAME]:
+    if (folder / _HEADER_NAME).exists():
+        for path in [*folder.glob("shard-*.labels"), *folder.glob(".shard-*"), folder / _HEADER_NAME]:
             path.unlink(missing_ok=True)
 
 

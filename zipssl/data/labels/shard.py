@@ -20,8 +20,12 @@ MAX_CLASSES = 2**16
 _WORD_BYTES = 8
 
 
+class DamagedShardError(Exception):
+    pass
+
+
 @dataclass(frozen=True)
-class Footer:
+class ShardFooter:
     codebook_hash: str
     rate_hz: int
     fingerprint: str  # of the corpus that was labelled
@@ -37,7 +41,7 @@ class Footer:
 
 
 @dataclass(frozen=True)
-class Shard:
+class ShardArrays:
     labels: NDArray[np.uint16]
     offsets: NDArray[np.int64]  # (cuts + 1,) into labels
     id_hashes: NDArray[np.uint64]
@@ -65,7 +69,7 @@ def write_shard_file(
         file.write(text + len(text).to_bytes(_WORD_BYTES, "little"))
 
 
-def read_footer(path: Path) -> Footer:
+def read_footer(path: Path) -> ShardFooter:
     size = path.stat().st_size
     try:
         with open(path, "rb") as file:
@@ -76,27 +80,23 @@ def read_footer(path: Path) -> Footer:
             file.seek(size - _WORD_BYTES - text_bytes)
             fields = dict(json.loads(file.read(text_bytes)))
         check_version(fields.pop("format_version", None), FORMAT_VERSION, path)
-        footer = Footer(**fields)
+        footer = ShardFooter(**fields)
         if _tables_start(footer.num_labels) + (2 * footer.num_cuts + 2) * _WORD_BYTES + text_bytes != size:
             raise ValueError("wrong size")
     except (ValueError, TypeError) as error:
-        raise DamagedShard(path) from error
+        raise DamagedShardError(path) from error
     return footer
 
 
-def map_shard(path: Path, num_cuts: int, num_labels: int) -> Shard:
+def map_shard(path: Path, num_cuts: int, num_labels: int) -> ShardArrays:
     data = np.memmap(path, mode="r").view(np.ndarray)
     start = _tables_start(num_labels)
     middle = start + (num_cuts + 1) * _WORD_BYTES
-    return Shard(
+    return ShardArrays(
         labels=data[: num_labels * LABEL_TYPE.itemsize].view(LABEL_TYPE),
         offsets=data[start:middle].view("<i8"),
         id_hashes=data[middle : middle + num_cuts * _WORD_BYTES].view("<u8"),
     )
-
-
-class DamagedShard(Exception):
-    pass
 
 
 def _tables_start(num_labels: int) -> int:

@@ -1,16 +1,18 @@
-"""The settings that decide a sample and a codebook. Both files record them, so a repeated command can compare."""
+"""The settings that a sample and a codebook were made with. The field names are part of both files' formats."""
 
-from dataclasses import dataclass, field, fields, is_dataclass, replace
-from typing import Any, Literal
+from dataclasses import dataclass, field, fields, is_dataclass
+from typing import Literal
 
 from zipssl.config import flag
 
+Backend = Literal["faiss", "sklearn"]
+
 
 @dataclass(frozen=True)
-class Source:
-    """What is clustered. A teacher is known by its weights, so it may move but not change."""
+class FeatureConfig:
+    """A teacher is identified by the hash of its weights, so its file may move."""
 
-    features: Literal["cepstra", "mfcc", "zipformer", "huggingface"]
+    features: str  # "cepstra", "mfcc", "huggingface", or the family of a checkpoint's encoder
     weights_hash: str | None = None
     layer: int | None = None
     teacher: str | None = field(default=None, compare=False)
@@ -20,36 +22,29 @@ class Source:
 
 
 @dataclass(frozen=True)
-class Sampling:
-    source: Source
+class DumpConfig:
+    source: FeatureConfig
     fingerprint: str  # of the train cuts
     max_frames: int = 200_000
     seed: int = 0
 
-    @classmethod
-    def from_dict(cls, values: dict[str, Any]) -> "Sampling":
-        return replace(cls(**values), source=Source(**values["source"]))
-
 
 @dataclass(frozen=True)
-class Fitting:
-    sampling: Sampling
+class FitConfig:
+    sampling: DumpConfig
     num_clusters: int = 500
-    backend: Literal["faiss", "sklearn"] = "faiss"
+    backend: Backend = "faiss"
     seed: int = 0
 
-    @classmethod
-    def from_dict(cls, values: dict[str, Any]) -> "Fitting":
-        return replace(cls(**values), sampling=Sampling.from_dict(values["sampling"]))
 
-
-def difference(stored: Any, wanted: Any) -> str | None:
-    """The first way in which two recipes differ, in words that follow "was made"."""
+def difference(stored: object, wanted: object) -> str | None:
+    """The first difference between two configs of one class, worded to follow "was made"."""
+    assert is_dataclass(stored)
     for item in fields(stored):
         old, new = getattr(stored, item.name), getattr(wanted, item.name)
         if old == new:
             continue
-        if isinstance(old, Source):
+        if isinstance(old, FeatureConfig):
             return f"from other weights of {old}" if str(old) == str(new) else f"from {old}, not from {new}"
         if is_dataclass(old):
             return difference(old, new)
