@@ -164,4 +164,4 @@ class FinetuneTask(LoopTask):
 
 
 def _at_rate(config: EncoderConfig, rate_hz: int) -> EncoderConfig:
-    return replace(config, output_downsampling_factor=max(1, config.input_spec.rate_hz // rate_hz))
+    return replace(config, output_downsampling_factor=max(1, int(config.input_spec.rate_hz / rate_hz)))

@@ -7,7 +7,7 @@ import sys
 import tomllib
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any  # noqa: TID251
 
 from zipssl.command import Command, reporting_errors
 from zipssl.config import CONFIGS_DIR

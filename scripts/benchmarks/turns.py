@@ -31,10 +31,10 @@ def take_turns(sides: Mapping[str, Side], turns: int, runs_per_turn: int = 1) ->
         results = {}
         for name, side in sides.items():
             say(f"warming up: {name}")
-            results[name] = Measured(pools[name].submit(_Worker.start, side, runs_per_turn).result())
+            results[name] = Measured(pools[name].submit(_TimedProcess.start, side, runs_per_turn).result())
         for turn in range(1, turns + 1):
             for name, pool in pools.items():
-                results[name].seconds.append(pool.submit(_Worker.time, turn, runs_per_turn).result())
+                results[name].seconds.append(pool.submit(_TimedProcess.time, turn, runs_per_turn).result())
             times = ", ".join(f"{name} {result.seconds[-1]:.3f} s" for name, result in results.items())
             say(f"turn {turn} of {turns}: {times}")
     return results
@@ -49,7 +49,7 @@ def start_workload(side: Side) -> Workload:
     return build(case)
 
 
-class _Worker:
+class _TimedProcess:
     """The state of one side's process."""
 
     case: ClassVar[Case]

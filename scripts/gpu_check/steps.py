@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from pathlib import Path
-from typing import IO, Any, Literal, NotRequired, TypeAlias, TypedDict
+from typing import IO, Any, Literal, NotRequired, TypeAlias, TypedDict  # noqa: TID251
 
 from scripts.gpu_check.settings import ROOT
 from zipssl.messages import say

@@ -2,13 +2,15 @@
 
 from dataclasses import dataclass
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
 
 import zipssl
+from tests.data.test_datasets import everything, pretraining
 from tests.support import succeeding
-from tests.train.kit import QUIET, make_corpus
+from tests.train.kit import QUIET, label, make_corpus
 from zipssl.audio.input_spec import InputSpec
 from zipssl.cli import main
 from zipssl.models import presets, registry
@@ -78,3 +80,12 @@ def test_every_stage_works(recurrent, tmp_path, monkeypatch):
     command(f"finetune {short} 120 --init pretrain.pt --tokens bpe {unaugmented}")
     assert command("decode --checkpoint finetune.pt")["cer"] < 50
     assert command("diagnose finetune.pt")["modules"]
+
+
+def test_labels_stay_aligned_at_a_rate_that_is_not_whole(tmp_path, monkeypatch):
+    manifests = make_corpus(tmp_path, 1, 1, notes=(30, 31))
+    label(manifests, lambda corpus, row: np.arange(corpus.num_samples[row] // 320), 1000)
+    monkeypatch.setattr(FRONTENDS["fbank"], "spec", InputSpec(takes_fbank=True, hop_samples=1280, window_samples=1520))
+    task = pretraining(manifests, "--pred-nomask-weight 1 --spectral-jitter 0")
+    labels = task.datasets["train"].load(everything(task)).arrays["labels"]
+    assert len(labels) > 25 and set(np.diff(labels)) == {4}

@@ -8,12 +8,14 @@ import signal
 import sys
 import time
 from contextlib import suppress
+from functools import partial
 from itertools import count
 from pathlib import Path
 
 import torch
 
-from tests.tools.selftest.labels import label as label
+from zipssl.data.corpus import Corpus
+from zipssl.data.labels.store import write_labels
 from zipssl.tools.selftest.tone_corpus import make_corpus as make_corpus
 
 STAGES = {"pretrain": "zipssl.pretrain.command", "finetune": "finetune.train", "first_note": "tests.custom.first_note"}
@@ -101,6 +103,13 @@ class Job:
 
 def train(stage, manifests, folder, flags="", status=0, **faults):
     return Job(stage, manifests, folder, flags, **faults).wait(status)
+
+
+def label(manifests, labels_of, num_classes, rate_hz=50, name="labels"):
+    """Write `labels_of(corpus, row)` for both splits. `name` is the folder's, and the codebook's hash."""
+    for split in ("train", "dev"):
+        corpus, header = Corpus.of_split(manifests, split), {"rate_hz": rate_hz, "num_classes": num_classes}
+        write_labels(manifests / name, split, corpus, partial(labels_of, corpus), **header, codebook_hash=name)
 
 
 def weights_of(path):

@@ -20,8 +20,8 @@ class InputSpec:
     window_samples: int  # the audio that one frame depends on
 
     @property
-    def rate_hz(self) -> int:
-        return SAMPLE_RATE // self.hop_samples
+    def rate_hz(self) -> float:
+        return SAMPLE_RATE / self.hop_samples
 
     @property
     def fbank_per_frame(self) -> int:

@@ -1,7 +1,7 @@
 """Helpers for hand-written autograd functions and custom operators."""
 
 from collections.abc import Callable
-from typing import Any, TypeAlias, TypeVar
+from typing import Any, TypeAlias, TypeVar  # noqa: TID251
 
 import torch
 

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping
-from typing import Any
+from typing import Any  # noqa: TID251
 
 import torch
 from torch import Tensor

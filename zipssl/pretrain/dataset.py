@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from zipssl.audio.rates import SAMPLE_RATE
 from zipssl.data.dataset import Batch
 from zipssl.data.epoch_order import IntArray
 from zipssl.data.labels.store import LabelStore
@@ -67,6 +68,6 @@ class PretrainDataset(UtteranceDataset):
 
     def _frames_and_labels(self, row: int) -> tuple[np.ndarray, IntArray]:
         frames, labels = self.inputs.load(row), self.labels.get(row)
+        indices = np.arange(len(frames)) * self.inputs.spec.hop_samples * self.labels.rate_hz // SAMPLE_RATE
         # Labels from features without edge padding end a frame or two early, so the last one is repeated.
-        indices = np.minimum(np.arange(len(frames)) * self.labels.rate_hz // self.inputs.spec.rate_hz, len(labels) - 1)
-        return frames, labels[indices]
+        return frames, labels[np.minimum(indices, len(labels) - 1)]

@@ -9,7 +9,7 @@ import sys
 import threading
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any  # noqa: TID251
 
 from zipssl.cli import find_command
 from zipssl.errors import UserError

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias  # noqa: TID251
 
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode

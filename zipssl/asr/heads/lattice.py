@@ -10,11 +10,13 @@ This module, `chunks` and `pruned_loss` need only torch, and run on Python 3.9 w
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn import functional
+
+from zipssl.models.autograd import AutogradContext
 
 
 class Paths(NamedTuple):
@@ -90,7 +92,12 @@ def sum_paths(
 class _SumPaths(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, symbol: Tensor, blank: Tensor, frame_lengths: Tensor, token_lengths: Tensor, recursion: Recursion
+        ctx: AutogradContext,
+        symbol: Tensor,
+        blank: Tensor,
+        frame_lengths: Tensor,
+        token_lengths: Tensor,
+        recursion: Recursion,
     ) -> tuple[Tensor, Tensor, Tensor]:
         paths = recursion(symbol.detach().double(), blank.detach().double(), frame_lengths, token_lengths)
         # Vanishing occupancies would fill the backward pass with subnormal numbers, which CPUs are slow at.
@@ -100,7 +107,7 @@ class _SumPaths(torch.autograd.Function):
         return paths.log_sum.to(symbol.dtype), paths.symbol_occupancy, paths.blank_occupancy
 
     @staticmethod
-    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: AutogradContext, *grads: Tensor) -> tuple[Tensor | None, ...]:
         symbol_occupancy, blank_occupancy = ctx.saved_tensors
         scale = grads[0][:, None, None]
         return symbol_occupancy * scale, blank_occupancy * scale, None, None, None
