@@ -2,6 +2,7 @@
 
 import filecmp
 import gzip
+import json
 import os
 import shutil
 import tempfile
@@ -18,6 +19,8 @@ RECORD_FILE = "prepared.json"
 PREVIOUS_FOLDER = "previous"
 STORED_AUDIO_FOLDER = "stored-audio"
 SKIPPED_FILE = "skipped.txt"
+LEFT_OUT_FILE = "left-out.txt"
+WRITTEN_BESIDE_CUTS = (RECORD_FILE, PREVIOUS_FOLDER, STORED_AUDIO_FOLDER, SKIPPED_FILE, LEFT_OUT_FILE, "labels")
 
 
 @contextmanager
@@ -56,6 +59,10 @@ def install(files: list[Path], manifest_dir: Path) -> None:
     targets = {file: manifest_dir / file.name for file in files}
     changed = [file for file, target in targets.items() if not (target.exists() and filecmp.cmp(file, target, False))]
     replaced = [targets[file] for file in changed if targets[file].exists()]
+    with suppress(OSError, ValueError, KeyError):  # An earlier run's other test sets may be in train now.
+        earlier = json.loads((manifest_dir / RECORD_FILE).read_bytes())["test_sets"]
+        stale = (path for path in manifest_dir.glob("cuts_test*.jsonl.gz") if path not in targets.values())
+        replaced += [path for path in stale if path.name.removeprefix("cuts_").removesuffix(".jsonl.gz") in earlier]
     # All the old ones go first: a kill in between must not leave a new train set beside an old dev set.
     for target in replaced:
         (manifest_dir / PREVIOUS_FOLDER).mkdir(exist_ok=True)

@@ -15,6 +15,21 @@ class SplitSize(TypedDict):
     duration_s: NotRequired[dict[str, float]]  # from `check`: the mean and quantiles
 
 
+class LedgerCounts(TypedDict):
+    found: int  # the sum of the rest
+    train: int
+    dev: int
+    test: int
+    left_out: dict[str, int]  # by reason
+
+
+class LedgerResult(TypedDict):
+    audio_files: LedgerCounts
+    transcripts: LedgerCounts
+    num_unread_files: int
+    unread_files: list[str]  # the first 100 for each reason
+
+
 class PrepareResult(TypedDict):
     manifest_dir: NotRequired[Path]
     sources: list[dict[str, Path | str | int]]
@@ -23,6 +38,9 @@ class PrepareResult(TypedDict):
     held_out_by: str | None
     train: SplitSize
     dev: SplitSize
+    test: SplitSize  # all the test sets together
+    test_sets: dict[str, SplitSize]
+    ledger: LedgerResult
     labels: dict[str, int] | None
 
 

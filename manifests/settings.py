@@ -3,20 +3,22 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from zipssl.config import REQUIRED, option
+from zipssl.config import option
 from zipssl.paths import MANIFEST_DIR
 
 
 @dataclass(frozen=True)
 class PrepareSettings:
-    """Read one corpus or several, in any supported format, and write cuts_train.jsonl.gz and cuts_dev.jsonl.gz."""
+    """Read one corpus or several, in any supported format, and write lhotse cuts for train, dev and test."""
 
-    source: tuple[Path, ...] = option(REQUIRED, "folders, manifests, tables or audio files", positional=True)
-    dev: Path | None = option(None, "the dev set, in any of the same forms; without it, one is held out")
+    source: tuple[Path, ...] = option((), "folders, manifests, tables or audio files", positional=True)
+    dev: tuple[Path, ...] = option((), "a dev source; may be repeated. By default some is held out", repeatable=True)
+    test: tuple[str, ...] = option((), "[NAME=]SOURCE, for cuts_test[_NAME].jsonl.gz; may be repeated", repeatable=True)
+    recipe: str | None = option(None, "read the sources with this lhotse recipe, as in aishell or 'mls --flac'")
     manifest_dir: Path = option(MANIFEST_DIR, "where to write the cuts")
     dev_fraction: float = option(
         0.05,
-        "share of the audio to hold out, and twice that of the transcripts; 2 h at most; 0 for test or noise cuts",
+        "share of the audio to hold out, and twice that of the transcripts; 2 h at most; 0 for noise cuts",
         at_least=0,
         at_most=0.25,
     )
@@ -25,10 +27,11 @@ class PrepareSettings:
         30.0, "seconds; longer untranscribed audio is cut at pauses, and its silence dropped", at_least=1
     )
     audio_root: Path | None = option(None, "where the audio is now, if it is not found", "reading")
-    encoding: str | None = option(None, "of text that is not Unicode, such as cp1252 or gbk", "reading")
+    encoding: str | None = option(None, "of all text without a byte-order mark, such as cp1252 or gbk", "reading")
     columns: tuple[str, ...] = option(
-        (), "a table's columns, if they are not recognised, as in path=Datei,text=Satz", "reading"
+        (), "a table's columns, if they are not recognised, as in path=Datei,text=Satz or text=4", "reading"
     )
+    corpus_splits: bool = option(True, "keep the splits that folders, manifests and columns name", "reading")
     allow_commands: bool = option(False, "run the shell commands in a manifest, and store their audio", "reading")
     import_labels: bool = option(True, "keep the k-means labels that come with the corpus", "reading")
     max_bad_fraction: float = option(
@@ -42,7 +45,7 @@ class PrepareSettings:
 class CheckSettings:
     """List every fault in the cuts, their audio and their labels. The exit status is 1 if any is left."""
 
-    manifest_dir: Path = option(MANIFEST_DIR, "holds cuts_train.jsonl.gz and cuts_dev.jsonl.gz")
+    manifest_dir: Path = option(MANIFEST_DIR, "holds the train, dev and test cuts")
     cuts: Path | None = option(None, "check this lhotse cuts file instead")
     label_dir: Path | None = option(None, "labels to check too (default: MANIFEST_DIR/labels, if it exists)")
     clean_dir: Path | None = option(None, "write the cuts that have no fault into this folder", aliases=["--out"])

@@ -36,10 +36,12 @@ def option(
     at_most: float | None = None,
     aliases: Sequence[str] = (),
     alternative_to: str | None = None,
+    repeatable: bool = False,
 ) -> T:
     """A dataclass field that is also a flag. The bounds apply to numbers, and to each number of a list.
 
     `alternative_to` names a setting for the same thing. Either one, as a flag, overrides the other in a file.
+    A `repeatable` tuple takes one item from each use of its flag, so that an item may hold a comma.
     """
     metadata = {
         "help": help,
@@ -47,6 +49,7 @@ def option(
         "positional": positional,
         "aliases": aliases,
         "alternative": alternative_to,
+        "repeatable": repeatable,
     }
     metadata |= {"at_least": at_least, "above": above, "at_most": at_most}
     return dataclasses.field(default=default, metadata=metadata, kw_only=True)
@@ -150,6 +153,8 @@ def _build_parser(cls: type, prog: str, ignored_flags: Mapping[str, str]) -> _Pa
         text = (field.metadata["help"] + _default_note(field.default)).replace("%", "%%")
         if field.metadata["positional"]:
             group.add_argument(field.name, nargs="*" if _is_list(hint) else "?", metavar=_label(field), help=text)
+        elif field.metadata["repeatable"]:
+            group.add_argument(flag(field.name), action="append", metavar=_metavar(get_args(hint)[0]), help=text)
         else:
             action = group.add_argument(flag(field.name), *field.metadata["aliases"], metavar=_metavar(hint), help=text)
             if bool in _alternatives(hint):
@@ -214,6 +219,8 @@ def _read_toml(path: Path) -> dict[str, object]:
 
 
 def _checked(raw: object, field: Field, hint: Hint) -> object:
+    if field.metadata["repeatable"] and isinstance(raw, str):
+        raw = [raw]
     try:
         value = _convert(raw, hint)
     except ValueError:

@@ -1,10 +1,9 @@
 """The steps of `manifests.check`. It streams the cuts, and no fault stops it from looking for the next."""
 
 import json
-import os
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import closing, nullcontext, suppress
+from contextlib import closing, nullcontext
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -13,6 +12,7 @@ import numpy as np
 from manifests.checking.faults import Fault, audio_faults, supervision_faults
 from manifests.disk_dict import DiskDict
 from manifests.imported_labels import nearest_rate_hz, parse_labels
+from manifests.leaks import HeldOutAudio
 from manifests.output import cuts_writer
 from manifests.results import CheckResult, SplitSize, count_cut, empty_split
 from manifests.settings import CheckSettings
@@ -45,18 +45,23 @@ class Checker:
         self._settings = settings
         self._counts: Counter[str] = Counter()
         self._listed: list[dict[str, str | int | None]] = []
-        self._dev_files: dict[tuple[int, int], str] = {}  # (device, inode) -> the id of a dev cut from that file
+        self._held_out = HeldOutAudio([], [])
 
     def run(self) -> CheckResult:
         settings = self._settings
+        tests = sorted(settings.manifest_dir.glob("cuts_test*.jsonl.gz"))
         paths = {split: cuts_path_of(settings.manifest_dir, split) for split in SPLITS}
+        paths = {} if tests and not any(path.exists() for path in paths.values()) else paths
+        paths |= {path.name.removeprefix("cuts_").removesuffix(".jsonl.gz"): path for path in tests}
         paths = {"cuts": settings.cuts} if settings.cuts else paths
         if not any(path.is_file() for path in paths.values()):
             raise UserError(
                 f"There is nothing to check: {next(iter(paths.values()))} does not exist.",
                 "Run `python -m manifests.prepare YOUR_CORPUS` first, or point --manifest-dir at its output.",
             )
-        # Dev comes first, so that a shared recording is train's fault, and the clean copy keeps the dev set.
+        if "train" in paths:
+            held_out = (cut for split, path in paths.items() if split != "train" for cut in _located_cuts(path, split))
+            self._held_out = HeldOutAudio(held_out, _located_cuts(paths["train"], "train"))
         sizes = {split: self._check_file(split, paths[split]) for split in reversed(paths)}
         return CheckResult(
             num_faults=self._counts.total(),
@@ -68,7 +73,8 @@ class Checker:
 
     def _check_file(self, split: str, path: Path) -> SplitSize:
         clean_dir, locator = self._settings.clean_dir, AudioLocator(path)
-        copy_path = clean_dir / f"{path.name.partition('.')[0]}.jsonl.gz" if clean_dir else None
+        name = f"{path.name.partition('.')[0]}.jsonl.gz" if self._settings.cuts else path.name
+        copy_path = clean_dir / name if clean_dir else None
         if copy_path and copy_path.resolve() == path.resolve():
             raise UserError(f"The clean copy would replace {copy_path}.", "Give --clean-dir another folder.")
         size, centiseconds, num_sound = empty_split(), Counter[int](), 0
@@ -123,19 +129,16 @@ class Checker:
                 yield line
 
     def _leak_faults(self, cut: Cut, split: str) -> Iterator[Fault]:
-        with suppress(OSError, ValueError):  # reported as missing audio
-            status = os.stat(cut.audio)
-            key = (status.st_dev, status.st_ino)
-            if split == "dev":
-                self._dev_files.setdefault(key, cut.id)
-            elif key in self._dev_files:
-                message = f"cut {cut.id} and dev cut {self._dev_files[key]} are both from {cut.audio}."
-                yield Fault("recording in train and dev", message)
+        """A shared recording is train's fault, so that the clean copy keeps dev and test whole."""
+        for other in self._held_out.from_same_recording(cut)[:1] if split == "train" else ():
+            files = cut.audio if cut.audio == other.audio else f"the same recording, {cut.audio} and {other.audio}"
+            message = f"cut {cut.id} and {other.split} cut {other.id} are both from {files}."
+            yield Fault(f"recording in train and {'dev' if other.split == 'dev' else 'test'}", message)
 
     def _stored_label_faults(self, path: Path, split: str) -> dict[str, Fault]:
         settings = self._settings
         label_dir = settings.label_dir or labels_in(settings.manifest_dir)
-        if settings.cuts or not (settings.label_dir or (label_dir / split).exists()):
+        if split not in SPLITS or not (settings.label_dir or (label_dir / split).exists()):
             return {}
         corpus, faults = None, {}
         try:
@@ -170,6 +173,13 @@ def _parse(file: TextFile) -> Iterator[_Line]:
             yield _Line(0, faults=[Fault("no cuts", "the file holds no usable cut.")])
     except UserError as error:
         yield _Line(0, faults=[Fault("unreadable manifest", error.cause)])
+
+
+def _located_cuts(path: Path, split: str) -> Iterator[Cut]:
+    locator = AudioLocator(path)
+    for cut in filter(None, (line.cut for line in _parse(TextFile(path)))):
+        cut.audio, cut.split, cut.labels = locator.find(cut.audio), split, None
+        yield cut
 
 
 def _with_absolute_paths(text: str, locator: AudioLocator) -> bytes:

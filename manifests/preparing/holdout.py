@@ -29,13 +29,13 @@ def hold_out(spool: Spool, fraction: float, seed: int) -> str | None:
             continue
         for rows in spool.rows(TRAIN):
             spool.splits[rows["number"][np.isin(keys(rows), np.array(chosen, np.uint64))]] = DEV
-        if unit != "speaker" or not shares_recordings(spool):
+        if unit != "speaker" or not _shares_recordings(spool):
             return unit
         spool.splits[spool.splits == DEV] = TRAIN  # These speakers share recordings with others: try the next unit.
     return None
 
 
-def shares_recordings(spool: Spool) -> bool:
+def _shares_recordings(spool: Spool) -> bool:
     dev_files = np.unique(np.concatenate([rows["file"] for rows in spool.rows(DEV)]))
     return any(np.isin(rows["file"], dev_files).any() for rows in spool.rows(TRAIN))
 

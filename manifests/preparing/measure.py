@@ -4,9 +4,12 @@ import os
 import subprocess
 import tempfile
 import threading
-from functools import lru_cache
+from collections.abc import Callable
+from functools import lru_cache, partial
 from pathlib import Path
 
+import numpy as np
+import soundfile
 from msgspec.structs import replace
 
 from manifests.output import STORED_AUDIO_FOLDER
@@ -20,6 +23,8 @@ from zipssl.errors import AudioError
 _MAX_OVERSHOOT_S = 0.5  # Kaldi and lhotse both let a segment end this far past its recording.
 _MIN_DURATION_S = FBANK_WINDOW_SAMPLES / SAMPLE_RATE
 _MIN_PIECE_S = 0.5  # A shorter piece is only a click or a breath, with silence around it.
+
+_Mix = tuple[tuple[str, int], ...]
 
 
 class Measurer:
@@ -35,12 +40,12 @@ class Measurer:
         """The cut with its length and its file's format filled in, or its pieces, or why its audio is unusable."""
         is_exact = cut.info is not None  # lhotse's durations are exact, and those of other manifests may be rounded.
         try:
-            if not (is_exact and self._settings.trust_manifests):
-                audio, cut.info = self._recording(cut.audio, cut.is_command)
+            if cut.mix or not (is_exact and self._settings.trust_manifests):
+                audio, cut.info = self._recording(cut.audio, cut.is_command, cut.mix)
                 if audio != cut.audio:
                     # The original's folder counted as its speaker, and the stored copy lies in another.
                     cut.speaker = cut.speaker or (cut.id if cut.is_command else Path(folder_of(cut.audio)).name)
-                    cut.audio, cut.is_command = audio, False
+                    cut.original, cut.audio, cut.is_command = cut.audio, audio, False
             cut.duration_s = _fitted_duration(cut, is_exact)
             is_kept_whole = cut.duration_s <= self._settings.max_cut_duration or cut.text or cut.labels
             return [cut] if is_kept_whole else self._pieces(cut)
@@ -61,30 +66,47 @@ class Measurer:
             raise AudioError(f"{cut.audio} holds only silence.", "Replace or remove the file.")
         return pieces
 
-    def _find_recording(self, audio: str, is_command: bool) -> tuple[str, io.AudioInfo]:
+    def _find_recording(self, audio: str, is_command: bool, mix: _Mix) -> tuple[str, io.AudioInfo]:
         if not audio.isascii() and audio != audio.encode(errors="replace").decode():
             raise AudioError(f"The name of {audio!a} is not UTF-8, so no manifest can hold it.", "Rename the file.")
         if is_command:
-            audio = self._stored(audio, "command", f"{os.getcwd()} {audio}", is_command)
-        elif not os.path.isfile(audio):
-            raise AudioError(f"The audio file {audio} does not exist.", "If the audio has moved, pass --audio-root.")
+            audio = self._stored("command", f"{os.getcwd()} {audio}", partial(_run, audio))
+        elif missing := [file for file in [audio, *(file for file, _ in mix)] if not os.path.isfile(file)]:
+            remedy = "If the audio has moved, pass --audio-root."
+            raise AudioError(f"The audio file {missing[0]} does not exist.", remedy)
+        elif mix:
+            identity = " ".join(f"{_identity(file)} {channel}" for file, channel in mix)
+            audio = self._stored(file_stem(audio), identity, partial(_mix_channels, mix))
         elif not _is_portable(audio):
-            status = os.stat(audio)
-            audio = self._stored(audio, file_stem(audio), f"{audio} {status.st_size} {status.st_mtime_ns}", is_command)
+            audio = self._stored(file_stem(audio), _identity(audio), lambda _: audio)
         return audio, io.probe_audio(audio)
 
-    def _stored(self, audio: str, stem: str, identity: str, is_command: bool) -> str:
-        """A FLAC copy, made once: a repeated run finds it again."""
+    def _stored(self, stem: str, identity: str, make: Callable[[Path], Path | str]) -> str:
+        """A FLAC copy of the file that `make` returns, given a scratch path. A repeated run finds the copy again."""
         key = hash_text(identity)
         target = self._store / f"{key:016x}"[:2] / f"{stem[:50]}-{key:016x}.flac"
         with self._locks[key % len(self._locks)]:
             if not target.exists():
                 with tempfile.TemporaryDirectory(dir=self._scratch) as scratch:
                     flac = Path(scratch) / "audio.flac"
-                    io.convert_to_flac(_run(audio, Path(scratch) / "output") if is_command else audio, flac)
+                    io.convert_to_flac(make(Path(scratch) / "output"), flac)
                     target.parent.mkdir(parents=True, exist_ok=True)
                     flac.replace(target)
         return str(target)
+
+
+def _identity(audio: str) -> str:
+    return f"{audio} {os.stat(audio).st_size} {os.stat(audio).st_mtime_ns}"
+
+
+def _mix_channels(mix: _Mix, output: Path) -> Path:
+    total = np.zeros(0, np.float32)
+    for file, channel in mix:
+        samples = io.read_audio(file, channel=channel)
+        total = np.pad(total, (0, max(0, len(samples) - len(total))))
+        total[: len(samples)] += samples / len(mix)
+    soundfile.write(output, total, SAMPLE_RATE, "FLOAT", format="RF64")
+    return output
 
 
 def _is_portable(audio: str) -> bool:
@@ -120,7 +142,7 @@ def _fitted_duration(cut: Cut, is_exact: bool) -> float:
         raise AudioError(
             f"{cut.audio} lasts {num_samples / rate:.2f} s, but cut {cut.id} runs from {cut.start_s:.2f} s "
             f"to {cut.start_s + max(duration_s, 0):.2f} s.",
-            "Correct the times, which are read as seconds, or restore the file.",
+            "Correct the times, which are read as seconds unless named like start_ms, or restore the file.",
         )
     is_rounded_whole = not is_exact and cut.start_s == 0 and duration_s > rest_s - io.LENGTH_TOLERANCE_S
     if is_rounded_whole or duration_s > rest_s:

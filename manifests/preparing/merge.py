@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from manifests.preparing.spool import DEV, DROPPED, TRAIN, Spool, span_hashes
+from manifests.preparing.spool import FLAGGED_DEV, LEAKED, NAMED_TEST, OVERRULED, REPEATED, Spool, span_hashes
 from zipssl.data.cut import Cut, folder_of, hash_text
 from zipssl.data.sorting import DiskTable, disk_array, mix
 from zipssl.errors import UserError
@@ -11,15 +11,28 @@ _MAX_FOLDERS_IN_ID = 4
 
 
 def drop_shared_audio(spool: Spool) -> None:
-    """Keep one copy of audio that several sources list: that in dev, or else one with a transcript."""
-    if len(spool.sources) < 2:
+    """Keep one copy of audio that several sources list: in the most held-out split, and with a transcript if any."""
+    if spool.num_sources < 2:
         return
-    with DiskTable(spool.folder, "span", "rank", "source", "number") as table:
+    with DiskTable(spool.folder, "span", "claim", "source", "split", "number") as table:
         for rows in spool.table.blocks():
-            rank = 2 * (rows["split"] == TRAIN) + (rows["text"] == 0)
-            table.extend(span_hashes(rows), rank, rows["source"], rows["number"])
+            table.extend(span_hashes(rows), *(rows[name] for name in ("claim", "source", "split", "number")))
         for rows, leaders in table.sorted_groups():
-            spool.splits[rows["number"][rows["source"] != leaders["source"]]] = DROPPED
+            # A flag is always obeyed, and a corpus's test sets may overlap.
+            stays = (rows["claim"] <= FLAGGED_DEV) | ((rows["claim"] == NAMED_TEST) & (leaders["claim"] == NAMED_TEST))
+            follows = (rows["source"] != leaders["source"]) & ~stays
+            spool.splits[rows["number"][follows]] = leaders["split"][follows]
+    with DiskTable(spool.folder, "span", "lacks_text", "claim", "source", "number", "text", "split") as table:
+        for rows in spool.table.blocks():
+            keys = mix(span_hashes(rows), spool.splits[rows["number"]])
+            table.extend(
+                keys, rows["text"] == 0, *(rows[name] for name in ("claim", "source", "number", "text", "split"))
+            )
+        for rows, leaders in table.sorted_groups():
+            cases = [rows["text"] == 0, rows["split"] != leaders["split"], rows["text"] != leaders["text"]]
+            reasons = np.select(cases, [REPEATED, LEAKED, OVERRULED], REPEATED)
+            is_dropped = rows["source"] != leaders["source"]
+            spool.splits[rows["number"][is_dropped]] = reasons[is_dropped]
 
 
 def separate_ids(spool: Spool) -> np.ndarray:
@@ -29,13 +42,13 @@ def separate_ids(spool: Spool) -> np.ndarray:
     for depth in range(1, _MAX_FOLDERS_IN_ID + 2):
         clashes = False
         with DiskTable(spool.folder, "id", "source", "span", "text", "number", "id_is_given") as table:
-            for rows in spool.rows(TRAIN, DEV):
+            for rows in spool.rows(*spool.kept()):
                 ids = np.where(depths[rows["number"]], id_hashes[rows["number"]], rows["id"])
                 others = (rows[name] for name in ("text", "number", "id_is_given"))
-                table.extend(mix(ids, rows["split"]), rows["source"], span_hashes(rows), *others)
+                table.extend(mix(ids, spool.splits[rows["number"]]), rows["source"], span_hashes(rows), *others)
             for earlier, later in table.sorted_repeats():
                 is_repeat = _repeats(spool, earlier, later, is_as_given=depth == 1)
-                spool.splits[later["number"][is_repeat]] = DROPPED
+                spool.splits[later["number"][is_repeat]] = REPEATED
                 depths[earlier["number"][~is_repeat]] = depths[later["number"][~is_repeat]] = depth
                 clashes |= not is_repeat.all()
         if not clashes:

@@ -9,13 +9,18 @@ from pathlib import Path
 import msgspec
 import numpy as np
 
+from manifests.ledger import Reason
 from manifests.readers.context import Origin
 from zipssl.audio.io import AudioInfo, to_samples
 from zipssl.data.cut import Cut, file_stem, folder_of, hash_text, where
 from zipssl.data.sorting import DiskTable, disk_array, mix
 
-TRAIN, DEV, DROPPED = range(3)  # the values of `Spool.splits`
-_COLUMNS = ("number", "source", "split", "id", "id_is_given", "text", "start", "samples", "channel")
+# The values of `Spool.splits` are places in `Spool.outcomes`. The test sets follow these.
+TRAIN, DEV, REPEATED, OVERRULED, LEAKED, REPLACED_DEV, NOISE = range(7)
+_OUTCOMES = ("train", "dev", Reason.REPEATED, Reason.OVERRULED, Reason.LEAKED, Reason.REPLACED_DEV, Reason.NOISE)
+# A claim is what assigned a cut its split: a flag, or a name in the corpus. For shared audio, the lowest claim wins.
+FLAGGED_TEST, FLAGGED_DEV, NAMED_TEST, NAMED_DEV, UNASSIGNED, NAMED_NOISE = range(6)
+_COLUMNS = ("number", "source", "split", "claim", "id", "id_is_given", "text", "start", "samples", "channel")
 # `file` identifies the audio file. `recording` and `speaker` seed the dev set, so they ignore where the corpus lies.
 _GROUP_COLUMNS = ("file", "file_name", "recording", "speaker")
 _DECODER = msgspec.json.Decoder(Cut)
@@ -27,17 +32,22 @@ class Spool:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self.table = DiskTable(folder, *_COLUMNS, *_GROUP_COLUMNS)
-        self.sources: Counter[Origin] = Counter()  # the number of cuts from each
-        self._source_numbers: dict[Origin, int] = {}
+        self.outcomes: list[str] = list(_OUTCOMES)
+        self.sources: Counter[Origin] = Counter()  # the number of cuts from each, by split
+        self._source_numbers: dict[tuple[int, Path], int] = {}
         self._file = (folder / "spool").open("w+b", buffering=1 << 20)
 
     def close(self) -> None:
         self.table.close()
         self._file.close()
 
-    def add(self, cuts: list[Cut], source: Origin) -> None:
-        self.sources[source] += len(cuts)
-        origin = self._source_numbers.setdefault(source, len(self._source_numbers)), DEV if source.is_dev else TRAIN
+    def add(self, cuts: list[Cut], argument: int, source: Origin, split: str, claim: int) -> None:
+        """`argument` numbers the command's sources, since two of them may hold the same manifest."""
+        if split not in self.outcomes:
+            self.outcomes.append(split)
+        self.sources[Origin(source.path, source.format, split)] += len(cuts)
+        number = self._source_numbers.setdefault((argument, source.path), len(self._source_numbers))
+        origin = number, self.outcomes.index(split), claim
         for number, cut in enumerate(cuts, len(self.table)):
             assert cut.info is not None and cut.duration_s is not None
             self._file.write(msgspec.json.encode(cut) + b"\n")
@@ -49,9 +59,17 @@ class Spool:
 
     def finish(self) -> None:
         """Fill `splits`, by cut number, with the splits that the sources gave. Later steps change it."""
-        self.splits = disk_array(self.folder, len(self.table), np.uint8)
+        self.splits = disk_array(self.folder, len(self.table), np.uint16)
         for rows in self.table.blocks():
             self.splits[rows["number"]] = rows["split"]
+
+    @property
+    def num_sources(self) -> int:
+        return len(self._source_numbers)
+
+    def kept(self) -> list[int]:
+        """The splits that are written."""
+        return [code for code, outcome in enumerate(self.outcomes) if not isinstance(outcome, Reason)]
 
     def count(self, split: int) -> int:
         return int(np.count_nonzero(self.splits == split))
@@ -60,14 +78,20 @@ class Spool:
         for rows in self.table.blocks():
             yield rows[np.isin(self.splits[rows["number"]], splits)]
 
-    def cuts(self) -> Iterator[Cut]:
+    def cuts(self, *splits: int) -> Iterator[Cut]:
+        """The cuts of these splits, or all cuts."""
+        return (cut for _, cut in self.numbered_cuts(*splits))
+
+    def numbered_cuts(self, *splits: int) -> Iterator[tuple[int, Cut]]:
         self._file.seek(0)
-        return map(_DECODER.decode, self._file)
+        for number, line in enumerate(self._file):
+            if not splits or self.splits.item(number) in splits:
+                yield number, _DECODER.decode(line)
 
     def look_up(self, row: np.void) -> tuple[Cut, str]:
         """A row's cut, and the file and line that describe it. Slow: for error messages."""
         cut = next(islice(self.cuts(), int(row["number"]), None))
-        return cut, where(list(self._source_numbers)[int(row["source"])].path, cut.line)
+        return cut, where(list(self._source_numbers)[int(row["source"])][1], cut.line)
 
 
 def span_hashes(rows: np.ndarray) -> np.ndarray:

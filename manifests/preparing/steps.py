@@ -3,72 +3,78 @@
 import codecs
 import os
 from contextlib import ExitStack, closing
-from itertools import groupby
 from pathlib import Path
-from typing import IO
 
 import numpy as np
 
 from manifests.disk_dict import DiskDict
 from manifests.imported_labels import ImportedLabels
-from manifests.output import RECORD_FILE, SKIPPED_FILE, cuts_writer, install, scratch_in
-from manifests.preparing.holdout import hold_out, shares_recordings
-from manifests.preparing.measure import Measurer
+from manifests.leaks import HeldOutAudio, overlap
+from manifests.output import LEFT_OUT_FILE, RECORD_FILE, SKIPPED_FILE, cuts_writer, install, scratch_in
+from manifests.preparing.holdout import hold_out
 from manifests.preparing.merge import drop_shared_audio, file_names_clash, qualified_id, separate_ids
-from manifests.preparing.spool import DEV, DROPPED, TRAIN, Spool
-from manifests.readers.context import Origin, ReadContext
-from manifests.readers.folders import read_source
+from manifests.preparing.sources import Argument, arguments_of, read_argument, record_cut
+from manifests.preparing.spool import (
+    DEV,
+    LEAKED,
+    NAMED_DEV,
+    NAMED_NOISE,
+    NAMED_TEST,
+    OVERRULED,
+    REPEATED,
+    REPLACED_DEV,
+    TRAIN,
+    Spool,
+)
+from manifests.readers.context import ReadContext
 from manifests.results import PrepareResult, SplitSize, count_cut, empty_split
 from manifests.settings import PrepareSettings
-from manifests.threads import map_in_threads
+from manifests.splits import is_test
 from zipssl.data.corpus import Corpus, cuts_path_of
-from zipssl.data.cut import Cut, where
 from zipssl.data.lhotse_format import encode_cut
-from zipssl.errors import AudioError, UserError
+from zipssl.errors import UserError
 from zipssl.files import write_json
-from zipssl.limits import LONGEST_TRANSCRIBED_S
-from zipssl.messages import format_count, progress, say, warn
+from zipssl.messages import format_count, say, warn
 from zipssl.paths import SPLITS, labels_in
 
 FORMAT_VERSION = 1
-_GIVE_UP_CUTS = 2048  # If this many fail before any works, the audio is elsewhere, and reading on would take hours.
-_TOO_LONG = "transcribed, so kept whole, but long enough for training to drop it (give start and end times)"
 
 
 def prepare(settings: PrepareSettings) -> PrepareResult:
-    _check_settings(settings)
-    folder, context = settings.manifest_dir, ReadContext(settings)
-    with (
-        scratch_in(folder) as scratch,
-        closing(Spool(scratch)) as spool,
-        closing(DiskDict[bytes](str(scratch / "labels.db"))) as label_store,
-    ):
+    folder, arguments = settings.manifest_dir, arguments_of(settings)
+    _check_settings(settings, arguments)
+    with scratch_in(folder) as scratch, ExitStack() as stack:
+        context, spool = ReadContext(settings, scratch), stack.enter_context(closing(Spool(scratch)))
+        stack.callback(context.ledger.close)
+        labels = ImportedLabels(stack.enter_context(closing(DiskDict[bytes](str(scratch / "labels.db")))))
         with (scratch / SKIPPED_FILE).open("w", encoding="utf-8", errors="backslashreplace") as skipped:
-            num_skipped = sum(_read(path, False, context, spool, skipped) for path in dict.fromkeys(settings.source))
-            num_skipped += _read(settings.dev, True, context, spool, skipped) if settings.dev else 0
-        for source, count in spool.sources.items():
-            if source.path.resolve() in (cuts_path_of(folder, split).resolve() for split in SPLITS):
-                raise UserError(f"{source.path} is a source, and would be written over.", "Change --manifest-dir.")
-            say(f"{source.path}: {source.format}, {format_count(count, 'cut')}" + " (dev)" * source.is_dev)
+            num_skipped = sum(read_argument(*each, context, spool, skipped) for each in enumerate(arguments))
+        _report_sources(spool, folder)
         spool.finish()
+        has_train = spool.count(TRAIN) > 0
         drop_shared_audio(spool)
+        if settings.source and not has_train:
+            _train_on_what_there_is(spool)
         depths = separate_ids(spool)
-        held_out_by = _choose_dev(settings, spool)
-        labels = ImportedLabels(label_store)
-        sizes = _write(spool, depths, labels if settings.import_labels else None)
+        held_out_by = _finish_splits(spool, context) if settings.source else None
+        sizes, all_tests = _write(spool, depths, labels if settings.import_labels else None, context)
 
-        install([cuts_path_of(scratch, split) for split in SPLITS], folder)
+        install([cuts_path_of(scratch, split) for split in sizes], folder)
         (folder / SKIPPED_FILE).unlink(missing_ok=True)
         if num_skipped:
             os.replace(scratch / SKIPPED_FILE, folder / SKIPPED_FILE)
-        corpora = {split: Corpus.of_split(folder, split) for split in SPLITS if sizes[split]["cuts"]}
+        corpora = {split: Corpus.of_split(folder, split) for split in SPLITS if split in sizes and sizes[split]["cuts"]}
+        lacks_transcripts = any(size["transcribed_cuts"] < size["cuts"] for size in sizes.values())
         result = PrepareResult(
-            sources=[{"path": each.path, "format": each.format, "cuts": n} for each, n in spool.sources.items()],
+            sources=[{**source._asdict(), "cuts": count} for source, count in spool.sources.items()],
             skipped=num_skipped,
-            duplicates=spool.count(DROPPED),
+            duplicates=spool.count(REPEATED) + spool.count(OVERRULED),
             held_out_by=held_out_by,
-            train=sizes["train"],
-            dev=sizes["dev"],
+            train=sizes.get("train", empty_split()),
+            dev=sizes.get("dev", empty_split()),
+            test=all_tests,
+            test_sets={split: size for split, size in sizes.items() if is_test(split)},
+            ledger=context.ledger.settle(folder / LEFT_OUT_FILE, lacks_transcripts),
             labels=labels.write(labels_in(folder), corpora) if labels.num_cuts else None,
         )
         write_json(folder / RECORD_FILE, {"format_version": FORMAT_VERSION, **result})
@@ -78,8 +84,13 @@ def prepare(settings: PrepareSettings) -> PrepareResult:
     return {**result, "manifest_dir": folder}
 
 
-def _check_settings(settings: PrepareSettings) -> None:
-    for path in [*settings.source, *filter(None, [settings.dev, settings.audio_root])]:
+def _check_settings(settings: PrepareSettings, arguments: list[Argument]) -> None:
+    if not settings.source and not settings.test:
+        raise UserError("SOURCE is missing.", "Give a folder of audio, a manifest or a table.")
+    if not settings.source and any(cuts_path_of(settings.manifest_dir, split).exists() for split in SPLITS):
+        cause = f"{settings.manifest_dir} has train or dev cuts, which may hold the audio of --test."
+        raise UserError(cause, "Give their sources too, so that it is kept out of train, or another --manifest-dir.")
+    for path in [*(argument.path for argument in arguments), *filter(None, [settings.audio_root])]:
         if not path.exists():
             raise UserError(f"{path} does not exist.", "Check the path.")
     if settings.manifest_dir.is_file():
@@ -90,65 +101,77 @@ def _check_settings(settings: PrepareSettings) -> None:
         raise UserError(f"--encoding {settings.encoding} is unknown.", "Give a name such as cp1252 or gbk.") from None
 
 
-def _read(path: Path, is_dev: bool, context: ReadContext, spool: Spool, skipped: IO[str]) -> int:
-    """Measure and spool all that `path` holds. Returns how many cuts were skipped for their audio."""
-    settings, measurer = context.settings, Measurer(context.settings, spool.folder)
-    items = progress(read_source(path, context), f"Reading {path.name}")
-    recordings = (list(group) for _, group in groupby(items, lambda item: item[1].audio))
-
-    def measure(recording: list[tuple[Origin, Cut]]) -> list[tuple[Origin, Cut, list[Cut] | AudioError]]:
-        return [(source, cut, measurer.measure(cut)) for source, cut in recording]
-
-    num_read, num_bad, first_error = 0, 0, None
-    for outcomes in map_in_threads(measure, recordings, settings.num_workers):
-        num_read += len(outcomes)
-        for source, cut, outcome in outcomes:
-            if isinstance(outcome, AudioError):
-                cause = (f"{where(source.path, cut.line)}: " if cut.line else "") + outcome.cause
-                skipped.write(f"{cut.id}\t{cause}\n")
-                context.note(f"skipped for its audio, and listed in {SKIPPED_FILE}", cause.rstrip("."))
-                first_error, num_bad = first_error or UserError(cause, outcome.remedy), num_bad + 1
-                continue
-            spool.add(outcome, source._replace(is_dev=True) if is_dev else source)
-            if cut.text and (cut.duration_s or 0) > LONGEST_TRANSCRIBED_S:
-                context.note(_TOO_LONG, cut.id)
-        if num_bad == num_read >= _GIVE_UP_CUTS and settings.max_bad_fraction < 1:
-            break
-    if num_read == 0:
-        raise UserError(f"{path} holds no audio and no cuts.", "Give a folder of audio, a manifest or a table.")
-    if first_error and (num_bad == num_read or num_bad > settings.max_bad_fraction * num_read):
-        advice = f"To go on without {num_bad:,} of the {num_read:,} cuts, pass --max-bad-fraction 1."
-        if num_bad == num_read:
-            advice = f"None of the {num_read:,} cuts read is usable." if num_read > 1 else ""
-        raise UserError(first_error.cause, f"{first_error.remedy} {advice}".strip())
-    return num_bad
+def _report_sources(spool: Spool, folder: Path) -> None:
+    outputs = {cuts_path_of(folder, spool.outcomes[code]).resolve() for code in spool.kept()}
+    for (path, form, split), count in spool.sources.items():
+        if path.resolve() in outputs:
+            raise UserError(f"{path} is a source, and would be written over.", "Give another --manifest-dir.")
+        say(f"{path}: {form}, {format_count(count, 'cut')}" + f" ({split})" * (split != "train"))
 
 
-def _choose_dev(settings: PrepareSettings, spool: Spool) -> str | None:
-    """Hold out a dev set unless one was given. Returns the unit that was held out."""
-    if not spool.count(TRAIN):
-        raise UserError("Every cut is in the dev set, so none is left to train on.", "Leave out --dev.")
+def _train_on_what_there_is(spool: Spool) -> None:
+    """If the sources have no train split, as with a folder that holds only `dev-clean`, another takes its place."""
+    for claim, name in {NAMED_DEV: "dev", NAMED_NOISE: "noise", NAMED_TEST: "test"}.items():
+        for rows in spool.table.blocks():
+            is_unmoved = spool.splits[rows["number"]] == rows["split"]
+            spool.splits[rows["number"][(rows["claim"] == claim) & is_unmoved]] = TRAIN
+        if spool.count(TRAIN):
+            warn(f"the sources have no train split, so what they name {name} is the train set. Do not score on it")
+            return
+
+
+def _finish_splits(spool: Spool, context: ReadContext) -> str | None:
+    """Hold out a dev set unless there is one, and keep held-out audio out of train. Returns the unit held out."""
     unit = None
-    if settings.dev_fraction and not spool.count(DEV):
-        unit = hold_out(spool, settings.dev_fraction, settings.seed)
-        if unit is None:
+    _guard_train(spool, context, [*(code for code in spool.kept() if code != TRAIN), REPLACED_DEV])
+    if context.settings.dev_fraction and spool.count(TRAIN) and not spool.count(DEV):
+        if unit := hold_out(spool, context.settings.dev_fraction, context.settings.seed):
+            _guard_train(spool, context, [DEV], moves_copies=True)
+        else:
             warn("the corpus has a single cut, so the dev set is empty. Training needs more audio, or --dev")
-    if shares_recordings(spool):
-        warn("train and dev have recordings in common, so results on dev will be too optimistic")
+    if not spool.count(TRAIN):
+        cause = "Every cut is in dev or test, or shares their audio, so none is left to train on."
+        raise UserError(cause, "Give --dev and --test only part of the audio, or pass --corpus-splits 0.")
     return unit
 
 
-def _write(spool: Spool, depths: np.ndarray, labels: ImportedLabels | None) -> dict[str, SplitSize]:
-    names_clash, sizes = file_names_clash(spool), {split: empty_split() for split in SPLITS}
+def _guard_train(spool: Spool, context: ReadContext, splits: list[int], moves_copies: bool = False) -> None:
+    """The last guard, whatever the readers proposed: no train cut keeps audio of `splits`.
+
+    `moves_copies` is for a dev set that was drawn at random. Copies of its files join it, so that nothing is lost.
+    """
+    if not any(map(spool.count, splits)):
+        return
+    held_out = HeldOutAudio(spool.cuts(*splits), spool.cuts(TRAIN))
+    for number, cut in spool.numbered_cuts(TRAIN):
+        others = held_out.from_same_recording(cut)
+        if moves_copies and others and all(other.audio != cut.audio for other in others):
+            spool.splits[number] = DEV
+        elif any(overlap(cut, other) for other in others):
+            spool.splits[number] = LEAKED
+        elif others or held_out.is_placeholder:
+            context.note("train shares recordings with dev or test, whose results will be too optimistic", cut.audio)
+
+
+def _write(
+    spool: Spool, depths: np.ndarray, labels: ImportedLabels | None, context: ReadContext
+) -> tuple[dict[str, SplitSize], SplitSize]:
+    """Returns the size of each split, and that of all the test sets together."""
+    names_clash, all_tests = file_names_clash(spool), empty_split()
+    even_if_empty = (TRAIN, DEV) if context.settings.source else ()
+    sizes = {spool.outcomes[code]: empty_split() for code in spool.kept() if code in even_if_empty or spool.count(code)}
     with ExitStack() as stack:
-        files = [stack.enter_context(cuts_writer(cuts_path_of(spool.folder, split))) for split in SPLITS]
+        files = {split: stack.enter_context(cuts_writer(cuts_path_of(spool.folder, split))) for split in sizes}
         for number, cut in enumerate(spool.cuts()):
-            if (code := spool.splits.item(number)) == DROPPED:
+            record_cut(cut, split := spool.outcomes[spool.splits.item(number)], context)
+            if split not in files:
                 continue
             if depth := depths.item(number):
                 cut.id = qualified_id(cut, depth, number)
-            files[code].write(encode_cut(cut, names_clash))
-            count_cut(sizes[SPLITS[code]], cut.duration_s or 0.0, bool(cut.text))
-            if labels is not None and cut.labels is not None:
-                labels.add(SPLITS[code], cut)
-    return sizes
+            files[split].write(encode_cut(cut, names_clash))
+            count_cut(sizes[split], cut.duration_s or 0.0, bool(cut.text))
+            if is_test(split):
+                count_cut(all_tests, cut.duration_s or 0.0, bool(cut.text))
+            elif labels is not None and cut.labels is not None:
+                labels.add(split, cut)
+    return sizes, all_tests

@@ -1,11 +1,11 @@
-"""The usual names of a table's columns or a JSON object's keys, and the cut that a row of them describes."""
+"""The usual names of a table's columns or a JSON object's keys, and the ways to write a time."""
 
 import re
 import unicodedata
 from collections.abc import Mapping, Sequence
 from functools import lru_cache
+from itertools import product
 
-from zipssl.data.cut import Cut, clean_text, unnamed_cut
 from zipssl.data.text_files import TextFile
 from zipssl.errors import UserError
 
@@ -14,29 +14,33 @@ _NAMES = {
     "path": "audiofilepath audiopath wavpath wavfilename audiofilename audiofile wavfile filepath path filename "
     "wav audio file soundfile clip recording mp3 flac",
     "text": "text transcript transcription sentence normalizedtext normalisedtext normalizedtranscription transcripts "
-    "rawtranscription rawtext wrd words txt tgttext utterance caption label",
+    "rawtranscription texttn rawtext wrd words txt tgttext utterance caption label "
+    + " ".join(map("".join, product(["text", "txt", "transcript", "transcription"], ["filepath", "path", "file"]))),
     "speaker": "speaker speakerid clientid spkid spk speakername talker reader",
     "id": "id uttid utteranceid cutid segmentid key utt audioid fileid",
     "start": "start starttime begin begintime offset onset from tmin",
     "end": "end endtime stop stoptime to tmax",
     "duration": "duration dur length",
     "channel": "channel channelselector",
+    "split": "split splitname datasplit subset subsets set partition istest",
 }
-_TIME_ROLES = ("start", "end", "duration")
+TIME_ROLES = ("start", "end", "duration")
 _UNITS_S = {"": 1.0, **dict.fromkeys(["s", "sec", "secs", "second", "seconds", "hhmmss", "mmss"], 1.0)}
 _UNITS_S |= dict.fromkeys(["ms", "msec", "millis", "milliseconds"], 1e-3)
 _UNITS_S |= dict.fromkeys(["min", "minutes"], 60.0)
+_UNITS_S |= dict.fromkeys(["sample", "samples"], 1.0)  # Divided later, by the rate of the row's audio.
 _ROLES = {  # name -> (role, rank among the role's names, seconds per unit)
     name + joint + unit: (role, rank, scale)
     for role, names in _NAMES.items()
     for rank, name in enumerate(names.split())
-    for unit, scale in (_UNITS_S if role in _TIME_ROLES else {"": 1.0}).items()
+    for unit, scale in (_UNITS_S if role in TIME_ROLES else {"": 1.0}).items()
     for joint in (("", "in") if unit else ("",))
 }
 _EMPTY = frozenset(["", "-", "na", "n/a", "#n/a", "nan", "null", "none"])
 _NUMBER = re.compile(r"\+?((?:\d+:){0,2})(\d[\d.,]*|[.,]\d+)(e[-+]?\d{1,2})?([a-z]*)")
 _GROUPED = re.compile(r"[1-9]\d{0,2}[.,]\d{3}")  # Its mark may be a thousands separator.
 _MAX_SECONDS = 1e9
+WHOLE_NUMBER = r"\d{1,3}(?:[.,\s]\d{3})+|\d+(?:[.,]0+)?|\d[.,]\d+[eE]\+?\d\d?"  # As a spreadsheet may spell one.
 
 
 def parse_column_flags(words: Sequence[str]) -> dict[str, str]:
@@ -65,6 +69,12 @@ def find_roles(names: Sequence[str], given: Mapping[str, str]) -> dict[str, list
     for _, place, role in sorted(found):
         roles.setdefault(role, []).append(place)
     return roles
+
+
+def parse_count(value: str) -> int | None:
+    if not re.fullmatch(WHOLE_NUMBER, value := value.strip()):
+        return None
+    return round(float(re.sub(r"[.,\s](?=\d{3}\b)", "", value).replace(",", ".")))
 
 
 class TimeParser:
@@ -110,33 +120,3 @@ class TimeParser:
                 cause = f"{value!r} is ambiguous, as other times have {sure!r} for their decimal mark."
                 raise self._file.error(line, cause, "Use one decimal mark, and no thousands separator.")
         return digits.replace(other, "").replace(mark, ".")
-
-
-class RowReader:
-    def __init__(self, file: TextFile) -> None:
-        self._file = file
-        self._times = TimeParser(file)
-
-    def cut(self, row: Mapping[str, str], names: Mapping[str, str], line: int) -> Cut:
-        """`row` holds each role's value, and `names` what the file calls it."""
-        file = self._file
-        audio = row.get("path", "").strip()
-        if not audio:
-            raise file.error(line, "no audio file is named.", "Give its path, or remove the entry.")
-        start_s, end_s, duration_s = (
-            self._times.seconds(row[role], names[role], line) if role in row else None for role in _TIME_ROLES
-        )
-        if end_s is not None:
-            duration_s = round(end_s - (start_s or 0.0), 8)
-            if duration_s <= 0:
-                cause = f"the end ({end_s:g} s) is not after the start ({start_s or 0:g} s)."
-                raise file.error(line, cause, "Correct the times, or remove the entry.")
-        # Only a small number selects a channel: corpora scraped from video name the uploader in such a column.
-        channel = int(value) if re.fullmatch(r"\d\d?", value := row.get("channel", "").strip()) else None
-        cut = unnamed_cut(audio, start_s or 0.0, duration_s or None, channel)
-        if audio.endswith("|"):
-            cut.id, cut.audio, cut.is_command = f"{file.path.stem}-{line}", audio[:-1].strip(), True
-        if name := row.get("id", "").strip():
-            cut.id, cut.id_is_given = name, True
-        cut.text, cut.speaker, cut.line = clean_text(row.get("text")), clean_text(row.get("speaker")), line
-        return cut

@@ -1,57 +1,70 @@
-"""fairseq's lists: a root folder, then `path samples` lines; `.wrd`, `.ltr` and `.km` files match them line by line."""
+"""fairseq's lists: a root folder, then `path samples` lines, with or without the samples.
 
+The `.wrd`, `.ltr` and `.km` files match them line by line."""
+
+import os
 import re
 from collections.abc import Iterator
-from itertools import dropwhile, repeat
+from itertools import repeat, takewhile
 from pathlib import Path
 
-from manifests.readers.columns import find_roles
+from manifests.readers.columns import WHOLE_NUMBER, find_roles
 from manifests.readers.context import ReadContext
 from zipssl.data.cut import Cut, clean_text, has_audio_suffix, unnamed_cut
 from zipssl.data.text_files import TextFile
 from zipssl.messages import format_count
 
+_COMPANIONS = (".wrd", ".ltr", ".km")
 _PADDING = '\t;, "'  # A spreadsheet pads short rows with these.
-_ROW = re.compile(r'([^\t;]*[^\t;, "])"?[\t;, ]+"?(\d{3,})')
+_ROW = re.compile(rf'([^\t;]*?[^\t;, "])"?[\t;, ]+"?(?=.{{3}})(?:{WHOLE_NUMBER})')
 
 
-def is_fairseq_list(head_lines: list[str]) -> bool:
-    rows = list(
-        dropwhile(lambda line: not _audio_of(line), filter(None, (line.strip(_PADDING) for line in head_lines)))
-    )
-    above = [line for line in head_lines if line.strip(_PADDING)][: -len(rows) or None]
+def is_fairseq_list(path: Path, head_lines: list[str]) -> bool:
+    lines = list(filter(None, (line.strip(_PADDING) for line in head_lines)))
+    above = list(takewhile(lambda line: not _audio_of(line), lines))
+    rows = lines[len(above) :]
     has_header = any(len(cells := re.split("[\t;,]", line)) > 1 and find_roles(cells, {}) for line in above)
-    return bool(rows) and all(map(_audio_of, rows)) and not has_header
+    if not rows or has_header or 2 * sum(bool(_audio_of(row)) for row in rows) <= len(rows):
+        return False
+    # Bare paths could be any table's only column, unless a root folder or a companion file marks them as fairseq's.
+    has_root = bool(above) and (above[-1].startswith("/") or os.path.isdir(path.parent / above[-1]))
+    has_companion = any(path.with_suffix(suffix).exists() for suffix in _COMPANIONS)
+    return all(map(_ROW.fullmatch, rows)) or has_root or has_companion
 
 
 def read_fairseq(path: Path, context: ReadContext) -> Iterator[Cut]:
-    file = context.file(path)
+    file = context.read(path)
     num_rows = sum(1 for _ in _rows(file))
-    words, letters, labels = (_companion(file, suffix, context) for suffix in (".wrd", ".ltr", ".km"))
+    words, letters, labels = (_companion(file, suffix, context) for suffix in _COMPANIONS)
     columns = _aligned(words or letters, file, num_rows), _aligned(labels, file, num_rows)
     for (line, audio), text, clusters in zip(_rows(file), *columns, strict=False):
         cut = unnamed_cut(audio)
         if text and not words:
             text = text.replace(" ", "").replace("|", " ")
         cut.text, cut.labels, cut.line = clean_text(text), clusters, line
+        if transcripts := words or letters:
+            cut.text_source = f"{transcripts.path}, for line {line} of {path.name}"
         yield cut
 
 
 def _audio_of(line: str) -> str | None:
     match = _ROW.fullmatch(line) if len(line) < 4096 else None
-    return match[1] if match and has_audio_suffix(match[1]) else None
+    audio = match[1] if match else "" if re.search(r"[\t;,|]", line) else line
+    return audio if has_audio_suffix(audio) else None
 
 
 def _rows(file: TextFile) -> Iterator[tuple[int, str]]:
     root, has_begun = "", False
     for number, padded in file.lines():
-        if not (line := padded.strip(_PADDING)):
+        if not (line := padded.strip(_PADDING)) or re.match(r"(?i)totals?[\t;, ]", line):
             continue
         if audio := _audio_of(line):
             has_begun = True
             yield number, audio if re.match(r"/|[A-Za-z]:[\\/]", audio) else root + audio
         elif has_begun:
-            raise file.error(number, "this is not a path and a number of samples.", "Correct or remove the line.")
+            raise file.error(
+                number, "this is not an audio path, or a path and a number of samples.", "Correct or remove the line."
+            )
         else:
             root = line.rstrip("/\\") + "/"
 
@@ -61,12 +74,12 @@ def _companion(file: TextFile, suffix: str, context: ReadContext) -> TextFile | 
     stem = Path(file.path.name.removesuffix(".gz")).stem.lower()
     names = {path.name.lower().removesuffix(".gz"): path for path in sorted(file.path.parent.iterdir())}
     if stem + suffix in names:
-        return context.file(names[stem + suffix])
+        return context.read(names[stem + suffix])
     found = [path for name, path in names.items() if name.startswith(stem + ".") and name.endswith(suffix)]
     if len(found) > 1:
         cause = f"both {found[0].name} and {found[1].name} may belong to it."
         raise file.error(0, cause, f"Name the one that is meant {stem}{suffix}.")
-    return context.file(found[0]) if found else None
+    return context.read(found[0]) if found else None
 
 
 def _aligned(companion: TextFile | None, file: TextFile, num_rows: int) -> Iterator[str | None]:

@@ -2,172 +2,232 @@
 
 import os
 import re
-from collections import ChainMap, Counter
+import tempfile
+from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass
+from contextlib import closing
+from dataclasses import dataclass, field
 from functools import lru_cache
 from pathlib import Path
 
-from manifests.output import PREVIOUS_FOLDER, RECORD_FILE, SKIPPED_FILE, STORED_AUDIO_FOLDER
+from manifests.disk_dict import DiskDict
+from manifests.ledger import Item, Reason
+from manifests.output import RECORD_FILE, STORED_AUDIO_FOLDER, WRITTEN_BESIDE_CUTS
 from manifests.readers.context import Origin, ReadContext
-from manifests.readers.recognise import Format, found_format, read_manifest, recognise, unrecognised
-from manifests.readers.transcripts import LIST_NAME, read_transcript_list, text_beside
-from zipssl.data.cut import Cut, clean_text, file_stem, folder_of, has_audio_suffix, hash_text, unnamed_cut
+from manifests.readers.recipes import run_recipe
+from manifests.readers.recognise import Format, found_format, may_hold_text, read_manifest, recognise, unrecognised
+from manifests.readers.sidecars import SIDECAR_SUFFIXES, add_text_beside
+from manifests.readers.transcripts import TranscriptIndex
+from manifests.splits import is_held_out, is_test, split_of, split_of_path
+from zipssl.data.cut import Cut, folder_of, has_audio_suffix, unnamed_cut
+from zipssl.errors import UserError
 
-_SPLIT_WORDS = {"train": "train|training", "dev": "dev|devel|val|valid|validation", "test": "test|testing|eval"}
 _COMMON_VOICE_EXTRAS = {"invalidated.tsv", "other.tsv", "reported.tsv", "clip_durations.tsv"}
-_WRITTEN = {"cuts_train.jsonl.gz", "cuts_dev.jsonl.gz", "labels", PREVIOUS_FOLDER, SKIPPED_FILE, STORED_AUDIO_FOLDER}
 _JUNK = re.compile(r"\.|~\$|__MACOSX$|__pycache__$")
+_DOCUMENT = re.compile(r"readme|licen[cs]e|copying|changelog|citation|.*\.(md|html?|py|sh|log)$", re.IGNORECASE)
+_NOISE = re.compile(r"musan|(?<![a-z])rirs?(?![a-z])|background.noise|(?<![a-z])noises?[._][^/]*$", re.IGNORECASE)
 _TABLE_SUFFIX = re.compile(r"\.(csv|tsv|xlsx|jsonl|jsonl\.gz|scp)$", re.IGNORECASE)
-_NO_MANIFESTS = (".trans.txt", ".trans.tsv", ".book.tsv")  # LibriSpeech's and LibriTTS's lists.
-_TEXT_FOLDERS = ("txt", "text", "texts", "transcripts", "transcriptions", "Transcripts", "lab")
+_NO_MANIFESTS = (".trans.txt", ".trans.tsv", ".book.tsv", ".wrd", ".ltr", ".km")  # LibriSpeech, LibriTTS, fairseq
 _LIBRISPEECH_ID = re.compile(r"(\d+)[-_](\d+)[-_][\d_]+")
 _MAX_UNKNOWN_FILES = 200  # After this many unrecognised files in a folder, only likely manifests are opened.
-# A folder often holds one corpus in several forms. The first group that is there is read.
-_PRECEDENCE = [{Format.CUTS}, {Format.RECORDINGS}, {Format.KALDI}, {Format.FAIRSEQ}, {Format.JSON_ROWS, Format.TABLE}]
+# A folder often holds one split in several forms. The one with the lowest number is read.
+_PRECEDENCE = {Format.CUTS: 0, Format.RECORDINGS: 1, Format.KALDI: 2, Format.FAIRSEQ: 3}
+_PRECEDENCE |= {Format.JSON_ROWS: 4, Format.TABLE: 4}
+_TABLES = (Format.JSON_ROWS, Format.TABLE)
 
-_Items = Iterator[tuple[Origin, Cut]]
+Proposals = Iterator[tuple[Origin, Cut]]
 
 
-def read_source(path: Path, context: ReadContext) -> _Items:
+def read_source(path: Path, context: ReadContext) -> Proposals:
+    """The cuts that `path` holds, each with the split that the corpus gives it, if any."""
     if path.is_dir():
-        return _CorpusTree(path, context).read()
+        yield from _CorpusTree(path, context).read()
+        return
     if (kind := recognise(path, context, was_named=True)) is None:
         raise unrecognised(path, context)
-    source = Origin(path, kind)
-    if kind is Format.AUDIO:
-        cut = unnamed_cut(os.path.abspath(path))
-        cut.text = text_beside(cut.audio, context)
-        return iter([(source, cut)])
-    return ((source, cut) for cut in read_manifest(path, kind, context))
+    root, origin = os.path.dirname(os.path.abspath(path)), Origin(path, kind)
+    for cut in [unnamed_cut(os.path.abspath(path))] if kind is Format.AUDIO else read_manifest(path, kind, context):
+        if cut.text_source is None:
+            add_text_beside(cut, context)
+        if cut.split is None and split_of(path.name) != "train":
+            cut.split = _split_of_folder(folder_of(cut.audio), root)
+        yield origin, cut
 
 
-@dataclass(frozen=True)
+def read_by_recipe(name: str, path: Path, context: ReadContext) -> Proposals:
+    for audio in _CorpusTree(path, context, reads_text=False).audio_files() if path.is_dir() else ():
+        context.ledger.record(Item.AUDIO, Path(*audio), Reason.UNLISTED)
+    with tempfile.TemporaryDirectory(dir=context.scratch) as output:
+        run_recipe(name, path, Path(output))
+        for origin, cut in read_source(Path(output), context):
+            if cut.audio.startswith(os.path.abspath(output)):
+                remedy = "Run `lhotse prepare` yourself, and give the folder that it writes, without --recipe."
+                raise UserError(f"lhotse's {name} recipe writes audio files of its own.", remedy)
+            yield Origin(Path(origin.path.name), f"lhotse's {name} recipe"), cut
+
+
+@dataclass
 class _Folder:
     path: Path
-    is_dev: bool
-    manifests: list[Origin]
-    is_described: bool  # Its manifests list the whole corpus, so other audio is ignored. Not so for a lone table.
-    lists: tuple[Path, ...]  # Of transcripts, here and above.
-    audio_without_suffix: list[str]
+    is_described: bool  # Manifests here or above list the whole corpus, so audio that they omit is left out.
+    manifests: list[Origin] = field(default_factory=list)
+    audio_without_suffix: list[str] = field(default_factory=list)
+    other_text: list[str] = field(default_factory=list)
+    has_sidecars: bool = False
 
 
 class _CorpusTree:
-    """Reads the manifests first, and then the audio that they leave undescribed."""
+    """Reads the manifests first, and then the audio that they do not list."""
 
-    def __init__(self, root: Path, context: ReadContext) -> None:
-        self._root, self._context = root, context
-        self._folders: dict[Path, _Folder] = {}
-        self._transcript_list = lru_cache(8)(lambda path: read_transcript_list(path, context))
-        self._survey(root, False, (), set())
+    def __init__(self, root: Path, context: ReadContext, reads_text: bool = True) -> None:
+        self._given, self._root, self._context = root, Path(os.path.abspath(root)), context
+        self._reads_text = reads_text
+        self._folders: list[_Folder] = []
+        self._survey(self._root, False, set())
 
-    def read(self) -> _Items:
-        described: set[int] = set()  # Hashes of the paths of files and folders.
-        loose = [folder for folder in self._folders.values() if not folder.is_described]
-        for folder in self._folders.values():
-            for source in folder.manifests:
-                for cut in read_manifest(source.path, Format(source.format), self._context):
-                    if loose:
-                        described.add(hash_text(folder_of(cut.audio) if folder.is_described else cut.audio))
-                    yield source, cut
-        for folder in loose:
-            if hash_text(os.path.abspath(folder.path)) not in described:
-                source = Origin(self._root, Format.AUDIO, folder.is_dev)
-                yield from ((source, cut) for cut in self._audio_cuts(folder, described))
+    def audio_files(self) -> Iterator[tuple[Path, str]]:
+        return ((folder.path, name) for folder in self._folders for name in self._audio_names(folder))
 
-    def _survey(self, folder: Path, is_dev: bool, lists: tuple[Path, ...], visited: set[str]) -> None:
-        if (real := os.path.realpath(folder)) in visited:  # Links may form a loop.
+    def read(self) -> Proposals:
+        # Deeper lists are nearer to their audio, so they take precedence.
+        with_text = sorted((each for each in self._folders if each.other_text), key=lambda each: -len(each.path.parts))
+        with closing(DiskDict[str]()) as texts:
+            index = TranscriptIndex(self._root, self.audio_files() if with_text else (), texts, self._context)
+            for folder in with_text:
+                for name in folder.other_text:
+                    index.add(folder.path / name, folder.has_sidecars)
+            for origin, cut in self._cuts():
+                if cut.text_source is None:
+                    add_text_beside(cut, self._context)
+                index.fill(cut)
+                cut.split = cut.split or origin.split or _split_of_folder(folder_of(cut.audio), str(self._root))
+                if not cut.text and cut.split is None:
+                    place = cut.audio if origin.format == Format.AUDIO else str(origin.path)
+                    named = folder_of(place) + "/" if origin.format == Format.AUDIO else place
+                    cut.split = "noise" if _NOISE.search(named.removeprefix(str(self._root))) else None
+                yield origin, cut
+
+    def _cuts(self) -> Proposals:
+        listed: set[int] = set()  # Hashes of the paths of files, and of folders whose other audio is left out.
+        has_loose_audio = any(not each.is_described and self._audio_names(each) for each in self._folders)
+        is_any_described = any(folder.is_described for folder in self._folders)
+        for folder in self._folders:
+            for origin in folder.manifests:
+                takes_folders = folder.is_described or (is_any_described and origin.format not in _TABLES)
+                for cut in read_manifest(origin.path, Format(origin.format), self._context):
+                    for audio in cut.files() if has_loose_audio else ():
+                        listed.add(hash(folder_of(audio) if takes_folders else audio))
+                    yield origin, cut
+        origin = Origin(self._given, Format.AUDIO)
+        for folder in self._folders:
+            names = self._audio_names(folder)
+            cuts = [unnamed_cut(os.path.join(folder.path, name)) for name in names]
+            stems, is_taken = Counter(cut.id for cut in cuts), folder.is_described or hash(str(folder.path)) in listed
+            for name, cut in zip(names, cuts, strict=True):
+                if is_taken or hash(cut.audio) in listed:
+                    self._context.ledger.record(Item.AUDIO, cut.audio, Reason.UNLISTED)
+                    continue
+                if stems[cut.id] > 1:
+                    cut.id = name
+                    self._context.note("kept, though another file has the same name but for its extension", cut.audio)
+                if (parts := _LIBRISPEECH_ID.fullmatch(cut.id)) and folder.path.parts[-2:] == parts.groups():
+                    cut.speaker = parts[1]
+                yield origin, cut
+
+    def _survey(self, path: Path, is_described: bool, visited: set[str]) -> None:
+        if (real := os.path.realpath(path)) in visited:  # Links may form a loop.
             return
         visited.add(real)
-        names, subfolders = self._listing(folder)
-        audio, found, own_lists = self._sort_files(folder, names)
-        kinds = next((group for group in _PRECEDENCE if group & set(found.values())), set())
-        wanted = [path for path, kind in found.items() if kind in kinds and path.name not in _COMMON_VOICE_EXTRAS]
-        manifests = [Origin(path, found[path], is_dev or dev) for path, dev in self._by_split(wanted, False)]
-        is_described = bool(manifests) and (Format.TABLE not in kinds or len(manifests) < len(found))
-        lists = (*own_lists, *lists)
-        self._folders[folder] = _Folder(folder, is_dev, manifests, is_described, lists, audio)
-        if not is_described:
-            for path, dev in self._by_split([folder / name for name in subfolders], keep_unnamed=True):
-                self._survey(path, is_dev or dev, lists, visited)
+        names, subfolders = self._listing(path)
+        self._folders.append(folder := _Folder(path, is_described))
+        if self._reads_text:
+            self._choose_manifests(folder, self._sort_files(folder, names))
+        for name in subfolders:
+            self._survey(path / name, folder.is_described, visited)
 
     def _listing(self, folder: Path) -> tuple[list[str], list[str]]:
         """The names of its files and of its folders. What an earlier run wrote among the corpus is not part of it."""
         is_output = os.path.realpath(folder) == os.path.realpath(self._context.settings.manifest_dir)
-        was_written = (folder / RECORD_FILE).exists() and (is_output or folder != self._root)
-        own = _WRITTEN if was_written else {STORED_AUDIO_FOLDER} if is_output else set()
+        own = {STORED_AUDIO_FOLDER} if is_output else set()
+        if (folder / RECORD_FILE).exists():
+            cuts = folder.glob("cuts_*.jsonl.gz") if is_output or folder != self._root else ()
+            own = {*WRITTEN_BESIDE_CUTS, *(path.name for path in cuts)}
         with os.scandir(folder) as listing:
             entries = sorted((e.name, e.is_dir()) for e in listing if not _JUNK.match(e.name) and e.name not in own)
         return [name for name, is_dir in entries if not is_dir], [name for name, is_dir in entries if is_dir]
 
-    def _sort_files(self, folder: Path, names: list[str]) -> tuple[list[str], dict[Path, Format], list[Path]]:
-        """Among the files not named as audio: those that are audio, the manifests, and the lists of transcripts."""
+    def _audio_names(self, folder: _Folder) -> list[str]:
+        return [*filter(has_audio_suffix, self._listing(folder.path)[0]), *folder.audio_without_suffix]
+
+    def _sort_files(self, folder: _Folder, names: list[str]) -> list[Origin]:
+        """Sort the files that are not named as audio. Returns the manifests."""
         stems = {name.partition(".")[0].casefold() for name in names if has_audio_suffix(name)}
-        audio, lists, misses = [], [], 0
-        manifests: dict[Path, Format] = {}
+        manifests, misses, parts = [], 0, folder.path.relative_to(self._root).parts
+        text_suffixes: dict[str, bool] = {}  # Only the first file with each extension is opened.
         for name in names:
-            is_sidecar = name.partition(".")[0].casefold() in stems and not _TABLE_SUFFIX.search(name)
-            if has_audio_suffix(name) or is_sidecar or not (path := folder / name).is_file():
+            if has_audio_suffix(name) or not (path := folder.path / name).is_file():
                 continue
-            is_opened = (misses < _MAX_UNKNOWN_FILES or _TABLE_SUFFIX.search(name)) and not name.endswith(_NO_MANIFESTS)
-            kind = found_format(path, self._context) if is_opened else None
+            is_table, split = bool(_TABLE_SUFFIX.search(name)), split_of_path((*parts, name))
+            is_sidecar = name.partition(".")[0].casefold() in stems and not is_table
+            is_wanted = not is_sidecar and (not folder.is_described or is_held_out(split))
+            is_opened = is_wanted and (misses < _MAX_UNKNOWN_FILES or is_table)
+            kind = found_format(path, self._context) if is_opened and not name.lower().endswith(_NO_MANIFESTS) else None
+            folder.has_sidecars |= is_sidecar
+            misses += is_opened and kind is None
             if kind is Format.AUDIO:
-                audio.append(name)
-            elif kind not in (None, Format.SUPERVISIONS):
-                manifests[path] = kind
-            elif LIST_NAME.fullmatch(name):
-                lists.append(path)
-            else:
-                misses += 1
-                if stems and name.lower().endswith(".txt") and re.search(r"\d", name) and is_opened:
-                    self._context.note("not used as a transcript, as no audio file beside it has that name", path)
-                if name.lower().endswith((".km", ".wrd", ".ltr")) and not any(map(_TABLE_SUFFIX.search, names)):
-                    self._context.note("not used, as there is no fairseq list to match it to audio", path)
-        return audio, manifests, lists
-
-    def _audio_cuts(self, folder: _Folder, described: set[int]) -> Iterator[Cut]:
-        names, _ = self._listing(folder.path)
-        if not (audio := [*filter(has_audio_suffix, names), *folder.audio_without_suffix]):
-            return
-        mirrors = self._mirrors(folder.path)
-        texts = ChainMap(*map(self._transcript_list, folder.lists))
-        prefix, stems = os.path.abspath(folder.path), Counter(map(file_stem, audio))
-        for name in audio:
-            cut = unnamed_cut(os.path.join(prefix, name))
-            if hash_text(cut.audio) in described:
+                folder.audio_without_suffix.append(name)
                 continue
-            if stems[cut.id] > 1:
-                cut.id = name
-                self._context.note("kept, though another file has the same name but for its extension", cut.audio)
-            cut.text = text_beside(cut.audio, self._context, mirrors)
-            cut.text = cut.text or clean_text(texts.get(file_stem(name).casefold()))
-            if (parts := _LIBRISPEECH_ID.fullmatch(cut.id)) and prefix.endswith(f"/{parts[1]}/{parts[2]}"):
-                cut.speaker = parts[1]
-            yield cut
+            if (suffix := path.suffix or name) not in text_suffixes:
+                text_suffixes[suffix] = may_hold_text(path)
+            if kind or text_suffixes[suffix]:
+                unread = _why_unread(name)
+                self._context.ledger.record(Item.TEXT_FILE, path, Reason.OTHER_MANIFEST if kind else unread)
+                if kind in _PRECEDENCE:
+                    manifests.append(Origin(path, kind, split))
+                elif unread is not Reason.DOCUMENT and (is_opened or (is_wanted and name.endswith(SIDECAR_SUFFIXES))):
+                    folder.other_text.append(name)
+        return manifests
 
-    def _mirrors(self, folder: Path) -> list[Path]:
-        """Folders that may hold this one's transcripts, as `txt/anna` does for `wav/anna`."""
-        parts = folder.relative_to(self._root).parts
-        paths = (
-            self._root.joinpath(*parts[:place], name, *parts[place + 1 :])
-            for place in range(len(parts) + 1)
-            for name in _TEXT_FOLDERS
-        )
-        return [path for path in paths if path in self._folders]
-
-    def _by_split(self, paths: list[Path], keep_unnamed: bool) -> list[tuple[Path, bool]]:
-        """(path, whether it is dev). Beside something named train, the corpus's own splits are respected."""
-        splits = {path: _split_of(path.name) for path in paths}
-        if "train" not in splits.values():
-            return [(path, False) for path in paths]
-        dev = self._context.settings.dev
-        kept = {"train", *([] if dev else ["dev"]), *([None] if keep_unnamed else [])}
-        for path in paths:
-            if splits[path] not in kept and not (dev and path.samefile(dev)):
-                self._context.note("left out, as it is not named train (give it as a source to use it)", path)
-        return [(path, splits[path] == "dev") for path in paths if splits[path] in kept]
+    def _choose_manifests(self, folder: _Folder, found: list[Origin]) -> None:
+        wanted = [each for each in found if each.path.name not in _COMMON_VOICE_EXTRAS]
+        names_train = any(split_of(each.path.name) == "train" for each in wanted)
+        if not self._context.settings.corpus_splits:
+            found = wanted = [each._replace(split=None) for each in wanted]
+        elif names_train:  # Any other manifest, such as `all.csv`, mixes the splits.
+            wanted = [each for each in wanted if split_of(each.path.name)]
+        for each in wanted:
+            rivals = (other for other in wanted if (other.split or "train") == (each.split or "train"))
+            if _PRECEDENCE[Format(each.format)] == min(_PRECEDENCE[Format(other.format)] for other in rivals):
+                folder.manifests.append(each)
+        if any(each.format not in _TABLES for each in folder.manifests):
+            # Their readers find their own companions, such as Kaldi's `text`. Only a list of held-out clips remains.
+            lists = (name for name in folder.other_text if not name.lower().endswith(_NO_MANIFESTS))
+            folder.other_text = [name for name in lists if is_held_out(split_of(name))]
+        # A table on its own often covers only part of the audio around it.
+        is_partial = all(each.format in _TABLES for each in found) and len(folder.manifests) == len(found)
+        is_partial &= not (names_train and any(is_test(each.split) for each in found))
+        folder.is_described |= not is_partial and any(not is_held_out(each.split) for each in folder.manifests)
 
 
-def _split_of(name: str) -> str | None:
-    found = [split for split, words in _SPLIT_WORDS.items() if re.search(f"(?<![a-z])({words})(?![a-z])", name.lower())]
-    return found[:2][-1] if found else None  # Kaldi's train_dev is a dev set.
+def _why_unread(name: str) -> Reason:
+    if _DOCUMENT.match(name):
+        return Reason.DOCUMENT
+    return Reason.UNREAD_SPLIT if is_held_out(split_of(name)) or "split" in name.lower() else Reason.UNRECOGNISED
+
+
+@lru_cache(64)
+def _split_of_folder(folder: str, root: str) -> str | None:
+    """The split that an audio folder's path names. Outside `root`, it needs a train folder beside it: not /dev/shm."""
+    if folder == root or folder.startswith(root + "/"):
+        return split_of_path(folder.removeprefix(root).split("/"))
+    for path in (Path(folder), *Path(folder).parents):
+        if Path(root).is_relative_to(path):
+            break
+        split = split_of(path.name)
+        if (
+            split
+            and split_of(Path(root).name) != "train"
+            and any(each.name.lower().startswith("train") for each in path.parent.glob("*/"))
+        ):
+            return split
+    return None

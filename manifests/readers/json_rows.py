@@ -1,4 +1,4 @@
-"""NeMo's JSON lines, and any others that name an audio file under one of the usual keys."""
+"""NeMo's JSON lines, SpeechBrain's object of utterances, and any other JSON that names audio under a usual key."""
 
 from collections.abc import Iterator
 from functools import lru_cache
@@ -6,8 +6,10 @@ from pathlib import Path
 
 import msgspec
 
-from manifests.readers.columns import RowReader, find_roles
+from manifests.readers.columns import find_roles
 from manifests.readers.context import ReadContext
+from manifests.readers.rows import NO_TEXT_COLUMN, RowReader
+from manifests.splits import split_of
 from zipssl.data.cut import Cut
 from zipssl.data.json_files import decode, entries
 
@@ -15,7 +17,7 @@ _DECODER = msgspec.json.Decoder(dict[str, object])
 
 
 def read_json_rows(path: Path, context: ReadContext) -> Iterator[Cut]:
-    reader = RowReader(file := context.file(path))
+    reader = RowReader(file := context.read(path), context)
 
     @lru_cache(64)
     def names_of(keys: tuple[str, ...]) -> dict[str, str]:
@@ -24,16 +26,50 @@ def read_json_rows(path: Path, context: ReadContext) -> Iterator[Cut]:
             del names["duration"]  # It may count words or samples instead of seconds.
         return names
 
+    def utterances(value: object, outer: dict[str, object]) -> Iterator[dict[str, object]]:
+        """The objects that name audio, at any depth. The key above one is its id, and a key further up its split.
+
+        A recording that has a list of segments gives an object for each.
+        """
+        if isinstance(value, list):
+            for item in value:
+                yield from utterances(item, {key: outer[key] for key in outer.keys() & {"split"}})
+        elif isinstance(value, dict):
+            entry = {key: item for key, item in value.items() if item is not None}
+            if (key := names_of(tuple(entry)).get("path")) is None:
+                for key, item in entry.items():
+                    holds_audio = isinstance(item, dict) and "path" in names_of(tuple(item))
+                    yield from utterances(item, outer | ({"id": key} if holds_audio else _named_split(key)))
+                return
+            if isinstance(audio := entry[key], dict):  # Hugging Face's Audio feature, or SpeechBrain's file and times.
+                entry = {name: item for name, item in (entry | audio).items() if not isinstance(item, dict | None)}
+            names = names_of(tuple(entry))
+            entry = {role: item for role, item in outer.items() if role not in names} | entry
+            segments = None if "text" in names else entry.pop("segments", None) or entry.pop("utterances", None)
+            if not isinstance(segments, list):
+                yield entry
+                return
+            own = {names.get("id", "id"), names.get("duration")}  # These describe the whole recording.
+            shared = {key: item for key, item in entry.items() if key not in own}
+            for segment in segments:
+                if isinstance(segment, dict):  # Whisper numbers the segments of each recording from 0.
+                    fields = {key: item for key, item in segment.items() if key != "id" or isinstance(item, str)}
+                    yield from utterances(shared | fields, {})
+
+    has_text, other_keys = False, set[str]()
     for line, text in entries(file):
-        entry = decode(_DECODER, text, file, line)
-        names = names_of(tuple(entry))
-        row = {}
-        for role, key in names.items():
-            value = entry[key]
-            if isinstance(value, dict) and role == "path":  # Hugging Face's Audio feature.
-                value = value.get("path")
-            if isinstance(value, list | dict) and role != "channel":
-                raise file.error(line, f"{key} holds several values.", "Give one, or choose a key with --columns.")
-            if value is not None:
+        for entry in list(utterances(decode(_DECODER, text, file, line), {})) or [{}]:
+            names, row = names_of(tuple(entry)), {}
+            for role, key in names.items():
+                if isinstance(value := entry[key], list | dict) and role not in ("channel", "split"):
+                    raise file.error(line, f"{key} holds several values.", "Give one, or choose a key with --columns.")
                 row[role] = f"{value:.8f}" if isinstance(value, float) else str(value)
-        yield reader.cut(row, names, line)
+            if not (has_text := has_text or "text" in row):
+                other_keys |= {key for key, item in entry.items() if isinstance(item, str)} - {*names.values()}
+            yield reader.cut(row, names, line)
+    if other_keys and not has_text:
+        context.note(NO_TEXT_COLUMN, f"{path} has {', '.join(sorted(other_keys)[:8])}")
+
+
+def _named_split(key: str) -> dict[str, object]:
+    return {"split": key} if split_of(key) else {}

@@ -4,12 +4,14 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
+from manifests.ledger import Item, Reason
 from manifests.readers.columns import TimeParser
 from manifests.readers.context import ReadContext
 from manifests.readers.keyed import by_key, keyed_lines
 from zipssl.data.cut import CommandRefused, Cut, clean_text, has_audio_suffix, where
 from zipssl.data.text_files import TextFile
 
+_COMPANIONS = ("text", "utt2spk", "segments")
 _ARCHIVE = re.compile(r"\.ark:\d+$")
 
 
@@ -17,16 +19,18 @@ def is_recording_list(path: Path, head_lines: list[str]) -> bool:
     if path.name.lower() == "wav.scp":
         return True
     rows = [line.split(None, 1) for line in head_lines if not line.startswith("# ")]
+    # A line of fairseq's letters also ends in a bar, but has no path or option.
+    command = r"\|$" if path.suffix == ".scp" else r"(\w[/.]\w|\s--?\w).*\|$"
     return bool(rows) and all(
-        len(row) == 2 and _is_key(row[0]) and (has_audio_suffix(row[1].strip()) or row[1].rstrip().endswith("|"))
+        len(row) == 2 and _is_key(row[0]) and (has_audio_suffix(row[1].strip()) or re.search(command, row[1].strip()))
         for row in rows
     )
 
 
 def read_kaldi(scp_path: Path, context: ReadContext) -> Iterator[Cut]:
-    scp = context.file(scp_path)
+    scp = context.read(scp_path)
     names = {path.name.lower().removesuffix(".gz").removesuffix(".txt"): path for path in scp_path.parent.iterdir()}
-    files = {name: context.file(path) for name, path in names.items() if path.is_file()}
+    files = {name: context.read(path) for name, path in names.items() if name in _COMPANIONS and path.is_file()}
     with by_key(files.get("text")) as texts, by_key(files.get("utt2spk")) as speakers:
         if "segments" in files:
             cuts = _segments(files["segments"], scp, context)
@@ -34,13 +38,15 @@ def read_kaldi(scp_path: Path, context: ReadContext) -> Iterator[Cut]:
             cuts = (_recording(key, value, line, scp) for key, value, line in keyed_lines(scp))
         for cut in cuts:
             if found := texts.take(cut.id):
-                cut.text = clean_text(found[0])
+                cut.text, cut.text_source = clean_text(found[0]), where(files["text"].path, found[1])
+            elif files.keys() & {"text", "segments"}:
+                cut.text_source = str(scp_path)
             # Kaldi's way to say that the speaker is unknown is to repeat the utterance's id.
             if (found := speakers.take(cut.id)) and found[0] != cut.id:
                 cut.speaker = found[0] or None
             yield cut
         for key, _, line in texts.unused():
-            context.note("a transcript belongs to no audio", f"{key} at {where(files['text'].path, line)}")
+            context.ledger.record(Item.TRANSCRIPT, f"{where(files['text'].path, line)}, {key}", Reason.NO_AUDIO)
 
 
 def _is_key(word: str) -> bool:
@@ -79,5 +85,5 @@ def _segments(file: TextFile, scp: TextFile, context: ReadContext) -> Iterator[C
             duration_s = None if end_s is None else round(end_s - start_s, 8)
             channel = int(fields[3]) if fields[3:] else None
             yield Cut(key, whole.audio, start_s, duration_s, channel, line=line, is_command=whole.is_command)
-        for key, _, _ in recordings.unused():
-            context.note("left out, as it has no segment", f"recording {key}")
+        for _, audio, _ in recordings.unused():
+            context.ledger.record(Item.AUDIO, context.locator(scp.path).find(audio), Reason.UNLISTED)

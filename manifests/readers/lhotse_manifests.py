@@ -6,11 +6,21 @@ from pathlib import Path
 import msgspec
 from msgspec.structs import replace
 
+from manifests.ledger import Item, Reason
 from manifests.readers.context import ReadContext
 from manifests.readers.keyed import by_key
 from zipssl.data.cut import Cut, where
 from zipssl.data.json_files import decode, entries
-from zipssl.data.lhotse_format import AugmentedCutError, LhotseCut, Recording, Supervision, parse_entry, to_cut
+from zipssl.data.lhotse_format import (
+    AudioSource,
+    AugmentedCutError,
+    LhotseCut,
+    Recording,
+    Supervision,
+    channel_list,
+    parse_entry,
+    to_cut,
+)
 from zipssl.data.text_files import TextFile
 
 _RECORDING = msgspec.json.Decoder(Recording, strict=False)
@@ -18,31 +28,55 @@ _SUPERVISION = msgspec.json.Decoder(Supervision, strict=False)
 
 
 def read_cuts(path: Path, context: ReadContext) -> Iterator[Cut]:
-    file = context.file(path)
+    file = context.read(path, is_lhotse=True)
     parsed = ((line, parse_entry(text, file, line)) for line, text in entries(file))
-    return _plain_cuts(((file, line, part) for line, entry in parsed for part in _parts(entry, context)), context)
+    parts = ((file, line, part) for line, entry in parsed for part in _parts(entry, where(path, line), context))
+    return _plain_cuts(parts, context)
 
 
 def _plain_cuts(found: Iterator[tuple[TextFile, int, LhotseCut]], context: ReadContext) -> Iterator[Cut]:
     """icefall's manifests hold each cut at three speeds. The copies are left out, unless there is nothing else."""
     has_plain, first_augmented = False, None
     for file, line, entry in found:
-        try:
-            cut = to_cut(entry, file, line, context.settings.allow_commands)
-        except AugmentedCutError as error:
-            first_augmented = first_augmented or error
-            context.note("left out, as it is a mixed, padded or perturbed copy", entry.id)
-            continue
-        if cut.text is None and any(supervision.text for supervision in entry.supervisions or ()):
-            what = "kept without its transcript, as a supervision lies outside it or has no text"
-            context.note(what, f"{cut.id} at {where(file.path, line)}")
-        has_plain = True
-        yield cut
+        for part, mix in _by_channel(entry):
+            place = f"{where(file.path, line)}, {part.id}"
+            has_text = any(supervision.text for supervision in part.supervisions or ())
+            try:
+                cut = to_cut(part, file, line, context.settings.allow_commands)
+            except AugmentedCutError as error:
+                first_augmented = first_augmented or error
+                context.note("left out, as it is a mixed, padded or perturbed copy", part.id)
+                if has_text:
+                    context.ledger.record(Item.TRANSCRIPT, place, Reason.AUGMENTED)
+                continue
+            if cut.text is None and has_text:
+                context.ledger.record(Item.TRANSCRIPT, place, Reason.OUTSIDE_CUT)
+            cut.text_source, cut.mix, has_plain = place, mix, True
+            yield cut
     if first_augmented and not has_plain:
         raise first_augmented
 
 
-def _parts(entry: LhotseCut, context: ReadContext) -> list[LhotseCut]:
+def _by_channel(entry: LhotseCut) -> list[tuple[LhotseCut, tuple[tuple[str, int], ...]]]:
+    """(cut, the channels to mix for it). A cut loads one channel of one file, or all of them.
+
+    For any other choice, each channel becomes a cut with its own words. If words span channels, those are mixed.
+    """
+    if isinstance(entry.channel, int) or not (recording := entry.recording) or (entry.custom and entry.custom.kmeans):
+        return [(entry, ())]
+    files = {channel: (s.source, at) for s in recording.sources for at, channel in enumerate(s.channels)}
+    channels, said = entry.channel or list(files), entry.supervisions or []
+    is_loadable = len(channels) < 2 or any(source.channels == channels for source in recording.sources)
+    if is_loadable or any(s.type != "file" for s in recording.sources) or not files.keys() >= set(channels):
+        return [(entry, ())]
+    if all(len(channel_list(supervision.channel)) == 1 for supervision in said):
+        own = {channel: [s for s in said if channel_list(s.channel) == [channel]] for channel in channels}
+        return [(replace(entry, id=f"{entry.id}-ch{n}", channel=n, supervisions=own[n]), ()) for n in channels]
+    as_one = replace(recording, sources=[AudioSource("file", channels, files[channels[0]][0])])
+    return [(replace(entry, recording=as_one), tuple(files[channel] for channel in channels))]
+
+
+def _parts(entry: LhotseCut, place: str, context: ReadContext) -> list[LhotseCut]:
     """Split a long cut, such as a whole meeting, into its supervisions. One that has cluster labels stays whole."""
     duration_s = entry.duration or 0.0
     if duration_s <= context.settings.max_cut_duration or (entry.custom and entry.custom.kmeans):
@@ -50,6 +84,9 @@ def _parts(entry: LhotseCut, context: ReadContext) -> list[LhotseCut]:
     inside = [supervision for supervision in entry.supervisions or () if supervision.lies_inside(duration_s)]
     if not inside or (len(inside) == 1 and inside[0].duration > duration_s - 1):
         return [entry]
+    for supervision in entry.supervisions or ():
+        if supervision.text and not supervision.lies_inside(duration_s):
+            context.ledger.record(Item.TRANSCRIPT, f"{place}, {supervision.id}", Reason.OUTSIDE_CUT)
     return [_trimmed(entry, supervision) for supervision in inside]
 
 
@@ -66,7 +103,8 @@ def _trimmed(entry: LhotseCut, supervision: Supervision) -> LhotseCut:
 
 def read_recordings(path: Path, supervisions: Path | None, context: ReadContext) -> Iterator[Cut]:
     """A cut for each supervision, and for each recording that has none."""
-    return _plain_cuts(_joined(context.file(path), context.file(supervisions) if supervisions else None), context)
+    partner = context.read(supervisions, is_lhotse=True) if supervisions else None
+    return _plain_cuts(_joined(context.read(path, is_lhotse=True), partner), context)
 
 
 def _joined(file: TextFile, supervisions: TextFile | None) -> Iterator[tuple[TextFile, int, LhotseCut]]:

@@ -16,6 +16,7 @@ from manifests.readers.table_rows import is_workbook
 from manifests.readers.tables import is_table, read_table
 from zipssl.data.cut import AUDIO_SUFFIXES, CommandRefused, Cut, has_audio_suffix, where
 from zipssl.data.json_files import holds_entries
+from zipssl.data.text_files import TextFile
 from zipssl.errors import UserError
 
 _AUDIO_MAGIC = re.compile(rb"RIFF....WAVE|RF64|fLaC|OggS|NIST_1A|ID3[\2-\4]|FORM....AIF|....ftypM4A", re.DOTALL)
@@ -28,6 +29,7 @@ _OTHER_FORMATS = {
     b"PK\3\4": ("an archive", "Unpack it, or if it is a spreadsheet save it as xlsx or CSV."),
 }
 _MANIFEST_SUFFIX = re.compile(r"\.(csv|tsv|xlsx|jsonl?|scp)(\.gz)?$", re.IGNORECASE)
+_DOCUMENT_SUFFIXES = (".xlsx", ".xls", ".ods", ".docx", ".doc", ".odt", ".parquet", ".pkl")
 _LINES_SAMPLED = 20
 
 
@@ -58,7 +60,7 @@ def recognise(path: Path, context: ReadContext, was_named: bool) -> Format | Non
     if start.startswith(b"PK"):
         return Format.TABLE if is_workbook(path) and is_table(path, context, not was_named) else None
     head = context.file(path).head()
-    if "\0" in head.partition("\n")[0] or "\1" in head or start.startswith(b"\x80"):
+    if _is_binary(head) or start.startswith(b"\x80"):
         return Format.AUDIO if has_audio_suffix(path.name) else None
     if holds_entries(head):
         return _kind_of_entries(head, context, was_named)
@@ -66,7 +68,7 @@ def recognise(path: Path, context: ReadContext, was_named: bool) -> Format | Non
     lines = [line for line in (lines[:-1] if len(lines) > _LINES_SAMPLED else lines) if line.strip()][:_LINES_SAMPLED]
     if is_recording_list(path, lines):
         return Format.KALDI
-    if is_fairseq_list(lines):
+    if is_fairseq_list(path, lines):
         return Format.FAIRSEQ
     if has_audio_suffix(path.name) and not _AUDIO_VALUE.search(head.replace("\n", '"')):
         return Format.AUDIO
@@ -88,8 +90,12 @@ def read_manifest(path: Path, kind: Format, context: ReadContext) -> Iterator[Cu
     for cut in cuts:
         if not cut.is_command:
             cut.audio = locator.find(cut.audio)
+            cut.mix = tuple((locator.find(file), channel) for file, channel in cut.mix)
         elif not context.settings.allow_commands:
             raise CommandRefused(where(path, cut.line), cut.audio)
+        else:
+            words = (word.strip("\"'") for word in re.findall(r"""'[^']*'|"[^"]*"|[^\s<|;]+""", cut.audio))
+            cut.command_inputs = tuple(locator.find(word) for word in words if has_audio_suffix(word))
         yield cut
 
 
@@ -103,6 +109,13 @@ def found_format(path: Path, context: ReadContext) -> Format | None:
         return None
 
 
+def may_hold_text(path: Path) -> bool:
+    try:
+        return path.suffix.lower() in _DOCUMENT_SUFFIXES or not _is_binary(TextFile(path).head())
+    except UserError:
+        return False
+
+
 def unrecognised(path: Path, context: ReadContext) -> UserError:
     for magic, (what, remedy) in _OTHER_FORMATS.items():
         if _start(path).startswith(magic) and not is_workbook(path):
@@ -113,8 +126,12 @@ def unrecognised(path: Path, context: ReadContext) -> UserError:
         return UserError(f"{path} is empty.", "Give a folder of audio, a manifest or a table.")
     return UserError(
         f"{path} is in no known corpus format: nothing in it names audio files.",
-        "Give a folder of audio, a lhotse, Kaldi, fairseq or NeMo manifest, or a table with a `path` column.",
+        "Give a folder of audio, a lhotse, Kaldi, fairseq or NeMo manifest, a table with a `path` column, or --recipe.",
     )
+
+
+def _is_binary(head: str) -> bool:
+    return "\0" in head.partition("\n")[0] or "\1" in head
 
 
 def _start(path: Path) -> bytes:

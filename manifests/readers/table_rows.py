@@ -2,13 +2,15 @@
 
 import csv
 import datetime
+import re
 import warnings
 import zipfile
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from zipssl.data.cut import has_audio_suffix
 from zipssl.data.text_files import MAX_LINE_CHARS, TextFile
 
 DELIMITERS = "\t;|,"  # A tie goes to the earlier one, which is rarer in transcripts.
@@ -18,10 +20,11 @@ _MAX_LINES_IN_CELL = 200
 Row = tuple[int, list[str]]
 
 
-def delimited_rows(lines: Iterable[tuple[int, str]], delimiter: str) -> Iterator[Row]:
+def delimited_rows(lines: Iterable[tuple[int, str]], delimiter: str, is_clip: Callable[[str], bool]) -> Iterator[Row]:
     """Yield (line number, cells). Quotes follow CSV's rules where they can, and are otherwise part of the text.
 
     Common Voice and LJSpeech do not escape quotes, and one left open would make a CSV parser swallow the next rows.
+    `is_clip` tells whether a cell without an extension names audio, which marks its line as a row of its own.
     """
     csv.field_size_limit(MAX_LINE_CHARS)
     remaining = iter(lines)
@@ -46,12 +49,30 @@ def delimited_rows(lines: Iterable[tuple[int, str]], delimiter: str) -> Iterator
                     if (following := next(remaining, None)) is None:
                         break
                     ahead.append(following)
-                if delimiter in "\t|" and min(len(cells), ahead[joined][1].count(delimiter) + 1) >= max(width, 2):
-                    break  # Both lines are whole rows.
+                if _are_two_rows(cells, ahead[joined][1].split(delimiter), max(width, 2), delimiter, is_clip):
+                    break
                 text += "\n" + ahead[joined][1]
         if any(map(str.strip, cells)):
             width = len(cells)
             yield number, cells
+
+
+def _are_two_rows(
+    first: list[str], second: list[str], width: int, delimiter: str, is_clip: Callable[[str], bool]
+) -> bool:
+    """Whether a line with an open quote and a later one are rows of their own, rather than parts of one row."""
+    are_whole = min(len(first), len(second)) >= width
+    name_audio = [any(has_audio_suffix(cell.strip(' "')) for cell in cells) for cells in (first, second)]
+    name_clips = any(all(cell and is_clip(cell.strip()) for cell in pair) for pair in zip(first, second, strict=False))
+    shapes = {re.sub(r"\d+", "0", cells[0]) for cells in (first, second)}
+    have_like_ids = not any(name_audio) and len(shapes) == 1 and "0" in min(shapes)
+    return all(name_audio) or (are_whole and (delimiter in "\t|" or have_like_ids or name_clips))
+
+
+def sentence_column(rows: list[list[str]]) -> int | None:
+    """In a table of three columns, such as `path|speaker|text`, the only one whose cells hold several words."""
+    wordy = {place for cells in rows for place, cell in enumerate(cells) if place and " " in cell.strip()}
+    return wordy.pop() if len(wordy) == 1 and all(len(cells) == 3 for cells in rows) else None
 
 
 def is_workbook(path: Path) -> bool:

@@ -7,16 +7,18 @@ from dataclasses import dataclass
 from itertools import chain, islice
 from pathlib import Path
 
-from manifests.readers.columns import RowReader, find_roles, normalise_name
+from manifests.readers.columns import find_roles, normalise_name
 from manifests.readers.context import ReadContext
-from manifests.readers.table_rows import DELIMITERS, Row, delimited_rows, is_workbook, workbook_sheets
-from manifests.readers.transcripts import text_beside
+from manifests.readers.rows import NO_TEXT_COLUMN, TEXT_PATH, RowReader
+from manifests.readers.table_rows import DELIMITERS, Row, delimited_rows, is_workbook, sentence_column, workbook_sheets
+from manifests.splits import split_of
 from zipssl.data.cut import Cut, has_audio_suffix, where
 from zipssl.data.locate import AudioLocator
 from zipssl.data.text_files import TextFile
 
 _ROWS_SAMPLED = 40
-_NAME_THEM = "Add a header with the names path, text, speaker, start and end, or use --columns path=NAME,text=NAME."
+_NAME_THEM = "Add a header with the names path, text, speaker, start and end, or number them, as in --columns text=4."
+_CHANNEL_COLUMN = re.compile(r"left|right|caller|agent|ch(an(nel)?)?\W?\d|[\W_][ablr]$|\d$", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -26,7 +28,8 @@ class _TableLayout:
     num_rows_above: int  # Titles and the header.
     width: int
     places: dict[str, int]  # Of each role.
-    names_audio: bool  # A column's values are audio files.
+    names_audio: bool  # A column's values are audio files, and not just a note of where the clips were cut from.
+    audio_places: tuple[int, ...] = ()  # Of all the columns that name audio.
 
 
 def is_table(path: Path, context: ReadContext, must_name_audio: bool) -> bool:
@@ -36,13 +39,12 @@ def is_table(path: Path, context: ReadContext, must_name_audio: bool) -> bool:
 
 
 def read_table(path: Path, context: ReadContext) -> Iterator[Cut]:
-    file = context.file(path)
-    locator = context.locator(path)
+    file, locator = context.read(path), context.locator(path)
     for sheet, (title, layout, rows) in enumerate(_tables(file, context)):
-        if sheet:
+        if sheet and not split_of(title):
             context.note("only a workbook's first table is read; left out", f"sheet {title} of {path}")
             continue
-        reader, names = RowReader(file), _checked_names(layout, file, context)
+        reader, names = RowReader(file, context), _checked_names(layout, file, context)
         for line, cells in rows:
             if cells == layout.header:  # Tables joined by `cat`.
                 continue
@@ -53,8 +55,7 @@ def read_table(path: Path, context: ReadContext) -> Iterator[Cut]:
                 cause = f"the row has {len(cells)} cells, but the table has {layout.width} columns."
                 raise file.error(line, cause, "Put quotes around a text or a number that holds the separator.")
             cut = reader.cut({role: cells[at] for role, at in layout.places.items() if at < len(cells)}, names, line)
-            if names.keys() <= {"path", "speaker", "id"}:
-                cut.text = text_beside(locator.find(cut.audio), context)
+            cut.split = cut.split or split_of(title)
             yield cut
 
 
@@ -68,25 +69,31 @@ def _tables(file: TextFile, context: ReadContext) -> Iterator[tuple[str, _TableL
                 yield title, layout, chain(sample[layout.num_rows_above :], rows)
         return
     lines = list(islice(file.lines(), 4 * _ROWS_SAMPLED))
-    layouts = {
-        delimiter: layout
-        for delimiter in DELIMITERS
-        if (layout := _find_layout(list(islice(delimited_rows(lines, delimiter), _ROWS_SAMPLED)), context, locator))
-    }
+    layouts = {}
+    for delimiter in DELIMITERS:
+        sample = list(islice(delimited_rows(lines, delimiter, locator.finds_audio), _ROWS_SAMPLED))
+        if layout := _find_layout(sample, context, locator):
+            layouts[delimiter] = layout
     if layouts:
         delimiter, layout = max(layouts.items(), key=lambda x: (x[1].names_audio, bool(x[1].header), len(x[1].places)))
-        yield "", layout, islice(delimited_rows(file.lines(), delimiter), layout.num_rows_above, None)
+        yield (
+            "",
+            layout,
+            islice(delimited_rows(file.lines(), delimiter, locator.finds_audio), layout.num_rows_above, None),
+        )
 
 
 def _find_layout(sample: list[Row], context: ReadContext, locator: AudioLocator) -> _TableLayout | None:
     rows = [cells for _, cells in sample]
     first, audio_places = _first_audio(rows, locator)
+    named = (cells[place].strip() for cells in rows[first:] for place in audio_places if place < len(cells))
+    is_found = any(os.path.isfile(locator.find(name)) for name in named)
     above = [(len(find_roles(cells, context.columns)), index) for index, cells in enumerate(rows[:first])]
     num_roles, index = max(above, default=(0, 0))
     if not num_roles and audio_places:
         # A row of several cells above the data is a header with unknown names; a row of one cell is a title.
         if not first or sum(map(bool, rows[first - 1])) < 2 or _is_like_data(rows[first - 1], rows[first]):
-            return _headerless(sample, first, audio_places[0])
+            return _headerless(sample, first, audio_places[0], is_found, context)
         index = first - 1
     elif not num_roles:
         return None
@@ -100,7 +107,15 @@ def _find_layout(sample: list[Row], context: ReadContext, locator: AudioLocator)
     places = {role: found[0] for role, found in roles.items() if found[0] != paths[0]} | {"path": paths[0]}
     if not places.keys() & {"start", "end"}:
         places.pop("duration", None)  # It only describes the file, in a unit that is often not stated.
-    return _TableLayout(header, sample[index][0], index + 1, len(header), places, bool(audio_places))
+    for place in set(range(len(header))) - {*places.values()}:  # Two roles show in their values.
+        values = [cells[place].strip() for cells in rows[index + 1 :] if place < len(cells) and cells[place].strip()]
+        if values and all(map(TEXT_PATH.fullmatch, values)):
+            places.setdefault("text", place)
+        elif values and all(value.isalpha() and split_of(value) for value in values):
+            places.setdefault("split", place)
+    is_path_column = "path" in roles and bool(audio_places) and "://" not in rows[first][audio_places[0]]
+    names_audio = is_found or is_path_column
+    return _TableLayout(header, sample[index][0], index + 1, len(header), places, names_audio, tuple(audio_places))
 
 
 def _first_audio(rows: list[list[str]], locator: AudioLocator) -> tuple[int, list[int]]:
@@ -117,7 +132,7 @@ def _is_like_data(cells: list[str], data: list[str]) -> bool:
     return any(map(str.isdigit, cells[0])) and any(map(str.isdigit, data[0]))
 
 
-def _headerless(sample: list[Row], first: int, path_place: int) -> _TableLayout:
+def _headerless(sample: list[Row], first: int, path_place: int, is_found: bool, context: ReadContext) -> _TableLayout:
     rows = [cells for _, cells in sample]
     while first and len(rows[first - 1]) > 1 and _is_like_data(rows[first - 1], rows[first]):
         first -= 1
@@ -125,11 +140,13 @@ def _headerless(sample: list[Row], first: int, path_place: int) -> _TableLayout:
     width = len(rows[first])
     others = [place for place in filled if place != path_place and place < width]
     # LJSpeech gives each text twice, the second time with its numbers spelled out.
-    twice = len(others) == 2 and any(
-        len(cells) == width and cells[others[0]] == cells[others[1]] for cells in rows[first:]
-    )
-    places = {"path": path_place} | ({"text": others[-1]} if len(others) == 1 or twice else {})
-    return _TableLayout(None, sample[first][0], first, width, places, True)
+    pairs = ([cells[at] for at in others[:2]] for cells in rows[first:] if len(cells) == width and len(others) > 1)
+    twice = any(one == other and (len(others) == 2 or " " in one) for one, other in pairs)
+    places = {"path": path_place} | ({"text": others[:2][-1]} if len(others) == 1 or twice else {})
+    if "text" not in places and path_place == 0 and (place := sentence_column(rows[first:])):
+        places["text"] = place
+    places |= {role: int(name) - 1 for role, name in context.columns.items() if re.fullmatch(r"[1-9]\d?", name)}
+    return _TableLayout(None, sample[first][0], first, width, places, is_found)
 
 
 def _checked_names(layout: _TableLayout, file: TextFile, context: ReadContext) -> dict[str, str]:
@@ -146,13 +163,18 @@ def _checked_names(layout: _TableLayout, file: TextFile, context: ReadContext) -
         if simple[place] and simple.count(simple[place]) > 1:
             cause = f"two columns are named {layout.header[place].strip()!r}."
             raise file.error(layout.line, cause, "Rename or remove the one that is not meant.")
+    sides = [
+        name for at, name in enumerate(layout.header) if at in layout.audio_places and _CHANNEL_COLUMN.search(name)
+    ]
+    if len(sides) > 1 and "text" in layout.places and "path" not in context.columns:
+        cause = f"each row has two audio files ({sides[0]} and {sides[1]}), and one transcript."
+        raise file.error(layout.line, cause, "Give each file a row with its own words, or choose one with --columns.")
     known = {place for found in find_roles(layout.header, context.columns).values() for place in found}
     unknown = [
-        name for place, name in enumerate(layout.header) if name and place not in {*known, layout.places["path"]}
+        name for place, name in enumerate(layout.header) if name and place not in {*known, *layout.places.values()}
     ]
     if unknown and "text" not in layout.places:
-        what = "no transcript column was recognised (name it with --columns text=NAME)"
-        context.note(what, f"{file.path} has {', '.join(unknown[:8])}")
+        context.note(NO_TEXT_COLUMN, f"{file.path} has {', '.join(unknown[:8])}")
     return {role: layout.header[place].strip() for role, place in layout.places.items()}
 
 

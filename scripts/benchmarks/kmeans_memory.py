@@ -40,7 +40,7 @@ def _prepare(folder: Path) -> None:
     cut_bytes = CUT_S * FRAME_RATE_HZ * CEPSTRA.width * 4
     for index in range(math.ceil(10 * BUDGET_MB * 1e6 / cut_bytes)):
         (folder / f"train/{index}.wav").hardlink_to(folder / "train/train.wav")
-    PREPARE.run(PrepareSettings(source=(folder / "train",), dev=folder / "dev", manifest_dir=folder))
+    PREPARE.run(PrepareSettings(source=(folder / "train",), dev=(folder / "dev",), manifest_dir=folder))
 
 
 def _growth_mb(manifest_dir: Path) -> float:

@@ -42,10 +42,10 @@ def run(settings: LabelQualitySettings) -> dict[str, dict[str, float]]:
     aligned = tuple(path for path in sorted((settings.corpus / "dev").rglob("*")) if path.stem in cut_ids)
     with TemporaryDirectory() as name:
         fitted, scored = Path(name, "fitted"), Path(name, "scored")
-        PREPARE.run(PrepareSettings(source=(settings.corpus / "train",), dev=aligned[0], manifest_dir=fitted))
+        PREPARE.run(PrepareSettings(source=(settings.corpus / "train",), dev=(aligned[0],), manifest_dir=fitted))
         # Only the aligned cuts need labels, so they make a corpus of their own.
         spare = next((settings.corpus / "train").rglob(f"*{aligned[0].suffix}"))
-        PREPARE.run(PrepareSettings(source=aligned, dev=spare, manifest_dir=scored, max_cut_duration=60))
+        PREPARE.run(PrepareSettings(source=aligned, dev=(spare,), manifest_dir=scored, max_cut_duration=60))
         table = {}
         for index, variant in enumerate(_variants(settings)):
             steps = replace(variant, manifest_dir=fitted, label_dir=Path(name, str(index)))

@@ -2,6 +2,7 @@
 
 import gzip
 import json
+import zlib
 from pathlib import Path
 from typing import NamedTuple
 
@@ -71,7 +72,8 @@ def noise(seconds, rate=16000, channels=1, seed=0):
 
 def write_audio(path, seconds=1.0, rate=16000, channels=1, samples=None, **options):
     path.parent.mkdir(parents=True, exist_ok=True)
-    soundfile.write(path, noise(seconds, rate, channels) if samples is None else samples, rate, **options)
+    seed = zlib.crc32("/".join(path.parts[-3:]).encode())  # Equal files would count as one recording.
+    soundfile.write(path, noise(seconds, rate, channels, seed) if samples is None else samples, rate, **options)
     return path
 
 
@@ -103,3 +105,21 @@ def lhotse_cut(name, audio, seconds=1.0, text=None, **fields):
     said = [supervision(name, 0.0, seconds, text)] if text else []
     cut = {"id": name, "start": 0.0, "duration": seconds, "channel": 0, "supervisions": said}
     return cut | {"recording": recording(audio, seconds), "type": "MonoCut"} | fields
+
+
+def write_corpus(root, files):
+    """`files` maps a path to its text, to a list of lines or JSON records, or to the seconds of its audio."""
+    for name, content in files.items():
+        if isinstance(content, int | float):
+            write_audio(root / name, content, **({"format": "WAV"} if name.endswith(".WAV") else {}))
+        elif isinstance(content, str):
+            write(root / name, content)
+        else:
+            write(root / name, "".join(f"{line if isinstance(line, str) else json.dumps(line)}\n" for line in content))
+    return root
+
+
+def splits_of(out):
+    """For each cuts file, the transcript of each audio file's stem."""
+    names = (path.name.removeprefix("cuts_").removesuffix(".jsonl.gz") for path in out.glob("cuts_*"))
+    return {name: {Path(cut.file).stem: cut.text for cut in cuts_of(out, [name]).values()} for name in names}

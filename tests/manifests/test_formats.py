@@ -118,6 +118,7 @@ SAVINGS = {
     "CR": lambda text: text.replace("\n", "\r").encode(),
     "blank rows": lambda text: ("\n" + text.replace("\n", "\n\n") + " \n").encode(),
     "no last newline": lambda text: text.rstrip("\n").encode(),
+    "copied from Markdown": lambda text: f"```text\n{text}\n```\n".encode(),
     "gzip": lambda text: gzip.compress(text.encode()),
 }
 PATHS = {
@@ -218,7 +219,7 @@ def test_other_languages_and_encodings_can_be_named(corpus, tmp_path):
         ("id,path\nx,a1.wav\nx,b2.wav\n", 3, "duplicate"),
         ("a1.wav,anna,yes\nb2.wav,bob,no\n", 1, "no header"),
         ('{"audio_filepath": "a1.wav"}\n{"audio_filepath": "b2.wav"\n', 2, "truncated"),
-        ("clips\na1.wav\t32000\n" + "b2.wav\t32000\n" * 30 + "c3.wav\n", 33, "number of samples"),
+        ("clips\na1.wav\t32000\n" + "b2.wav\t32000\n" * 30 + "c3\tlong\n", 33, "number of samples"),
     ],
 )
 def test_a_doubtful_file_is_refused_with_its_line_and_cause(text, line, cause, corpus, tmp_path):

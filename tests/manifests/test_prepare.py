@@ -219,7 +219,7 @@ def test_lhotse_loads_what_the_command_writes(tmp_path):
 @pytest.mark.skipif(not shutil.which("ffmpeg"), reason="ffmpeg is not installed")
 def test_other_audio_goes_through_ffmpeg_once(tmp_path, monkeypatch):
     (tmp_path / "corpus").mkdir()
-    source, target = write_audio(tmp_path / "a.wav"), tmp_path / "corpus" / "memo.m4a"
+    source, target = write_audio(tmp_path / "a.wav", samples=noise(1)), tmp_path / "corpus" / "memo.m4a"
     subprocess.run(["ffmpeg", "-v", "error", "-i", source, "-c:a", "alac", target], check=True)
     run_prepare(tmp_path / "out", tmp_path / "corpus")
     monkeypatch.setenv("PATH", "")

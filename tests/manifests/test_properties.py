@@ -38,7 +38,8 @@ def folder(tmp_path_factory):
 
 
 def read(path):
-    return [(cut.audio, cut.text) for _, cut in read_source(path, ReadContext(prepare.PrepareSettings(source=(path,))))]
+    context = ReadContext(prepare.PrepareSettings(source=(path,)), path.parent)
+    return [(cut.audio, cut.text) for _, cut in read_source(path, context)]
 
 
 def expected(folder, said):

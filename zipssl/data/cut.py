@@ -15,7 +15,7 @@ AUDIO_SUFFIXES = (
 )
 
 
-class Cut(msgspec.Struct, array_like=True, gc=False):
+class Cut(msgspec.Struct, array_like=True, omit_defaults=True, gc=False):
     """A stretch of one audio file. Readers fill in what their format says; measuring fills in the rest."""
 
     id: str
@@ -30,6 +30,16 @@ class Cut(msgspec.Struct, array_like=True, gc=False):
     line: int = 0  # In the file that describes the cut; 0 if none does.
     id_is_given: bool = True  # False: made from the file name, so it may be changed to keep ids apart.
     is_command: bool = False  # `audio` is a shell command that prints the audio.
+    # The rest serves only `manifests.prepare`.
+    split: str | None = None  # As the corpus names it.
+    text_source: str | None = None  # Where the transcript stands, or would. None: a text file may still give one.
+    mix: tuple[tuple[str, int], ...] = ()  # (file, channel) pairs whose mean is the audio.
+    original: str | None = None  # The file or command of which `audio` is a stored copy.
+    command_inputs: tuple[str, ...] = ()  # The audio files that its command names.
+
+    def files(self) -> list[str]:
+        """The audio files of the corpus that the cut comes from."""
+        return [*self.command_inputs, *(file for file, _ in self.mix)] or [self.original or self.audio]
 
 
 def hash_text(text: str) -> int:

@@ -9,14 +9,14 @@ from typing import TypeVar
 
 import msgspec
 
-from zipssl.data.text_files import MAX_LINE_CHARS, TextFile
+from zipssl.data.text_files import CODE_FENCE, MAX_LINE_CHARS, TextFile
 from zipssl.errors import UserError
 
 MAX_NESTING = 64  # A mixed lhotse cut with alignments has about ten levels.
 _CHUNK_CHARS = 1 << 20
 _STRING = re.compile(r'"[^"\\]*+(?:\\.[^"\\]*+)*+"?')
 _BRACKET = re.compile(r"[][{}]")
-_BETWEEN_ENTRIES = re.compile(r"(?:[\s,\[\]]|(?:#|//)[^][\n]*\n)*+")
+_BETWEEN_ENTRIES = re.compile(rf"(?:[\s,\[\]]|(?:#|//)[^][\n]*\n|{CODE_FENCE.pattern})*+")
 _COMMENT_MARKS = ("#", "//")
 _JSON_START = re.compile(r"""\s*+(?:(?:#|//).*+\s*+)*+(?:(?:\[\s*+)?\{\s*+["'}]|\[\s*+[][])""")
 _YAML_LIST = re.compile(r"(?:---\s++|#.*+\s++)*+- +\w+:\s")

@@ -96,7 +96,7 @@ def to_cut(entry: LhotseCut, file: TextFile, line: int, allow_commands: bool = F
     if start_s is None or duration_s is None or duration_s <= 0 or start_s < 0:
         cause = f"cut {entry.id} has start {start_s} and duration {duration_s}."
         raise file.error(line, cause, "A start must be 0 or more and a duration above 0: correct or remove the cut.")
-    channels = _as_list(entry.channel) or recording.sources[0].channels or [0]
+    channels = channel_list(entry.channel) or recording.sources[0].channels or [0]
     for source in recording.sources:
         if channels[0] in source.channels:
             break
@@ -112,12 +112,17 @@ def to_cut(entry: LhotseCut, file: TextFile, line: int, allow_commands: bool = F
     is_declared = not recording.transforms and not is_command
     info = AudioInfo(recording.sampling_rate, recording.num_samples, len(source.channels)) if is_declared else None
     channel = None if channels == source.channels else source.channels.index(channels[0])
+    is_partial = channel is not None and len(channels) > 1  # Only the first of its channels is loaded.
     text, speaker, labels = None, None, entry.custom.kmeans if entry.custom else None
     supervisions = entry.supervisions or []
-    if len(supervisions) == 1 and (only := supervisions[0]).channel == entry.channel and only.lies_inside(duration_s):
+    only = supervisions[0] if len(supervisions) == 1 and not is_partial else None
+    if only and only.channel == entry.channel and only.lies_inside(duration_s):
         text, speaker = clean_text(only.text), only.speaker  # The usual case, on a fast path.
-    elif supervisions := [each for each in supervisions if _overlaps(each, channels, duration_s)]:
-        text = _transcript(supervisions, duration_s)
+    elif supervisions := [
+        s for s in supervisions if _overlaps(s, channels[:1] if is_partial else channels, duration_s)
+    ]:
+        lacks_words = is_partial and any(len(channel_list(each.channel)) != 1 for each in supervisions)
+        text = None if lacks_words else _transcript(supervisions, duration_s)
         speaker = supervisions[0].speaker if len({supervision.speaker for supervision in supervisions}) == 1 else None
     if labels is None and len(supervisions) == 1 and supervisions[0].custom:
         labels = supervisions[0].custom.kmeans
@@ -173,12 +178,12 @@ def _check_is_plain(entry: LhotseCut, file: TextFile, line: int) -> None:
         raise file.error(line, cause, "Use cuts that have recordings, or convert the file with manifests.prepare.")
 
 
-def _as_list(channel: int | list[int] | None) -> list[int]:
+def channel_list(channel: int | list[int] | None) -> list[int]:
     return [channel] if isinstance(channel, int) else channel or []
 
 
 def _overlaps(supervision: Supervision, channels: list[int], duration_s: float) -> bool:
-    own = _as_list(supervision.channel)
+    own = channel_list(supervision.channel)
     if own and own != channels and not set(own) & set(channels):
         return False
     overlap_s = min(supervision.start + supervision.duration, duration_s) - max(supervision.start, 0.0)

@@ -14,7 +14,7 @@ from zipssl.errors import AudioError
 from zipssl.messages import say, warn
 
 _USUAL_SUFFIXES = (".wav", ".flac", ".mp3", ".opus", ".ogg", ".sph", ".m4a")
-_USUAL_FOLDERS = ("clips", "wavs", "wav", "audio")
+_USUAL_FOLDERS = ("clips", "wavs", "wav", "audio", "audios")
 _PARENTS_SEARCHED = 5
 
 
@@ -24,7 +24,9 @@ class AudioLocator:
     def __init__(self, manifest: Path, audio_root: Path | None = None) -> None:
         folder = Path(os.path.abspath(manifest)).parent
         root = [os.path.abspath(audio_root)] if audio_root else []
-        self._near = [*root, str(folder), *filter(os.path.isdir, (str(folder / name) for name in _USUAL_FOLDERS))]
+        usual = [folder / name for name in _USUAL_FOLDERS]
+        by_split = [each / manifest.name.partition(".")[0] for each in (folder, *usual)]  # audio/test for test.tsv
+        self._near = [*root, str(folder), *filter(os.path.isdir, map(str, [*usual, *by_split]))]
         self._bases = [*self._near, os.getcwd(), *map(str, folder.parents[:_PARENTS_SEARCHED])]
         self._has_root = bool(root)
         self.find = lru_cache(1)(self._find)  # A recording's cuts usually follow each other.

@@ -97,6 +97,13 @@ class DiskTable(AbstractContextManager["DiskTable"]):
             yield block, leaders[len(carried) :]
             carried = leaders[-1:].copy()
 
+    def sorted_firsts(self) -> Iterator[np.ndarray]:
+        """For each value of the first column, the lowest row."""
+        key, previous = self._columns[0], None
+        for rows in self.sorted_blocks():
+            yield rows[np.r_[previous != int(rows[key][0]), rows[key][1:] != rows[key][:-1]]]
+            previous = int(rows[key][-1])
+
     def sorted_repeats(self) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         """Yield (earlier rows, later rows): the neighbours in sorted order that have the same first column."""
         key, carried = self._columns[0], np.zeros(0, self.dtype)

@@ -16,6 +16,7 @@ from zipssl.data.cut import where
 from zipssl.errors import UserError
 
 MAX_LINE_CHARS = 1 << 25  # An hour of labels at 100 Hz takes 1.5 million.
+CODE_FENCE = re.compile(r"```\w*")  # Around text that was copied from Markdown.
 _HEAD_CHARS = 1 << 16
 _UNDECODED = re.compile("[\udc80-\udcff]")  # What errors="surrogateescape" makes of invalid bytes.
 
@@ -36,13 +37,18 @@ class TextFile:
                     raise self.too_long(number)
                 if not line.isascii():
                     line = self.checked(line, number).lstrip("\ufeff")  # Files joined by `cat` have several BOMs.
-                if keep_blank or (line and not line.isspace()):
+                if (keep_blank or (line and not line.isspace())) and not CODE_FENCE.fullmatch(line):
                     yield number, line
 
     def head(self) -> str:
         """Enough of the start to recognise the format."""
         with self.open() as stream:
-            return stream.read(_HEAD_CHARS)
+            return CODE_FENCE.sub("", stream.read(_HEAD_CHARS))
+
+    def looks_like_utf8(self) -> bool:
+        """Whether UTF-8 would give another valid text. This serves a warning, and never chooses the encoding."""
+        head = TextFile(self.path).head()
+        return not _UNDECODED.search(head) and head != self.head()
 
     def too_long(self, line: int) -> UserError:
         cause = f"this line or entry is longer than the limit of {MAX_LINE_CHARS:,} characters."

@@ -1,0 +1,84 @@
+"""Recognise the audio of dev and test wherever it turns up again. `prepare` and `check` share this guard."""
+
+import filecmp
+import math
+import os
+from collections.abc import Iterable
+from functools import lru_cache
+
+from msgspec.structs import replace
+
+from zipssl.audio.io import LENGTH_TOLERANCE_S
+from zipssl.data.cut import Cut, file_stem
+
+_SAMPLED_BYTES = 1 << 16
+
+
+class HeldOutAudio:
+    """A file is known by its path, through links, and by its bytes, so that a renamed copy is found too.
+
+    A converted copy is known by having the same name and length, in another format or at another rate.
+    """
+
+    def __init__(self, held_out: Iterable[Cut], train: Iterable[Cut]) -> None:
+        self._cuts: dict[str, list[Cut]] = {}  # by real path
+        self._by_name: dict[tuple[str, int], dict[str, tuple[str, int]]] = {}  # (stem, ms) -> real path -> format
+        for cut in held_out:
+            self._cuts.setdefault(_real_path(cut.audio), []).append(cut)
+            if named := _name_and_format(cut):
+                self._by_name.setdefault(named[0], {})[_real_path(cut.audio)] = named[1]
+            for file in {*cut.files()} - {cut.audio}:  # A command may have taken any part of its input.
+                whole = replace(cut, start_s=0.0, duration_s=math.inf, channel=None) if cut.command_inputs else cut
+                self._cuts.setdefault(_real_path(file), []).append(whole)
+        self._sizes = set(map(_size, self._cuts))
+        self._by_sample: dict[int, list[str]] = {}
+        for path in filter(_size, self._cuts):
+            self._by_sample.setdefault(_sample_hash(path), []).append(path)
+        self._copies_of = lru_cache(64)(self._find_copies)
+        # A corpus whose every train file is such a copy was made to try the commands. Only paths count in it.
+        self.is_placeholder = all(self._copies_of(cut.audio) for cut in train)
+
+    def from_same_recording(self, cut: Cut) -> list[Cut]:
+        paths = [_real_path(path) for path in (cut.audio, cut.original) if path]
+        paths += [] if self.is_placeholder else self._copies_of(cut.audio)
+        if (named := _name_and_format(cut)) and not self.is_placeholder:
+            paths += [path for path, form in self._by_name.get(named[0], {}).items() if form != named[1]]
+        return [other for path in dict.fromkeys(paths) for other in self._cuts.get(path, ())]
+
+    def _find_copies(self, audio: str) -> list[str]:
+        if not (size := _size(audio)) or size not in self._sizes:
+            return []
+        candidates = self._by_sample.get(_sample_hash(audio), ())
+        return [path for path in candidates if os.path.samefile(path, audio) or filecmp.cmp(path, audio, False)]
+
+
+def overlap(one: Cut, other: Cut) -> bool:
+    """Whether two cuts of one recording share samples, beyond the rounding of their times."""
+    durations_s = one.duration_s or 0.0, other.duration_s or 0.0
+    shared_s = min(one.start_s + durations_s[0], other.start_s + durations_s[1]) - max(one.start_s, other.start_s)
+    shares_channel = one.channel is None or other.channel is None or one.channel == other.channel
+    return shares_channel and shared_s > min(LENGTH_TOLERANCE_S, min(durations_s) / 2)
+
+
+def _name_and_format(cut: Cut) -> tuple[tuple[str, int], tuple[str, int]] | None:
+    """((stem, milliseconds), (extension, rate)), or None for a name such as 1.wav, which unrelated files share."""
+    if cut.info is None or cut.original or (stem := file_stem(cut.audio)).isdigit():
+        return None
+    return (stem, round(cut.info.duration_s * 1000)), (cut.audio.rpartition(".")[2].lower(), cut.info.sample_rate)
+
+
+@lru_cache(1)
+def _real_path(audio: str) -> str:
+    return audio if "\0" in audio else os.path.realpath(audio)
+
+
+def _size(path: str) -> int:
+    """0 for a file that cannot be read."""
+    return os.path.getsize(path) if os.path.isfile(path) and os.access(path, os.R_OK) else 0
+
+
+def _sample_hash(path: str) -> int:
+    """Of the middle of the file only: in some corpora every file has the same size."""
+    with open(path, "rb") as file:
+        file.seek(max(0, os.path.getsize(path) - _SAMPLED_BYTES) // 2)
+        return hash(file.read(_SAMPLED_BYTES))

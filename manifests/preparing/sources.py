@@ -1,0 +1,113 @@
+"""Read and measure every source into the spool, each cut with the split that a flag or its corpus asks for."""
+
+import re
+from itertools import groupby
+from pathlib import Path
+from typing import IO, NamedTuple
+
+from manifests.ledger import Item, Reason
+from manifests.output import SKIPPED_FILE
+from manifests.preparing.measure import Measurer
+from manifests.preparing.spool import FLAGGED_DEV, FLAGGED_TEST, NAMED_DEV, NAMED_NOISE, NAMED_TEST, UNASSIGNED, Spool
+from manifests.readers.context import Origin, ReadContext
+from manifests.readers.folders import read_by_recipe, read_source
+from manifests.settings import PrepareSettings
+from manifests.splits import is_test, split_of
+from manifests.threads import map_in_threads
+from zipssl.data.cut import Cut, has_audio_suffix, where
+from zipssl.errors import AudioError, UserError
+from zipssl.limits import LONGEST_TRANSCRIBED_S
+from zipssl.messages import progress
+
+_GIVE_UP_CUTS = 2048  # If this many fail before any works, the audio is elsewhere, and reading on would take hours.
+_TOO_LONG = "transcribed, so kept whole, but long enough for training to drop it (give start and end times)"
+
+
+class Argument(NamedTuple):
+    path: Path
+    flagged_split: str | None = None  # Given by --dev or --test. It overrides the corpus's own splits.
+    named_split: str | None = None  # Given by the source's own name, so that `corpus/*` keeps corpus/test apart.
+
+
+def arguments_of(settings: PrepareSettings) -> list[Argument]:
+    arguments = []
+    for path in settings.source:
+        split = split_of(path.name) if len(settings.source) > 1 and not has_audio_suffix(path.name) else None
+        is_replaced = settings.test if is_test(split) else settings.dev
+        arguments.append(Argument(path, None, None if is_replaced else split))
+    arguments += [Argument(Path(path), "dev") for path in settings.dev]
+    tests = dict.fromkeys(map(_parse_test, settings.test))
+    num_unnamed = sum(not name for name, _ in tests)
+    for name, path in tests:
+        if not name and num_unnamed > 1:
+            name = re.sub(r"^(cuts)?[_-]?test|[\W_]+", " ", path.absolute().name.partition(".")[0])
+        arguments.append(Argument(path, "_".join(["test", *name.split()])))
+    return list(dict.fromkeys(arguments))
+
+
+def _parse_test(word: str) -> tuple[str, Path]:
+    name, equals, source = word.partition("=")
+    if not equals or Path(word).exists():
+        return "", Path(word).expanduser()
+    if not (re.fullmatch(r"\w[\w.-]{0,99}", name) and source):
+        raise UserError(f"--test cannot be {word!r}.", "Give SOURCE, or NAME=SOURCE with a one-word name.")
+    return name, Path(source).expanduser()
+
+
+def read_argument(number: int, argument: Argument, context: ReadContext, spool: Spool, skipped: IO[str]) -> int:
+    """Measure and spool all that the argument holds. Returns how many cuts were skipped for their audio."""
+    settings, measurer, path = context.settings, Measurer(context.settings, spool.folder), argument.path
+    recipe = None if argument.flagged_split else settings.recipe
+    items = read_by_recipe(recipe, path, context) if recipe else read_source(path, context)
+    groups = groupby(progress(items, f"Reading {path.name}"), lambda item: item[1].audio)
+
+    def measure(recording: list[tuple[Origin, Cut]]) -> list[tuple[Origin, Cut, list[Cut] | AudioError]]:
+        return [(source, cut, measurer.measure(cut)) for source, cut in recording]
+
+    num_read, num_skipped, num_bad, first_error = 0, 0, 0, None
+    for outcomes in map_in_threads(measure, (list(group) for _, group in groups), settings.num_workers):
+        num_read += len(outcomes)
+        for source, cut, outcome in outcomes:
+            split, claim = _split_and_claim(cut, argument, settings)
+            if not isinstance(outcome, AudioError):
+                spool.add(outcome, number, source, split, claim)
+                if cut.text and (cut.duration_s or 0) > LONGEST_TRANSCRIBED_S:
+                    context.note(_TOO_LONG, cut.id)
+                continue
+            cause = (f"{where(source.path, cut.line)}: " if cut.line else "") + outcome.cause
+            skipped.write(f"{cut.id}\t{cause}\n")
+            context.note(f"skipped for its audio, and listed in {SKIPPED_FILE}", cause.rstrip("."))
+            record_cut(cut, Reason.BAD_AUDIO, context)
+            first_error, num_skipped = first_error or UserError(cause, outcome.remedy), num_skipped + 1
+            # A corpus's test audio is often not downloaded, and training does not need it.
+            num_bad += not (isinstance(split, Reason) or claim == NAMED_TEST)
+        if num_bad == num_read >= _GIVE_UP_CUTS and settings.max_bad_fraction < 1:
+            break
+    if num_read == 0:
+        raise UserError(f"{path} holds no audio and no cuts.", "Give a folder of audio, a manifest or a table.")
+    if first_error and (num_skipped == num_read or num_bad > settings.max_bad_fraction * num_read):
+        advice = f"To go on without {num_skipped:,} of the {num_read:,} cuts, pass --max-bad-fraction 1."
+        if num_skipped == num_read:
+            advice = f"None of the {num_read:,} cuts read is usable." if num_read > 1 else ""
+        raise UserError(first_error.cause, f"{first_error.remedy} {advice}".strip())
+    return num_skipped
+
+
+def record_cut(cut: Cut, outcome: str, context: ReadContext) -> None:
+    for file in cut.files():
+        context.ledger.record(Item.AUDIO, file, outcome)
+    if cut.text:
+        context.ledger.record(Item.TRANSCRIPT, cut.text_source or cut.audio, outcome)
+
+
+def _split_and_claim(cut: Cut, argument: Argument, settings: PrepareSettings) -> tuple[str, int]:
+    if flagged := argument.flagged_split:
+        return flagged, FLAGGED_DEV if flagged == "dev" else FLAGGED_TEST
+    split = (cut.split or argument.named_split) if settings.corpus_splits else None
+    if split == "dev":
+        return Reason.REPLACED_DEV if settings.dev else "dev", NAMED_DEV
+    if split == "test" and any("=" not in word for word in settings.test):
+        split = "test_corpus"  # An unnamed --test has taken its name.
+    if split == "noise":
+        return Reason.NOISE, NAMED_NOISE
+    return (split, NAMED_TEST) if split and is_test(split) else ("train", UNASSIGNED)

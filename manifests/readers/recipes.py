@@ -1,0 +1,28 @@
+"""Run one of lhotse's corpus recipes, which writes lhotse manifests."""
+
+import difflib
+import os
+import shlex
+from pathlib import Path
+
+from zipssl.errors import UserError
+
+
+def run_recipe(recipe: str, corpus_dir: Path, output_dir: Path) -> None:
+    """`recipe` is a name, and any options that `lhotse prepare NAME` takes."""
+    from lhotse.bin.modes import prepare
+
+    name, _, options = recipe.strip().partition(" ")
+    if (command := prepare.commands.get(name.lower().replace("_", "-"))) is None:
+        nearest = difflib.get_close_matches(name.lower(), prepare.commands, n=3)
+        remedy = f"Did you mean {' or '.join(nearest)}?" if nearest else "`lhotse prepare --help` lists them."
+        raise UserError(f"lhotse has no recipe named {name}.", remedy)
+    remedy = f"Give the folder into which the corpus was unpacked; see `lhotse prepare {command.name} --help`."
+    try:
+        words = [os.path.abspath(corpus_dir), *shlex.split(options), str(output_dir)]
+        command.main(words, f"lhotse prepare {command.name}", standalone_mode=False)
+    except Exception as error:  # Recipes report a wrong layout with assertions, or with whatever breaks first.
+        cause = f"lhotse's {name} recipe cannot read {corpus_dir} ({type(error).__name__}: {error})."
+        raise UserError(cause, remedy) from error
+    if not any(output_dir.rglob("*.json*")):
+        raise UserError(f"lhotse's {name} recipe found nothing in {corpus_dir}.", remedy)

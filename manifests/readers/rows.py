@@ -1,0 +1,104 @@
+"""The cut that a table's row or a JSON object describes."""
+
+import math
+import os
+import re
+from collections.abc import Mapping
+from contextlib import suppress
+from functools import lru_cache
+from pathlib import Path
+
+from manifests.ledger import Item, Reason
+from manifests.readers.columns import TIME_ROLES, TimeParser, normalise_name, parse_count
+from manifests.readers.context import ReadContext
+from manifests.readers.sidecars import read_sidecar, spoken_words
+from manifests.splits import split_of
+from zipssl.audio.io import probe_audio
+from zipssl.data.cut import Cut, clean_text, unnamed_cut, where
+from zipssl.data.text_files import TextFile
+from zipssl.errors import AudioError
+
+NO_TEXT_COLUMN = "no transcript column was recognised (name it with --columns text=NAME)"
+TEXT_PATH = re.compile(r"[^\n]{1,1000}\.(txt|lab|trn|wrd|text|srt|vtt)", re.IGNORECASE)
+_SIDES = {"a": 0, "l": 0, "left": 0, "b": 1, "r": 1, "right": 1}
+_MIN_SAMPLES = 400  # Fewer are too short for a cut, so such a span is in seconds.
+_MIN_RATE = 2000  # Spares opening the audio for times such as 1.250, which also read as whole numbers.
+
+
+class RowReader:
+    def __init__(self, file: TextFile, context: ReadContext) -> None:
+        self._file, self._context = file, context
+        self._times = TimeParser(file)
+        self._find_audio, self._find_text = (context.locator(file.path).find for _ in range(2))
+        self._probe = lru_cache(64)(probe_audio)
+        self._counts_samples = False  # Once a row shows it, it holds for the rest.
+
+    def cut(self, row: Mapping[str, str], names: Mapping[str, str], line: int) -> Cut:
+        """`row` holds each role's value, and `names` what the file calls it."""
+        if not (audio := row.get("path", "").strip()):
+            raise self._file.error(line, "no audio file is named.", "Give its path, or remove the entry.")
+        channel = self._channel(audio, row.get("channel", "").strip().lower())
+        cut = unnamed_cut(audio, *self._span_s(audio, row, names, line), channel)
+        if audio.endswith("|"):
+            cut.id, cut.audio, cut.is_command = f"{self._file.path.stem}-{line}", audio[:-1].strip(), True
+        if name := row.get("id", "").strip():
+            cut.id, cut.id_is_given = name, True
+        cut.speaker, cut.line = clean_text(row.get("speaker")), line
+        if names.keys() & {"text", "start", "end"}:  # Otherwise a text file beside the audio may serve.
+            self._add_text(cut, row.get("text", "").strip())
+        if normalise_name(names.get("split", "")) == "istest":
+            cut.split = "test" if row.get("split", "").strip().lower() in ("1", "1.0", "true", "yes") else None
+        elif split := row.get("split", "").strip():
+            cut.split = split_of(split)
+            if cut.split is None:
+                self._context.note("a split that is not train, dev or test is ignored", f"{split} in {self._file.path}")
+        return cut
+
+    def _channel(self, audio: str, value: str) -> int | None:
+        """A small number, or a side of a stereo file. Corpora scraped from video name the uploader in this column."""
+        with suppress(AudioError):
+            if value in _SIDES and self._probe(self._find_audio(audio)).num_channels == 2:
+                return _SIDES[value]
+        return int(value) if re.fullmatch(r"\d\d?", value) else None
+
+    def _add_text(self, cut: Cut, text: str) -> None:
+        cut.text_source = f"{where(self._file.path, cut.line)}, {cut.id}"
+        if TEXT_PATH.fullmatch(text):
+            if os.path.isfile(path := self._find_text(text)):
+                text = spoken_words(read_sidecar(Path(path), self._context), self._find_audio(cut.audio))
+                cut.text_source = path
+            elif " " not in text or re.search(r"[/\\]", text):
+                self._context.ledger.record(Item.TRANSCRIPT, f"{cut.text_source}, {text}", Reason.NO_FILE)
+                return
+        cut.text = clean_text(text)
+
+    def _span_s(
+        self, audio: str, row: Mapping[str, str], names: Mapping[str, str], line: int
+    ) -> tuple[float, float | None]:
+        """(start, duration)."""
+        times: dict[str, float | None] = {}
+        with suppress(AudioError):  # Measuring reports it.
+            self._counts_samples = self._counts_samples or self._shows_samples(audio, row)
+            for role in filter(row.__contains__, TIME_ROLES):
+                is_in_samples = "sample" in names[role].lower() or (self._counts_samples and role != "duration")
+                if is_in_samples and (count := parse_count(row[role])) is not None:
+                    times[role] = round(count / self._probe(self._find_audio(audio)).sample_rate, 8)
+                else:
+                    times[role] = self._times.seconds(row[role], names[role], line)
+        start_s, end_s = times.get("start") or 0.0, times.get("end")
+        if end_s is not None and end_s <= start_s:
+            cause = f"the end ({end_s:g} s) is not after the start ({start_s:g} s)."
+            raise self._file.error(line, cause, "Correct the times, or remove the entry.")
+        return start_s, times.get("duration") or None if end_s is None else round(end_s - start_s, 8)
+
+    def _shows_samples(self, audio: str, row: Mapping[str, str]) -> bool:
+        """SpeechBrain's times count samples without saying so: they match the duration, or are too large for ms."""
+        start, end = (parse_count(row.get(role, "")) for role in ("start", "end"))
+        if start is None or end is None or end - start < _MIN_SAMPLES:
+            return False
+        with suppress(ValueError, ZeroDivisionError):
+            rate = (end - start) / float(row.get("duration", "").replace(",", "."))
+            if rate > _MIN_RATE and math.isclose(rate, self._probe(self._find_audio(audio)).sample_rate, rel_tol=0.1):
+                return True
+        info = self._probe(self._find_audio(audio)) if row["end"].strip().removesuffix(".0").isdigit() else None
+        return info is not None and 1000 * (info.duration_s + 1) < end <= info.num_samples + info.sample_rate

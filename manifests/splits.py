@@ -1,0 +1,43 @@
+"""The split that a name stands for: "train", "dev", "test" or "test_NAME"."""
+
+import re
+import unicodedata
+from collections.abc import Iterable
+from functools import lru_cache
+
+_WORD = re.compile(
+    r"(?<![a-z])(?:(?P<train>train|training)|(?P<dev>dev|devel|development|val|valid|validation)"
+    r"|(?P<test>test|testing|tst|eval|evaluation|h[eo]ld.?out))(?:set|data)?(?![a-z])"
+)
+# Words that describe a file or number a shard, and so are no part of a test set's name.
+_FILLER = re.compile(
+    r"(set|data|split|list|file|id|cut|recording|supervision|manifest|wav|audio|clip|text|label)s?"
+    r"|metadata|trans(cri\w+)?|of|0\d+"
+)
+
+
+@lru_cache(1024)
+def split_of(name: str) -> str | None:
+    """By the last split word, so Kaldi's `train_dev` is dev. `cuts_test-clean.jsonl` is "test_clean"."""
+    name = re.sub(r"(?<=[a-z])(?=[A-Z])", " ", unicodedata.normalize("NFKC", name)).lower()
+    words = list(_WORD.finditer(name))
+    if not words or {"train", "test"} <= {word.lastgroup for word in words}:
+        return None
+    if words[-1].lastgroup != "test":
+        return words[-1].lastgroup
+    rest = re.findall(r"[^\W_]+", name[words[-1].end() :].partition(".")[0])
+    return "_".join(["test", *(word for word in rest if not _FILLER.fullmatch(word))])
+
+
+def split_of_path(parts: Iterable[str]) -> str | None:
+    """A test set if any part names one, and otherwise the split of the innermost part that names any."""
+    splits = list(filter(None, map(split_of, parts)))
+    return max(filter(is_test, splits), key=len, default=splits[-1] if splits else None)
+
+
+def is_test(split: str | None) -> bool:
+    return split is not None and split.startswith("test")
+
+
+def is_held_out(split: str | None) -> bool:
+    return split == "dev" or is_test(split)
