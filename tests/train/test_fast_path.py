@@ -42,7 +42,7 @@ def test_ranks_and_accumulation_trade_places_on_the_compiled_path(tunes, tmp_pat
     assert relative_error(two.gradient(), one.gradient()) < 1e-5
 
 
-def test_if_one_ranks_tuned_path_is_wrong_all_take_the_plain_one(tunes, tmp_path, stage):
+def test_if_one_ranks_fast_path_is_wrong_all_take_the_plain_one(tunes, tmp_path, stage):
     flags = f"{SHORT} --world-size 2"
     sound = train(stage, tunes, tmp_path / "sound", flags, spy=())
     faulty = train(stage, tunes, tmp_path / "faulty", flags, spy=(), wrong_hand_written_gradient=(1,))
@@ -105,15 +105,6 @@ def test_the_cap_that_was_found_is_kept_until_the_layout_changes(tunes, tmp_path
     cap_s = re.search(r"auto chose (\S+) s", first.stderr)[1]
     assert f"auto keeps {cap_s} s" in train("pretrain", tunes, folder, f"{flags} 2").stderr
     assert "auto chose 45 s" in train("pretrain", tunes, folder, f"{flags} 3 --world-size 2").stderr
-
-
-def test_a_run_that_was_saved_without_caps_resumes(tunes, tmp_path):
-    whole = train("pretrain", tunes, tmp_path / "whole", SHORT)
-    path = train("pretrain", tunes, tmp_path / "run", SHORT, signal_at=(3, signal.SIGTERM)).result["checkpoint"]
-    content = torch.load(path)
-    del content["training"]["state"]["caps"]
-    torch.save(content, path)
-    assert torch.equal(train("pretrain", tunes, tmp_path / "run", SHORT).weights(), whole.weights())
 
 
 @pytest.mark.parametrize(

@@ -29,7 +29,7 @@ def test_one_non_finite_update_is_skipped_and_explained(tunes, tmp_path, stage, 
     job = train(stage, tunes, tmp_path / "run", flags, not_finite=([3], 1, where), spy=())
     before, after = (torch.load(checkpoint(job, update)) for update in (2, 3))
     torch.testing.assert_close(after["model"], before["model"], rtol=0, atol=0)
-    optimizers = [each["training"]["learner"]["optimizers"] for each in (before, after)]
+    optimizers = [each["training"]["optimizer_states"] for each in (before, after)]
     torch.testing.assert_close(*optimizers, rtol=0, atol=0)
     (event,) = job.events("skipped_update")
     bad_cuts = next(line["cuts"] for line in job.seen("train") if (line["update"], line["rank"]) == (3, 1))
@@ -198,8 +198,8 @@ def test_training_goes_on_while_a_checkpoint_is_written_which_holds_its_own_upda
     stopped = train("pretrain", tunes, tmp_path / "stopped", flags, signal_at=(4, signal.SIGTERM), slow_disk=(4, 4))
     found, expected = (torch.load(checkpoint(job, 4)) for job in (slow, stopped))
     torch.testing.assert_close(found["model"], expected["model"], rtol=0, atol=0)
-    assert found["training"]["state"]["landmarks"] == [0, 4]
-    assert torch.equal(found["training"]["learner"]["average"], expected["training"]["learner"]["average"])
+    assert found["training"]["progress"]["rollback_points"] == [0, 4]
+    assert torch.equal(found["training"]["average"], expected["training"]["average"])
     checkpoint(slow, 8).unlink()
     weights = slow.weights()
     assert torch.equal(train("pretrain", tunes, slow.folder, flags).weights(), weights)
