@@ -1,10 +1,14 @@
 """Decode, through ffmpeg, the audio that libsndfile cannot read."""
 
+import re
 import shutil
 import subprocess
 from pathlib import Path
 
 from zipssl.errors import AudioError
+
+# ffmpeg exits with 0 after these. Its -xerror would also refuse sound files that were written to a pipe.
+_LOST_AUDIO = re.compile("partial file|ended prematurely|Error (while decoding|submitting packet)|Decoding error")
 
 
 def decode_to_wav(source: Path, target: Path) -> None:
@@ -19,8 +23,10 @@ def decode_to_wav(source: Path, target: Path) -> None:
     reading = ["-protocol_whitelist", "file", "-i", f"file:{source}", "-map", "0:a:0"]
     writing = ["-c:a", "pcm_f32le", "-rf64", "auto", "-f", "wav", "-y", f"file:{target}"]
     done = subprocess.run([program, "-nostdin", "-v", "error", *reading, *writing], capture_output=True, check=False)
-    if done.returncode:
-        complaint = done.stderr.decode(errors="replace").strip().splitlines() or [f"exit status {done.returncode}"]
+    errors = done.stderr.decode(errors="replace").strip().splitlines()
+    losses = list(filter(_LOST_AUDIO.search, errors))
+    if done.returncode or losses:
+        complaint = losses or errors or [f"exit status {done.returncode}"]
         raise AudioError(
             f"{source} is not readable audio (ffmpeg: {complaint[-1].removeprefix(f'file:{source}: ')}).",
             "Replace or remove the file.",
