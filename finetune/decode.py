@@ -1,13 +1,13 @@
 """Score a fine-tuned model on transcribed cuts."""
 
 import json
-import re
 import tempfile
 import time
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from finetune.settings import ModelSource
 from zipssl.asr import scoring
@@ -20,6 +20,11 @@ from zipssl.files import write_json, write_text
 from zipssl.messages import format_count, progress, warn
 from zipssl.paths import MANIFEST_DIR
 
+if TYPE_CHECKING:
+    from finetune.references import References
+    from zipssl.asr.loading import SavedModel
+    from zipssl.asr.recognizer import Recognizer
+
 FORMAT_VERSION = 1
 _ERRORS_SHOWN = 5
 _WORST_KEPT = 20
@@ -30,7 +35,7 @@ class DecodeSettings:
     """Decode transcribed cuts, and report the word, character and mixed error rates with the aligned errors."""
 
     source: ModelSource = field(default_factory=ModelSource)
-    manifest_dir: Path = option(MANIFEST_DIR, "its dev cuts are decoded")
+    manifest_dir: Path = option(MANIFEST_DIR, "its dev set and every test set are decoded")
     cuts: Path | None = option(None, "decode this cuts file instead")
     out: Path | None = option(None, "folder for the results (default: the checkpoint's)")
     max_duration: float | None = option(
@@ -39,7 +44,7 @@ class DecodeSettings:
     search: SearchSettings = field(default_factory=SearchSettings)
 
 
-class DecodeResult(scoring.Scores):
+class SetResult(scoring.Scores):
     utterances: int
     untranscribed: int
     unreadable: int
@@ -52,6 +57,12 @@ class DecodeResult(scoring.Scores):
     commonest_errors: dict[str, int]
     results_file: str
     errors_file: str
+
+
+class DecodeResult(SetResult):
+    """The first set's figures, which are dev's if it has transcripts, and every set's by its name."""
+
+    sets: dict[str, SetResult]
 
 
 @dataclass(order=True)
@@ -70,20 +81,28 @@ class ScoredCut:
 
 
 def run(settings: DecodeSettings) -> DecodeResult:
-    from finetune.references import References, cut_hashes
+    from finetune.references import References, held_out_corpora
     from zipssl.asr.loading import load_model
     from zipssl.asr.recognizer import Recognizer
     from zipssl.data.corpus import Corpus
 
     saved = load_model(settings.source.checkpoint, settings.source.avg)
     recognizer = Recognizer(saved, settings.search, max_duration_s=settings.max_duration)
-    corpus = Corpus.open(settings.cuts) if settings.cuts else Corpus.of_split(settings.manifest_dir, "dev")
-    references = References(corpus, saved.record.normalisation)
-    rows = references.rows
-    if seen := set(saved.record.trained_on).intersection(cut_hashes(corpus, rows)):
-        warn(f"{saved.path} was trained on at least {format_count(len(seen), 'cut')} of these, so it scores too well")
+    corpora = [Corpus.open(settings.cuts)] if settings.cuts else held_out_corpora(settings.manifest_dir)
+    sets = [References(corpus, saved.record.normalisation) for corpus in corpora]
+    for references in sets:
+        recognizer.check_lm(references.texts, references.corpus.cuts_path)
+    results = {references.name: _score_set(settings, saved, recognizer, references) for references in sets}
+    return {**results[sets[0].name], "sets": results}
+
+
+def _score_set(
+    settings: DecodeSettings, saved: "SavedModel", recognizer: "Recognizer", references: "References"
+) -> SetResult:
+    corpus, rows, split = references.corpus, references.rows, references.name
+    if seen := set(saved.record.trained_on).intersection(references.hashes()):
+        warn(f"{saved.path} was trained on at least {format_count(len(seen), 'cut')} of {split}, so it scores too well")
     folder = settings.out or saved.path.parent
-    split = re.sub(r"^cuts_|(\.jsonl?)?(\.gz)?$", "", corpus.cuts_path.name)
     options = "-lm" * bool(settings.search.lm) + f"-avg{settings.source.avg}" * (settings.source.avg > 1)
     stem = folder / "decode" / f"{saved.path.stem}-{split}-{recognizer.head}-{settings.search.decoding_method}{options}"
     try:  # fail before decoding, which may take hours
@@ -95,14 +114,14 @@ def run(settings: DecodeSettings) -> DecodeResult:
     started = time.perf_counter()
     ahead_samples = 0 if recognizer.device.type == "cpu" else int(2 * recognizer.max_duration_s * SAMPLE_RATE)
     transcripts = recognizer.recognize_all([clip] for clip in references.clips(ahead_samples))
-    hypotheses = [transcript.text for transcript in progress(transcripts, "Decoding", len(rows))]
+    hypotheses = [transcript.text for transcript in progress(transcripts, f"Decoding {split}", len(rows))]
     elapsed_s, audio_s = time.perf_counter() - started, int(corpus.num_samples[rows].sum()) / SAMPLE_RATE
 
     durations_s = (corpus.num_samples[rows] / SAMPLE_RATE).tolist()
     scored = sorted(map(ScoredCut, map(corpus.cut_id, rows), durations_s, references.texts, hypotheses))
     errors = Counter(scoring.show_pair(said, heard) for cut in scored for said, heard in cut.alignment if said != heard)
     commonest = sorted(errors.items(), key=lambda item: (-item[1], item[0]))
-    result: DecodeResult = {
+    result: SetResult = {
         **scoring.score(references.texts, hypotheses),
         "utterances": len(rows),
         "untranscribed": len(corpus) - len(rows),
@@ -123,7 +142,7 @@ def run(settings: DecodeSettings) -> DecodeResult:
     return result
 
 
-def _write_results(result: DecodeResult, scored: list[ScoredCut], commonest: list[tuple[str, int]]) -> None:
+def _write_results(result: SetResult, scored: list[ScoredCut], commonest: list[tuple[str, int]]) -> None:
     records = (json.dumps(vars(cut), ensure_ascii=False) + "\n" for cut in scored)
     write_text(Path(result["results_file"]), "".join(records))
     lines = [*_rate_lines(result), "", "Utterances, with errors as (said->heard):"]
@@ -147,10 +166,15 @@ def _rate_lines(scores: scoring.Scores) -> Iterator[str]:
 
 
 def describe(result: DecodeResult) -> str:
+    headings = {name: f"== {name}\n" * (len(result["sets"]) > 1) for name in result["sets"]}
+    return "\n\n".join(headings[name] + _describe_set(name, each) for name, each in result["sets"].items())
+
+
+def _describe_set(name: str, result: SetResult) -> str:
     left_out = f"; {result['untranscribed']} without transcripts left out" if result["untranscribed"] else ""
     left_out += f"; {result['unreadable']} unreadable" if result["unreadable"] else ""
     count = format_count(result["utterances"], "utterance")
-    lines = [*_rate_lines(result), f"{count}, {result['head']} head, {result['decoding_method']}{left_out}"]
+    lines = [*_rate_lines(result), f"{count} of {name}, {result['head']} head, {result['decoding_method']}{left_out}"]
     if commonest := result["commonest_errors"]:
         lines.append("Commonest errors: " + ", ".join(f"{error} x{count}" for error, count in commonest.items()))
     return "\n".join([*lines, f"Aligned errors: {result['errors_file']}"])

@@ -13,7 +13,7 @@ from zipssl.data.epoch_order import IntArray
 from zipssl.data.inputs import count_frames
 from zipssl.data.utterances import describe_rows, total_duration_s
 from zipssl.errors import UserError
-from zipssl.messages import format_count
+from zipssl.messages import format_count, format_examples
 from zipssl.models.config import EncoderConfig
 
 SPEEDS = (0.9, 1.0, 1.1)
@@ -72,9 +72,10 @@ class PairRule:
         share = total_duration_s(corpus, dropped) / total_duration_s(corpus, rows)
         text = (
             f"{describe_rows(corpus, dropped)}, or {share:.1%} of the audio, with more tokens than CTC has frames for "
-            f"at {1 / self.config.output_frame_s:g} Hz, such as {corpus.cut_id(dropped[0])}"
+            f"at {1 / self.config.output_frame_s:g} Hz: {format_examples(dropped, corpus.cut_id)}"
         )
-        if share > self.max_dropped_share or (split == "train" and not fits.any()):
+        # One cut can be much of a small dev set, and the weights do not depend on it.
+        if split == "train" and (share > self.max_dropped_share or not fits.any()):
             remedies = ["--output-rate 50"] * (self.config.output_downsampling_factor > 1)
             remedies += ["longer tokens (--tokens bpe, or a larger --vocab-size)", "--use-transducer 1 without CTC"]
             raise UserError(
@@ -82,4 +83,4 @@ class PairRule:
                 f"Check that the transcripts belong to the audio; try {', or '.join(remedies)}; "
                 "or go on without those cuts with --max-dropped-share 1",
             )
-        return f"{split}: dropped {text}"
+        return f"{'warning: ' * (share > self.max_dropped_share)}{split}: dropped {text}"

@@ -1,15 +1,18 @@
 """The transcribed cuts of a corpus, to score a model against."""
 
+import re
 from collections.abc import Iterator
+from pathlib import Path
 
 import numpy as np
 
 from zipssl.asr.text import Normalisation
-from zipssl.data.corpus import Corpus
+from zipssl.data.corpus import Corpus, cuts_path_of
 from zipssl.data.epoch_order import IntArray
 from zipssl.data.read_ahead import read_ahead
+from zipssl.data.text_files import TextFile
 from zipssl.errors import AudioError, UserError
-from zipssl.messages import warn
+from zipssl.messages import say, warn
 
 
 def cut_hashes(corpus: Corpus, rows: IntArray | list[int]) -> list[int]:
@@ -17,17 +20,40 @@ def cut_hashes(corpus: Corpus, rows: IntArray | list[int]) -> list[int]:
     return sorted((corpus.id_hashes[rows] ^ corpus.num_samples[rows].astype("u8")).tolist())
 
 
+def held_out_corpora(manifest_dir: Path) -> list[Corpus]:
+    """Dev and then every test set, less those with no transcript."""
+    paths = [cuts_path_of(manifest_dir, "dev"), *sorted(manifest_dir.glob("cuts_test*.jsonl.gz"))]
+    corpora = [Corpus.open(path) for path in paths if path.is_file() and any(TextFile(path).lines())]
+    if not corpora:
+        raise UserError(
+            f"There are no dev or test cuts in {manifest_dir}.",
+            "Run `python -m manifests.prepare` first, point --manifest-dir at its output, or give --cuts.",
+        )
+    transcribed = [corpus for corpus in corpora if corpus.has_text.any()] or corpora[:1]  # References refuses that one
+    for corpus in corpora:
+        if corpus not in transcribed:
+            warn(f"{corpus.cuts_path} has no transcripts, and is not scored")
+    return transcribed
+
+
 class References:
     def __init__(self, corpus: Corpus, normalisation: Normalisation) -> None:
         self.corpus = corpus
         self.rows: list[int] = corpus.has_text.nonzero()[0].tolist()
-        self.texts = [normalisation(corpus.text(row) or "") for row in self.rows]
+        self.name = re.sub(r"^cuts_|(\.jsonl?)?(\.gz)?$", "", corpus.cuts_path.name)
+        raw_texts = [corpus.text(row) or "" for row in self.rows]
+        self.texts = [normalisation(text) for text in raw_texts]
+        if markup := normalisation.describe_markup(raw_texts):
+            say(f"{self.name}: {markup}")
         self.unreadable: dict[int, AudioError] = {}
         if not any(self.texts):
             raise UserError(
                 f"No cut in {corpus.cuts_path} has a transcript to score against.",
                 "Give --cuts with transcribed cuts, or use `python -m finetune.transcribe` for the text alone.",
             )
+
+    def hashes(self) -> list[int]:
+        return cut_hashes(self.corpus, self.rows)
 
     def clips(self, ahead_samples: int = 0) -> Iterator[np.ndarray]:
         """Each row's audio. A cut that cannot be read is empty, so that it counts against the score."""

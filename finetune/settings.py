@@ -1,5 +1,6 @@
 """The flags of `finetune.train`, and those by which the other commands name its model."""
 
+import re
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
@@ -28,8 +29,12 @@ class TokenSettings:
     lang_dir: Path | None = option(None, "a folder with your own bpe.model or tokens.txt", "text")
     text_case: Literal["lower", "upper", "keep"] | None = option(None, "(default: lower, or the tokens')", "text")
     keep_punctuation: bool = option(False, "train and score on punctuation too", "text")
+    keep_markup: bool = option(False, "take <s>, [noise] and other tags as ordinary text", "text")
+    language: str | None = option(None, "a code such as tr, for that language's rules of case", "text")
 
     def __post_init__(self) -> None:
+        if self.language is not None and not re.fullmatch(r"[a-zA-Z]{2,3}([-_]\w+)*", self.language):
+            raise UserError(f"--language cannot be {self.language!r}", "Give its ISO 639 code, such as tr or en")
         if self.bpe_model and self.lang_dir:
             raise UserError("--bpe-model and --lang-dir both give the tokens", "Give one of them")
         if (self.bpe_model or self.lang_dir) and (self.tokens != "auto" or self.vocab_size or self.byte_fallback):

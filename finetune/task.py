@@ -56,18 +56,16 @@ class FinetuneTask(LoopTask):
         self._vocabulary = vocabulary = Vocabulary(settings.text, raw_texts, resumed)
         self.encoder_config = _at_rate(config, settings.output_rate or self._default_rate_hz(config, corpus, rows))
         self.frames_per_s = rate_hz = round(1 / self.encoder_config.output_frame_s)
-        self.notes.append(f"{vocabulary.note}; heads: {', '.join(heads.names)}, at {rate_hz} Hz")
+        self.notes += [f"{vocabulary.summary}; heads: {', '.join(heads.names)}, at {rate_hz} Hz", *vocabulary.notes]
 
         dev_corpus, dev_rows, dev_texts = self._transcribed("dev")
+        if markup := vocabulary.normalisation.describe_markup(dev_texts):
+            self.notes.append(f"dev: {markup}")
         train = self._dataset("train", corpus, rows, vocabulary.texts)
         dev = self._dataset("dev", dev_corpus, dev_rows, [vocabulary.normalisation(text) for text in dev_texts])
         train = replace(train, noise=self._noise(), pause_prob=_PAUSE_PROB)
         self.datasets = {"train": train, "dev": dev}
         self.notes += [f"data: {describe_rows(corpus, train.pairs.rows)}", train.inputs.note]
-        tokens = train.pairs.tokens
-        if unknown := int((tokens == vocabulary.tokenizer.unknown_id).sum()):
-            share = unknown / len(tokens)
-            self.notes.append(f"warning: {share:.1%} of the tokens are <unk>; check the tokens and --text-case")
 
         self.defaults = replace(
             self.preset.schedule_defaults(epoch_duration_s(train), self.is_pretrained, settings.freeze),
@@ -75,7 +73,7 @@ class FinetuneTask(LoopTask):
         )
         self._loss_names = tuple(heads.loss_weights())
         self.sum_names = ("loss", "frames", "tokens", *self._loss_names)
-        self._entropy_nats = max(entropy_nats(np.bincount(tokens)), 0.1)
+        self._entropy_nats = max(entropy_nats(np.bincount(train.pairs.tokens)), 0.1)
         typical_s = float(np.quantile(train.lengths(0, np.arange(train.count(0))), 0.9)) / SAMPLE_RATE
         trained_on = tuple(cut_hashes(corpus, train.pairs.rows)[:_REMEMBERED_CUTS])
         self.record = AsrRecord(heads, vocabulary.tokenizer, vocabulary.normalisation, typical_s, trained_on).to_dict()

@@ -2,15 +2,19 @@
 
 import json
 from dataclasses import asdict
+from pathlib import Path
 
 from finetune.settings import TokenSettings
 from zipssl.asr.record import AsrRecord
 from zipssl.asr.text import Normalisation
 from zipssl.asr.tokens import build_tokenizer, read_tokenizer
 from zipssl.checkpoint import Checkpoint
+from zipssl.errors import UserError
+from zipssl.messages import format_examples
 from zipssl.rng import keyed_seed
 
 _PATH_FLAGS = ("bpe_model", "lang_dir")  # these files may move, so a resume compares their tokens
+_MAX_LOST_SHARE = 0.05
 
 
 class Vocabulary:
@@ -18,18 +22,37 @@ class Vocabulary:
         own_path = settings.bpe_model or settings.lang_dir
         own = read_tokenizer(own_path) if own_path else None
         case = settings.text_case or (own.case if own else "lower")
-        self.normalisation = Normalisation(case, settings.keep_punctuation)
+        # A resume keeps its tokenizer and its rule's version, since another release might make others.
+        saved = AsrRecord.from_dict(resumed.task) if resumed else None
+        version = (saved.normalisation if saved else Normalisation()).version
+        rules = settings.keep_punctuation, settings.language, settings.keep_markup
+        self.normalisation = Normalisation(case, *rules, version)
         self.texts = [self.normalisation(text) for text in raw_texts]
-        # A resume keeps its tokenizer: another version of SentencePiece might build another.
-        saved = AsrRecord.from_dict(resumed.task).tokenizer if resumed else None
         choices = settings.tokens, settings.vocab_size, settings.byte_fallback
-        self.tokenizer = own or saved or build_tokenizer(self.texts, *choices)
+        self.tokenizer = own or (saved.tokenizer if saved else build_tokenizer(self.texts, *choices))
+        self.notes = self._check_fit(own_path, is_new=not resumed) if own_path else []
+        if markup := self.normalisation.describe_markup(raw_texts):
+            self.notes.append(f"train: {markup} (see --keep-markup)")
+        if not settings.language and case != "keep" and any("ı" in text or "İ" in text for text in raw_texts):
+            self.notes.append("warning: the text has ı or İ; if it is Turkish or Azeri, give --language tr or az")
         kind = "subwords" if self.tokenizer.is_subword else "characters"
         kind = "whole words and characters" if self.tokenizer.has_word_tokens else kind
-        self.note = f"tokens: {self.tokenizer.vocab_size} {kind}, from {own_path or 'the transcripts'}"
+        self.summary = f"tokens: {self.tokenizer.vocab_size} {kind}, from {own_path or 'the transcripts'}"
         self.identity_flags = {name: value for name, value in asdict(settings).items() if name not in _PATH_FLAGS}
         self.identity_data: dict[str, int | str] = {
             "token_count": self.tokenizer.vocab_size,
             "tokens": f"{keyed_seed(json.dumps(self.tokenizer.symbols)):x}",
             "transcripts": f"{keyed_seed(*self.texts):x}",
         }
+
+    def _check_fit(self, path: Path, is_new: bool) -> list[str]:
+        """Refuses a new run whose own tokens cannot spell much of the text, and warns of a smaller loss."""
+        if not (lost := self.tokenizer.lost_characters(self.texts)):
+            return []
+        share = lost.total() / sum(map(len, self.texts))
+        names = format_examples(["the space" if each == " " else repr(each) for each, _ in lost.most_common()])
+        text = f"the tokens of {path} cannot spell {share:.1%} of the transcripts' characters: {names}"
+        if is_new and share > _MAX_LOST_SHARE:
+            remedy = "Add those (the space is ▁), check --text-case and --language, or leave the tokens to be built"
+            raise UserError(text, remedy)
+        return [f"warning: {text}"]

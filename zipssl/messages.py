@@ -2,8 +2,9 @@
 
 import sys
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import contextmanager, suppress
+from itertools import islice
 from pathlib import Path
 from typing import TypeVar
 
@@ -58,6 +59,12 @@ def format_count(count: float, noun: str, plural: str | None = None) -> str:
     """As in "1 cut" and "2,000 cuts"."""
     number = f"{count:,.0f}" if count >= 1000 else f"{count:.3g}"
     return f"{number} {noun if number == '1' else plural or noun + 's'}"
+
+
+def format_examples(items: Collection[T], name: Callable[[T], str] = str, limit: int = 10) -> str:
+    """As in "a, b and 7 more"."""
+    rest = f" and {len(items) - limit:,} more" if len(items) > limit else ""
+    return ", ".join(map(name, islice(items, limit))) + rest
 
 
 def format_duration(seconds: float) -> str:

@@ -96,10 +96,12 @@ def test_a_model_of_the_tokens_themselves_is_recognised(tmp_path, first, second,
         (ARPA.replace("-0.4", "0.4"), r"lm.arpa:10 reads"),
         (ARPA.replace("-0.4", "nan"), r"lm.arpa:10 reads"),
         (ARPA.replace("AB", "ДА").replace("BA", "НЕТ"), "can spell none"),
+        (ARPA.replace("AB", "▁ab"), "other tokens"),
+        (ARPA.replace("BA", "你好"), "Chinese or Japanese words"),
         (b"mmap lm version 5\n\0\xff\xfe\x80", "KenLM's binary"),
         (ARPA.replace("BA", "BÉ").encode("cp1252"), "line 11: the text is not UTF-8"),
     ],
-    ids=["other", "cut", "comma", "positive", "nan", "language", "binary", "legacy"],
+    ids=["other", "cut", "comma", "positive", "nan", "language", "subwords", "chinese-words", "binary", "legacy"],
 )
 def test_a_bad_model_is_refused_with_its_fault(tmp_path, content, message):
     with pytest.raises(UserError, match=message):

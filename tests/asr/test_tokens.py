@@ -7,6 +7,7 @@ from hypothesis import given, settings, strategies
 
 from zipssl.asr.text import Normalisation, mixed_units
 from zipssl.asr.tokens import build_tokenizer, read_tokenizer, tokenizer_from_dict
+from zipssl.asr.transcript import Word, to_srt
 from zipssl.errors import UserError
 
 SCRIPTS = [
@@ -31,6 +32,14 @@ TABLE = "<blk> 0\n<sos/eos> 1\n<unk> 2\n▁ 3\nA 4\nB 5\n▁AB 6\n1 7\n#0 8\n"
         ("नमस्ते। ทำ", "नमस्ते ทำ"),
         ("\ufeffzero\u200bwidth ▁mark", "zerowidth mark"),
         ("...", ""),
+        ("<s> one [door slams] TWO <COMMA> {NOISE}three++UM++ !SIL </s>", "one two three"),
+        ('<font color="red">wo<i>r</i>d</font>{\\an8} a<br/>b<br />c', "word a b c"),
+        ("it&apos;s &lt;unk&gt; R&amp;D, a&copy=1", "it's r&d a&copy=1"),
+        ("你好[噪音]世界＜SPK/＞", "你好世界"),
+        ("a < b > c, 1<2>0 <<quoted>> (aside) [open", "a < b > c 1<2>0 <<quoted>> aside open"),
+        ("-5 (\u22123.5) \u20132 -.5 .25 -$4 零下-5度", "-5 -3.5 -2 -.5 .25 -$4 零下-5度"),
+        ("- 5 well--5 3-5 6\u20137 end.9", "5 well 5 3-5 6 7 end 9"),
+        ("o\u2018clock don`t \u2018quoted\u2019", "o'clock don't quoted"),
     ],
 )
 def test_normalisation(raw, clean):
@@ -39,6 +48,22 @@ def test_normalisation(raw, clean):
 
 def test_normalisation_can_keep_case_and_punctuation():
     assert Normalisation("keep", keep_punctuation=True)(" Hello,  World! ") == "Hello, World!"
+
+
+@pytest.mark.parametrize(
+    ("rule", "raw", "clean"),
+    [
+        (Normalisation(language="tr"), "ISPARTA İLİ I\u0307z", "ısparta ili iz"),
+        (Normalisation("upper", language="AZ-Latn"), "ilıq", "İLIQ"),
+        (Normalisation("upper", language="el"), "καλημέρα προϊόν é", "ΚΑΛΗΜΕΡΑ ΠΡΟΪΟΝ É"),
+        (Normalisation(language="en"), "IT IS", "it is"),
+        (Normalisation(keep_punctuation=True), "YES <COMMA> SIR <PERIOD> <SIL>", "yes, sir."),
+        (Normalisation(keep_markup=True), "[He] left", "he left"),
+        (Normalisation(version=1), "<s> [noise] -5 o\u2018clock &amp;", "<s> noise 5 o clock &amp"),
+    ],
+)
+def test_other_rules(rule, raw, clean):
+    assert rule(raw) == clean
 
 
 def test_mixed_units_split_only_unspaced_scripts():
@@ -112,6 +137,12 @@ def test_a_token_table_is_read_however_it_was_saved(tmp_path, content):
     assert tokenizer.encode("ABA B1?") == [6, 4, 3, 5, 7, 2]
 
 
+@pytest.mark.parametrize("space", ["<space>", "▁", " "])
+def test_a_list_without_ids_is_taken_in_order(tmp_path, space):
+    (tmp_path / "tokens.txt").write_text(f"<blank>\n<unk>\n{space}\n7\n\na\n<sos/eos>\n", encoding="utf-8")
+    assert read_tokenizer(tmp_path).symbols == ("<blk>", "<unk>", "▁", "7", "a", "<sos/eos>")
+
+
 def test_a_letter_table_with_a_bar_between_words(tmp_path):
     (tmp_path / "tokens.txt").write_text("a 0\n| 1\n<pad> 2\n")
     assert read_tokenizer(tmp_path).symbols == ("<blk>", "a", "▁", "<unk>")
@@ -120,7 +151,9 @@ def test_a_letter_table_with_a_bar_between_words(tmp_path):
 @pytest.mark.parametrize(
     ("name", "content", "message"),
     [
-        ("tokens.txt", "a\nb\n", "tokens.txt:1 reads 'a'"),
+        ("tokens.txt", "a 1\nb\n", "tokens.txt:2 reads 'b'"),
+        ("tokens.txt", "a\nb\nc d\n", "tokens.txt:3 reads 'c d'"),
+        ("tokens.txt", "a\nb\na\n", "tokens.txt:3 repeats"),
         ("tokens.txt", "a 1\nb 1\n", "tokens.txt:2 repeats"),
         ("tokens.txt", "a b 1\n", "tokens.txt:1 reads"),
         ("tokens.txt", "", "lists no tokens"),
@@ -133,6 +166,13 @@ def test_bad_tokens_are_refused(tmp_path, name, content, message):
     (tmp_path / name).write_text(content)
     with pytest.raises(UserError, match=message):
         read_tokenizer(tmp_path)
+
+
+def test_subtitles_break_a_long_phrase_only_between_whole_letters():
+    for syllables in (["เก้า", "น้ำ", "ที่", "โต๊ะ"], ["ស្ត្រី", "ខ្មែ"], ["क्षि", "हैं"]):
+        chosen = random.Random(0).choices(syllables, k=150)
+        lines = to_srt([Word("".join(chosen), 0.0, 5.0)], 6.0).splitlines()[2:]
+        assert lines == ["".join(chosen[start : start + 42]) for start in range(0, 150, 42)]
 
 
 def test_a_small_closed_vocabulary_gets_whole_words_and_can_still_spell():

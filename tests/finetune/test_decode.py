@@ -1,10 +1,13 @@
+import gzip
 import json
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
 
+import zipssl
 from finetune.decode import COMMAND
 from tests.finetune import tones
 from tests.support import run_module
@@ -13,7 +16,9 @@ from zipssl.asr.config import HeadSettings
 from zipssl.asr.heads.pruned_loss import Targets
 from zipssl.asr.loading import load_model
 from zipssl.asr.search import attention
+from zipssl.checkpoint import load_checkpoint, save_checkpoint
 from zipssl.data.waveforms import encoder_inputs
+from zipssl.errors import UserError
 
 SEARCHES = {
     "transducer-greedy_search": [],
@@ -87,7 +92,7 @@ def test_errors_are_aligned_and_nothing_is_left_out_silently(checkpoint, tmp_pat
 
 
 def test_a_language_model_and_a_blank_penalty_steer_the_search(checkpoint, tmp_path, result_of):
-    cuts = tones.write_cuts(tmp_path / "cuts.jsonl", {"one": (tones.speak("cab")[0], "cab")})
+    cuts = tones.write_cuts(tmp_path / "cuts.jsonl", {"one": (tones.speak("cab")[0], "ab")})
     (tmp_path / "lm.arpa").write_text("\\data\\\nngram 1=3\n\\1-grams:\n-99 <s>\n-0.3 </s>\n-0.3 AB\n\\end\\\n")
     flags = ["--checkpoint", checkpoint, "--cuts", cuts, "--out", tmp_path]
     beam = ["--decoding-method", "prefix_beam_search", "--beam-size", 8]
@@ -95,6 +100,52 @@ def test_a_language_model_and_a_blank_penalty_steer_the_search(checkpoint, tmp_p
     assert hypotheses(result_of(COMMAND, *flags, *beam, "--lm", tmp_path / "lm.arpa", "--lm-scale", 1)) == ["ab"]
     for head in ("ctc", "transducer"):
         assert hypotheses(result_of(COMMAND, *flags, "--head", head, "--blank-penalty", -50)) == [""]
+
+
+def test_a_language_model_that_lacks_the_words_is_refused(checkpoint, cuts, tmp_path, refusal_of):
+    def search(words):
+        entries = "".join(f"-1 {word}\n" for word in ["<s>", "</s>", *words])
+        (tmp_path / "lm.arpa").write_text(
+            f"\\data\\\nngram 1={len(words) + 2}\n\\1-grams:\n{entries}\\end\\\n", "utf-8"
+        )
+        return {"decoding_method": "prefix_beam_search", "lm": tmp_path / "lm.arpa"}
+
+    half = search(tones.WORDS[:3])
+    flags = ["--decoding-method", half["decoding_method"], "--lm", half["lm"]]
+    message = refusal_of(COMMAND, "--checkpoint", checkpoint, "--cuts", cuts, *flags)
+    assert "does not know" in message and "'bcƒ'" in message and "'cab'" not in message
+    text = " ".join(tones.WORDS * 2)
+    with pytest.raises(UserError, match=r"deletes \d+% of what is heard"):
+        zipssl.load_recognizer(checkpoint, lm_scale=2, **search(["aaaaaa"])).transcribe(tones.speak(text)[0])
+    assert zipssl.load_recognizer(checkpoint, **search(tones.WORDS)).transcribe(tones.speak(text)[0]) == text
+
+
+def test_dev_and_every_test_set_are_scored_by_name_without_a_train_set(checkpoint, tmp_path, result_of, capsys):
+    spoken = tones.speak("ab c")[0]
+    texts = {"dev": "ab c", "test": "ab ba", "test_noisy": "<s> ab [cough] c ba ba </s>", "test_blind": None}
+    for name, text in texts.items():
+        plain = tones.write_cuts(tmp_path / "plain.jsonl", {name: (spoken, text)})
+        (tmp_path / f"cuts_{name}.jsonl.gz").write_bytes(gzip.compress(plain.read_bytes()))
+    flags = ["--checkpoint", checkpoint, "--manifest-dir", tmp_path, "--out", tmp_path, "--head", "ctc"]
+    result = result_of(COMMAND, *flags)
+    assert {name: each["wer"] for name, each in result["sets"].items()} == {"dev": 0, "test": 50, "test_noisy": 50}
+    assert result["wer"] == 0 and json.loads((tmp_path / "decode-test_noisy.json").read_text())["wer"] == 50
+    assert "== test_noisy\nWER 50.0%" in COMMAND.describe(result)
+    messages = capsys.readouterr().err
+    assert "cuts_test_blind.jsonl.gz has no transcripts" in messages and "test_noisy: left out 3 tags" in messages
+    (tmp_path / "cuts_dev.jsonl.gz").write_bytes(gzip.compress(b""))
+    result = result_of(COMMAND, *flags)
+    assert (result["wer"], list(result["sets"])) == (50, ["test", "test_noisy"])
+
+
+def test_a_checkpoint_of_the_first_release_scores_by_its_own_rule(checkpoint, tmp_path, result_of):
+    saved = load_checkpoint(checkpoint)
+    first_rule = {"normalisation": {"case": "lower", "keep_punctuation": False}}
+    save_checkpoint(tmp_path / "old.pt", replace(saved, task=saved.task | first_rule))
+    cuts = tones.write_cuts(tmp_path / "cuts.jsonl", {"one": (tones.speak("ab")[0], "ab [noise]")})
+    flags = ["--cuts", cuts, "--out", tmp_path, "--head", "ctc"]
+    rates = [result_of(COMMAND, "--checkpoint", path, *flags)["wer"] for path in (tmp_path / "old.pt", checkpoint)]
+    assert rates == [50, 0]
 
 
 def test_rates_count_words_characters_and_mixed_units():

@@ -12,6 +12,7 @@ from zipssl.asr.loading import SavedModel
 from zipssl.asr.search import attention, ctc
 from zipssl.asr.search.fusion import read_fusion
 from zipssl.asr.search.hypothesis import Hypothesis
+from zipssl.asr.search.lm_fit import LmFit
 from zipssl.asr.search.settings import SearchSettings
 from zipssl.asr.search.transducer import TransducerSearch
 from zipssl.asr.segmentation import pieces
@@ -48,6 +49,14 @@ class Recognizer:
         self._typical_duration_s = saved.record.typical_duration_s
         text_rule, scale, bonus = saved.record.normalisation, search.lm_scale, search.lm_bonus
         self._fusion = read_fusion(Path(search.lm), self.tokenizer, text_rule, scale, bonus) if search.lm else None
+        self._lm_fit = LmFit(Path(search.lm), self._fusion) if search.lm and self._fusion else None
+        self._has_references = False
+
+    def check_lm(self, references: Iterable[str], source: Path) -> None:
+        """Judge the language model by the true text, and from now on not by what is heard."""
+        self._has_references = True
+        if self._lm_fit:
+            self._lm_fit.check_references(references, source)
 
     def transcribe(self, audio: Audio, sample_rate: int = SAMPLE_RATE) -> str:
         """The text of a file, or of samples at `sample_rate`."""
@@ -100,11 +109,18 @@ class Recognizer:
         elif is_greedy:
             return [ctc.greedy_search(scores) for scores in self._ctc_scores(rows)]
         else:
-            beams = [ctc.prefix_beam_search(each, search.beam_size, self._fusion) for each in self._ctc_scores(rows)]
+            beams = self._ctc_beams(self._ctc_scores(rows))
         if search.decoding_method == "attention_rescoring":
             pairs = zip(rows, beams, strict=True)
             return [attention.rescore(model.attention, row, beam, search.attention_scale) for row, beam in pairs]
         return [beam[0] for beam in beams]
+
+    def _ctc_beams(self, scores: list[np.ndarray]) -> list[list[Hypothesis]]:
+        beams = [ctc.prefix_beam_search(each, self._search.beam_size, self._fusion) for each in scores]
+        if self._lm_fit and not self._has_references:
+            heard = (self.tokenizer.decode(ctc.greedy_search(each).tokens) for each in scores)
+            self._lm_fit.check_hypotheses(heard, (self.tokenizer.decode(beam[0].tokens) for beam in beams))
+        return beams
 
     def _ctc_scores(self, rows: list[Tensor]) -> list[np.ndarray]:
         """Each row's log-probabilities, copied from the device in one transfer."""

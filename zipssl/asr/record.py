@@ -27,4 +27,6 @@ class AsrRecord:
     def from_dict(cls, task: Mapping[str, object]) -> Self:
         """Raises KeyError or TypeError if `task` is not a recogniser's."""
         values = {name: task[name] for name in task.keys() & cls.__dataclass_fields__}
+        if isinstance(rule := task["normalisation"], Mapping):
+            values["normalisation"] = {"version": 1, **rule}  # the first version did not state itself
         return from_dict(cls, values | {"tokenizer": tokenizer_from_dict(task["tokenizer"])})

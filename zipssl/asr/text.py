@@ -1,10 +1,15 @@
 """Text normalisation for any script, and the units that text is scored in."""
 
 import functools
+import html
 import re
 import unicodedata
+from collections import Counter
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Literal
+
+from zipssl.messages import format_count, format_examples
 
 WORD_START = "▁"
 
@@ -21,6 +26,24 @@ _LOOKALIKES = str.maketrans({"\u2019": "'", "\u00b4": "'", "\u2010": "-", "\u201
 # NFKC takes apart the Thai and Lao vowel AM, which nobody types in two parts.
 _RECOMPOSED = {"\u0e4d\u0e32": "\u0e33", "\u0ecd\u0eb2": "\u0eb3"}
 
+_MORE_LOOKALIKES = str.maketrans("\u2018\u201b\u2032`\u2212", "''''-")
+_WIDE_BRACKETS = str.maketrans("＜＞［］｛｝", "<>[]{}")
+_ENTITY = re.compile(r"&(?:[a-zA-Z]+|#\d+|#[xX][0-9a-fA-F]+);")
+# As in <s>, <font color="red">, [door slams], {NOISE}, Sphinx's ++BREATH++ and Kaldi's !SIL; not a < b or <<quotes>>.
+_TAG = re.compile(
+    r"(?<!<)<(?![\s\d=-])[^<>]*[^<>\s]>|<\w+ />|\[[^\[\]]*\]|\{[^{}]*\}|\+\+[^\s+]+\+\+|(?<!\S)!(?:SIL|sil)(?!\S)"
+)
+_STYLE_TAG = re.compile(r"</?(?:[biu]|em|strong|font|span)(?:\s.*)?>|\{\\.*", re.IGNORECASE)  # may stand inside a word
+_NAMED_MARKS = {"<COMMA>": ",", "<PERIOD>": ".", "<QUESTIONMARK>": "?", "<EXCLAMATIONPOINT>": "!"}
+_SPACE_BEFORE_NAMED_MARK = re.compile(f" (?={'|'.join(_NAMED_MARKS)})")
+# A minus sign or a decimal point that starts a number.
+_NUMBER_START = re.compile(rf"(?<![^\s(\"'“«:=~$€£{_UNSPACED}])(?:[-\u2013][$€£]?\.?|(?<![{_UNSPACED}])\.)(?=\d)")
+
+_TURKIC_LANGUAGES = ("tr", "tur", "az", "aze", "azj", "crh", "gag", "tt", "tat")
+_TURKIC_CASES = {"lower": str.maketrans("Iİ", "ıi"), "upper": str.maketrans("ıi", "Iİ")}
+_GREEK_LANGUAGES = ("el", "ell", "gre")
+_GREEK_ACCENT = re.compile("(?<=[Α-Ω\u0308])\u0301")
+
 
 @dataclass(frozen=True)
 class Normalisation:
@@ -28,20 +51,46 @@ class Normalisation:
 
     case: Literal["lower", "upper", "keep"] = "lower"
     keep_punctuation: bool = False
+    language: str | None = None  # a code such as "tr" or "tr-TR", for its rules of case
+    keep_markup: bool = False
+    version: int = 2  # A checkpoint keeps its rule. Version 1 knows no markup, signs or opening quotes as apostrophes.
 
     def __call__(self, text: str) -> str:
+        if self.version > 1:
+            text = (text if self.keep_markup else _without_markup(text)).translate(_MORE_LOOKALIKES)
         text = "".join(character for character in text.translate(_LOOKALIKES) if not _is_invisible(character))
-        text = unicodedata.normalize("NFKC", text)
-        if self.case == "lower":
-            text = text.lower().replace("i\u0307", "i")  # Turkish İ lowers to i and a second dot.
-        elif self.case == "upper":
-            text = text.upper()
-        text = unicodedata.normalize("NFC", text)
+        text = unicodedata.normalize("NFC", self._cased(unicodedata.normalize("NFKC", text)))
         for parts, whole in _RECOMPOSED.items():
             text = text.replace(parts, whole)
         if not self.keep_punctuation:
-            text = "".join(_replacement(text, at) if _is_punctuation(each) else each for at, each in enumerate(text))
+            text = self._without_punctuation(text)
         return " ".join(text.split())
+
+    def describe_markup(self, texts: Iterable[str]) -> str | None:
+        """Which tags this rule takes out of the texts, if any."""
+        if self.keep_markup or self.version == 1:
+            return None
+        tags = Counter(tag for text in texts for tag in _TAG.findall(_unescaped(text)))
+        examples = format_examples([f"{' '.join(tag.split())[:40]} x{count}" for tag, count in tags.most_common()])
+        return f"left out {format_count(tags.total(), 'tag')} of markup or noise: {examples}" if tags else None
+
+    def _cased(self, text: str) -> str:
+        if self.case == "keep":
+            return text
+        language = re.split("[-_]", self.language or "")[0].lower()
+        if language in _TURKIC_LANGUAGES:
+            text = text.translate(_TURKIC_CASES[self.case])
+        if self.case == "lower":
+            return text.lower().replace("i\u0307", "i")  # İ lowers to i and a second dot.
+        if language in _GREEK_LANGUAGES:  # whose capitals take no accent
+            return _GREEK_ACCENT.sub("", unicodedata.normalize("NFD", text.upper()))
+        return text.upper()
+
+    def _without_punctuation(self, text: str) -> str:
+        starts = _NUMBER_START.finditer(text) if self.version > 1 else ()
+        signs = {at: text[at].replace("\u2013", "-") for found in starts for at in range(*found.span())}
+        characters = enumerate(text)
+        return "".join(signs.get(at) or _replacement(text, at) if _is_punctuation(c) else c for at, c in characters)
 
 
 def is_unspaced(character: str) -> bool:
@@ -51,6 +100,20 @@ def is_unspaced(character: str) -> bool:
 def mixed_units(text: str) -> list[str]:
     """Each Chinese or Japanese character alone, and everything else word by word."""
     return _MIXED_UNIT.findall(text)
+
+
+def _unescaped(text: str) -> str:
+    """With HTML's entities, and the wide brackets of Chinese and Japanese, as plain characters."""
+    return _ENTITY.sub(lambda entity: html.unescape(entity[0]), text).translate(_WIDE_BRACKETS)
+
+
+def _without_markup(text: str) -> str:
+    def replacement(tag: re.Match[str]) -> str:
+        sides = tag.string[tag.start() - 1 : tag.start()], tag.string[tag.end() : tag.end() + 1]
+        is_gap = not (_STYLE_TAG.fullmatch(tag[0]) or any(map(is_unspaced, sides)))
+        return _NAMED_MARKS.get(tag[0], "") + " " * is_gap
+
+    return _TAG.sub(replacement, _SPACE_BEFORE_NAMED_MARK.sub("", _unescaped(text)))
 
 
 @functools.cache

@@ -5,13 +5,14 @@ import io
 import re
 from collections import Counter
 from collections.abc import Iterable, Sequence
+from itertools import pairwise
 from pathlib import Path
 from typing import Literal
 
 import sentencepiece
 
 from zipssl.asr.config import TokenKind
-from zipssl.asr.text import WORD_START
+from zipssl.asr.text import WORD_START, is_unspaced
 from zipssl.data.text_files import TextFile
 from zipssl.errors import UserError
 
@@ -24,6 +25,7 @@ WORD_START_NAMES = ("|", "<space>")
 _BYTE_SYMBOLS = {f"<0x{value:02X}>": bytes([value]) for value in range(256)}
 _SPECIAL = re.compile(r"<.+>|\[.+\]")
 _DISAMBIGUATION = re.compile(r"#\d+")
+_TABLE_REMEDY = "Write one symbol a line, with a whole-number id after every one or after none."
 
 _SUBWORDS_FROM_CHARACTERS = 600_000  # About 11 hours of English; with less, rare pieces are seen too seldom.
 _LARGEST_ALPHABET = 250  # Beyond it (Chinese, Japanese, Korean) a character is already a syllable.
@@ -65,6 +67,20 @@ class Tokenizer:
     def decode(self, tokens: Iterable[int]) -> str:
         spelling = b"".join(self.spellings[token] for token in tokens if token != BLANK_ID)
         return " ".join(spelling.decode(errors="replace").split())
+
+    def lost_characters(self, texts: Iterable[str]) -> Counter[str]:
+        """How often each character of the texts has no token. Spaces count where they separate words."""
+        words: Counter[str] = Counter()
+        lost: Counter[str] = Counter()
+        for text in texts:
+            words.update(parts := text.split())
+            if not self._prefix:
+                lost[" "] += sum(not (is_unspaced(a[-1]) or is_unspaced(b[0])) for a, b in pairwise(parts))
+        for word, count in words.items():
+            if self.unknown_id in (tokens := self._encode_word(word)):
+                spelled = self.decode(token for token in tokens if token != self.unknown_id)
+                lost.update({character: count * n for character, n in (Counter(word) - Counter(spelled)).items()})
+        return +lost
 
     def to_dict(self) -> dict[str, object]:
         return {"symbols": list(self.symbols)}
@@ -190,14 +206,21 @@ def read_tokenizer(path: Path | str) -> Tokenizer:
 
 
 def _read_table(path: Path) -> list[str]:
-    """The symbols of a `symbol id` table, in the order of their ids."""
+    """The symbols of a `symbol id` table in the order of their ids, or those of a plain list, as ESPnet writes it."""
+    lines = list(TextFile(path).lines(keep_blank=True))
+    has_ids = sum(len(line.split()) > 1 for _, line in lines) > sum(len(line.split()) == 1 for _, line in lines) / 2
+    has_word_mark = any(line.split()[0] in WORD_START_NAMES or WORD_START in line for _, line in lines if line.strip())
+    if not has_ids and not has_word_mark:  # a list may hold the space itself
+        lines = [(number, WORD_START if line == " " else line) for number, line in lines]
     symbols: dict[int, str] = {}
     seen: set[str] = set()
-    for number, line in TextFile(path).lines():
-        fields = line.split()
-        if len(fields) > 2 or not fields[-1].isdecimal():
-            raise UserError(f"{path}:{number} reads {line[:60]!r}.", "Write one symbol and its whole-number id a line.")
-        symbol, index = fields[0] if len(fields) == 2 else WORD_START, int(fields[-1])  # An id alone is the space.
+    for number, line in lines:
+        if not (fields := line.split()):
+            continue
+        if len(fields) > 1 + has_ids or (has_ids and not fields[-1].isdecimal()):
+            raise UserError(f"{path}:{number} reads {line[:60]!r}.", _TABLE_REMEDY)
+        symbol = WORD_START if has_ids and len(fields) == 1 else fields[0]  # An id alone is the space's.
+        index = int(fields[-1]) if has_ids else number
         if index in symbols or symbol in seen:
             raise UserError(f"{path}:{number} repeats a symbol or an id: {line!r}.", "List each of them once.")
         symbols[index] = symbol
@@ -212,7 +235,7 @@ def _usable_symbols(listed: list[str], path: Path) -> list[str]:
         space = next((name for name in WORD_START_NAMES if name in symbols), None)
         symbols = [WORD_START if symbol == space else symbol for symbol in symbols]
     if all(map(_SPECIAL.fullmatch, symbols)):
-        raise UserError(f"{path} lists no tokens to spell with.", "Write one symbol and its id a line.")
+        raise UserError(f"{path} lists no tokens to spell with.", _TABLE_REMEDY)
     if UNKNOWN not in symbols:
         symbols = [UNKNOWN if symbol in ("<UNK>", "[UNK]") else symbol for symbol in symbols]
     return [BLANK, *symbols, *([] if UNKNOWN in symbols else [UNKNOWN])]

@@ -13,6 +13,8 @@ _LINE_CHARACTERS = 42  # The usual limits for subtitles: two such lines, for at 
 _CUE_DURATION_S = 7.0
 _CUE_PAUSE_S = 0.8
 _CUE_LINGER_S = 0.4  # A word's last token comes before its sound has ended.
+# A grapheme, with the Thai and Lao vowels that are written before and after it, and any consonant stacked under it.
+_LETTER = r"\p{Logical_Order_Exception}*(?! )\X(?:(?<=[\u1039\u17d2])(?! )\X|(?=[\u0e30\u0e32\u0e45\u0eb0\u0eb2])\X)*"
 
 
 @dataclass(frozen=True)
@@ -84,8 +86,13 @@ def _cues(words: Sequence[Word]) -> Iterator[list[Word]]:
 
 
 def _lines(cue: Sequence[Word]) -> list[str]:
+    """A word longer than a line, such as a Thai phrase, is broken only between whole letters."""
+    import regex  # only subtitles need it
+
     text = join_texts(word.word for word in cue)
-    return textwrap.wrap(text, _LINE_CHARACTERS // 2 if is_unspaced(text[0]) else _LINE_CHARACTERS)
+    letters, one_character_each = iter(regex.findall(_LETTER, text)), regex.sub(_LETTER, lambda each: each[0][0], text)
+    lines = textwrap.wrap(one_character_each, _LINE_CHARACTERS // 2 if is_unspaced(text[0]) else _LINE_CHARACTERS)
+    return ["".join(" " if character == " " else next(letters) for character in line) for line in lines]
 
 
 def _timestamp(seconds: float) -> str:

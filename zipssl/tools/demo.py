@@ -24,7 +24,7 @@ def run_demo(settings: DemoSettings) -> StageResult:
     say("The demo's speech is synthetic and has only 30 words, so its error rates say nothing about real speech.")
     pipeline = PipelineSettings(
         source=(CORPUS / "train.tsv",),
-        dev=CORPUS / "dev.tsv",
+        dev=(CORPUS / "dev.tsv",),
         out=settings.out,
         seed=settings.seed,
         pretrain_flags="--num-updates 300 --batch-duration 30",

@@ -26,7 +26,10 @@ class PipelineSettings:
 
     source: tuple[Path, ...] = option(REQUIRED, "the corpus; several are merged", positional=True)
     out: Path = option(REQUIRED, "the folder for everything that is made")
-    dev: Path | None = option(None, "a corpus to score on (default: hold some of SOURCE out)")
+    dev: tuple[Path, ...] = option((), "a dev source; may be repeated. By default some is held out", repeatable=True)
+    test: tuple[str, ...] = option((), "[NAME=]SOURCE, a test set to score by name; may be repeated", repeatable=True)
+    recipe: str | None = option(None, "read the sources with this lhotse recipe, such as aishell")
+    language: str | None = option(None, "a code such as tr, for that language's rules of case")
     model: ModelSize | None = option(None, "the encoder's size (default: chosen by the size of the corpus)")
     rounds: int = option(1, "rounds of labelling and pretraining; each clusters the previous encoder", at_least=1)
     world_size: int | None = option(None, "ranks, one per GPU", at_least=1)
@@ -41,7 +44,8 @@ def run_pipeline(settings: PipelineSettings) -> StageResult:
     out, manifest_dir = settings.out, settings.out / "manifests"
     common = ["--manifest-dir", manifest_dir, *_optional("--seed", settings.seed)]
     training = [*common, *_optional("--world-size", settings.world_size)]
-    kmeans_flags, finetune_flags = _split(settings.kmeans_flags), _split(settings.finetune_flags)
+    kmeans_flags = _split(settings.kmeans_flags)
+    finetune_flags = [*_optional("--language", settings.language), *_split(settings.finetune_flags)]
     pretrain_flags = [*_optional("--model", settings.model), *_split(settings.pretrain_flags)]
     # Check every stage's flags now, rather than hours into the run.
     _check_flags("kmeans", _round_flags(kmeans_flags, None) if settings.rounds > 1 else kmeans_flags)
@@ -66,9 +70,10 @@ def run_pipeline(settings: PipelineSettings) -> StageResult:
         paths = ["--exp-dir", out / f"finetune{suffix}", "--init", encoder]
         result["finetune"] = _run_and_print("finetune", *training, *paths, *finetune_flags)
         result["checkpoint"] = result["finetune"]["checkpoint"]
-        if corpus["dev"]["transcribed_cuts"]:
+        if any(corpus[split]["transcribed_cuts"] for split in ("dev", "test") if split in corpus):
             scores = _run_and_print("decode", "--manifest-dir", manifest_dir, "--checkpoint", result["checkpoint"])
-            result |= {"wer": scores["wer"], "cer": scores["cer"]}
+            rates = {name: {"wer": each["wer"], "cer": each["cer"]} for name, each in scores["sets"].items()}
+            result |= {"wer": scores["wer"], "cer": scores["cer"], "sets": rates}
     run_stage("report", [out, "--out", result["report"]])
     return result
 
@@ -81,8 +86,11 @@ def describe_pipeline(result: StageResult) -> str:
         f"to use it: zipssl transcribe --checkpoint {shlex.quote(result['checkpoint'])} AUDIO",
         f"to ship it: zipssl export --checkpoint {shlex.quote(result['checkpoint'])} --out DIR",
     ]
-    if "wer" in result:
+    sets = result.get("sets", {})
+    if list(sets) == ["dev"]:
         lines += [f"CER {result['cer']:.1f}%", f"WER {result['wer']:.1f}%"]
+    else:
+        lines += [f"{name}: CER {rates['cer']:.1f}%, WER {rates['wer']:.1f}%" for name, rates in sets.items()]
     return "\n".join(lines)
 
 
@@ -90,7 +98,9 @@ def _prepare(settings: PipelineSettings) -> StageResult:
     """The cuts are kept once training has begun. Made again without a lost file, they would prevent a resume."""
     record_path, manifest_dir = settings.out / "run.json", settings.out / "manifests"
     words = [str(path.resolve()) for path in settings.source]
-    words += [*_optional("--dev", settings.dev and settings.dev.resolve()), *_split(settings.prepare_flags)]
+    words += [word for path in settings.dev for word in ("--dev", str(path.resolve()))]
+    words += [word for source in settings.test for word in ("--test", _absolute_test_source(source))]
+    words += [*_optional("--recipe", settings.recipe), *_split(settings.prepare_flags)]
     if record_path.exists() and manifest_dir.exists() and (settings.out / "pretrain" / CHECKPOINTS_NAME).exists():
         record = json.loads(record_path.read_bytes())
         check_version(record.get("format_version"), _FORMAT_VERSION, record_path)
@@ -100,6 +110,12 @@ def _prepare(settings: PipelineSettings) -> StageResult:
     corpus = run_stage("prepare", [*words, "--manifest-dir", manifest_dir])
     write_json(record_path, {"format_version": _FORMAT_VERSION, "prepare": words, "corpus": corpus})
     return corpus
+
+
+def _absolute_test_source(word: str) -> str:
+    """So that a repeat from another folder is known as the same. An existing path may hold "=" and have no name."""
+    name, equals, source = ("", "", word) if "=" not in word or Path(word).exists() else word.partition("=")
+    return f"{name}{equals}{Path(source).expanduser().resolve() if source else ''}"
 
 
 def _run_and_print(command: str, *words: object) -> StageResult:

@@ -2,17 +2,20 @@
 
 import math
 from abc import ABC, abstractmethod
+from collections import Counter
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
 from zipssl.asr.search.arpa import END, START, UNKNOWN, Ngram, NgramModel, read_arpa
-from zipssl.asr.text import WORD_START, Normalisation, is_unspaced
+from zipssl.asr.text import WORD_START, Normalisation, is_unspaced, mixed_units
 from zipssl.asr.tokens import WORD_START_NAMES, Tokenizer
 from zipssl.errors import UserError
 
 # <unk> stands for every unlisted word at once, so any one misspelling is far less likely than the model says.
 UNKNOWN_WORD_LOG_PROB = -10.0
+_STRAY_SHARE = 0.2  # of a model's entries; more of some kind show that it is a model of that kind
 
 
 class LmState(NamedTuple):
@@ -29,6 +32,15 @@ class Fusion(ABC):
     tokenizer: Tokenizer
     scale: float
     bonus: float
+
+    @abstractmethod
+    def units(self, text: str) -> list[str]:
+        """The words or tokens of a normalised text, as they are looked up in the model."""
+
+    def unknown_units(self, texts: Iterable[str]) -> tuple[Counter[str], int]:
+        """Those that the model does not list, and the number of all."""
+        counts = Counter(unit for text in texts for unit in self.units(text))
+        return Counter({unit: n for unit, n in counts.items() if unit not in self.model.unigrams}), counts.total()
 
     @abstractmethod
     def advance(self, state: LmState, token: int) -> tuple[LmState, float]: ...
@@ -49,14 +61,25 @@ def read_fusion(path: Path, tokenizer: Tokenizer, normalisation: Normalisation, 
     units = {as_token(word) for word in model.unigrams.keys() - {START, END, UNKNOWN}}
     if len(units & symbols) > 0.9 * min(len(units), len(symbols)) and len(units) < 2 * len(symbols):
         return TokenFusion(model.respelled(as_token), tokenizer, scale, bonus)
+    if sum(unit.startswith(WORD_START) for unit in units) > _STRAY_SHARE * len(units):
+        raise UserError(f"{path} is a model of other tokens than the recogniser's.", "Give one of words, or of these.")
     model = model.respelled(normalisation)
     words = model.unigrams.keys() - {START, END, UNKNOWN, ""}
     if not any(tokenizer.unknown_id not in tokenizer.encode(word) for word in words):
         raise UserError(f"The recogniser can spell none of the words in {path}.", "Give a model of the same language.")
+    if sum(len(word) > 1 and is_unspaced(word[0]) for word in words) > _STRAY_SHARE * len(words):
+        raise UserError(
+            f"{path} is a model of Chinese or Japanese words, but the search scores those scripts by the character.",
+            "Build it from text with a space between all such characters.",
+        )
     return WordFusion(model, tokenizer, scale, bonus)
 
 
 class TokenFusion(Fusion):
+    def units(self, text: str) -> list[str]:
+        symbols = (self.tokenizer.symbols[token] for token in self.tokenizer.encode(text))
+        return [symbol for symbol in symbols if symbol != WORD_START]
+
     def advance(self, state: LmState, token: int) -> tuple[LmState, float]:
         symbol, unigrams = self.tokenizer.symbols[token], self.model.unigrams
         log_prob, history = self.model.log_prob(state.history, symbol)
@@ -81,6 +104,9 @@ class WordFusion(Fusion):
             spelling = word.encode()
             for prefix in (spelling[:end] for end in range(1, len(spelling) + 1)):
                 self._best_completion[prefix] = max(log_prob, self._best_completion.get(prefix, -math.inf))
+
+    def units(self, text: str) -> list[str]:
+        return mixed_units(text)
 
     def advance(self, state: LmState, token: int) -> tuple[LmState, float]:
         spelling = self.tokenizer.spellings[token]
