@@ -21,15 +21,16 @@ class HeldOutAudio:
     """
 
     def __init__(self, held_out: Iterable[Cut], train: Iterable[Cut]) -> None:
+        self._real_folder = lru_cache(1024)(os.path.realpath)
         self._cuts: dict[str, list[Cut]] = {}  # by real path
         self._by_name: dict[tuple[str, int], dict[str, tuple[str, int]]] = {}  # (stem, ms) -> real path -> format
         for cut in held_out:
-            self._cuts.setdefault(_real_path(cut.audio), []).append(cut)
+            self._cuts.setdefault(self._real_path(cut.audio), []).append(cut)
             if named := _name_and_format(cut):
-                self._by_name.setdefault(named[0], {})[_real_path(cut.audio)] = named[1]
+                self._by_name.setdefault(named[0], {})[self._real_path(cut.audio)] = named[1]
             for file in {*cut.files()} - {cut.audio}:  # A command may have taken any part of its input.
                 whole = replace(cut, start_s=0.0, duration_s=math.inf, channel=None) if cut.command_inputs else cut
-                self._cuts.setdefault(_real_path(file), []).append(whole)
+                self._cuts.setdefault(self._real_path(file), []).append(whole)
         self._sizes = set(map(_size, self._cuts))
         self._by_sample: dict[int, list[str]] = {}
         for path in filter(_size, self._cuts):
@@ -39,11 +40,15 @@ class HeldOutAudio:
         self.is_placeholder = all(self._copies_of(cut.audio) for cut in train)
 
     def from_same_recording(self, cut: Cut) -> list[Cut]:
-        paths = [_real_path(path) for path in (cut.audio, cut.original) if path]
+        paths = [self._real_path(path) for path in (cut.audio, cut.original) if path]
         paths += [] if self.is_placeholder else self._copies_of(cut.audio)
         if (named := _name_and_format(cut)) and not self.is_placeholder:
             paths += [path for path, form in self._by_name.get(named[0], {}).items() if form != named[1]]
         return [other for path in dict.fromkeys(paths) for other in self._cuts.get(path, ())]
+
+    def _real_path(self, audio: str) -> str:
+        folder, name = os.path.split(audio.replace("\0", ""))
+        return os.path.realpath(audio) if os.path.islink(audio) else os.path.join(self._real_folder(folder), name)
 
     def _find_copies(self, audio: str) -> list[str]:
         if not (size := _size(audio)) or size not in self._sizes:
@@ -65,11 +70,6 @@ def _name_and_format(cut: Cut) -> tuple[tuple[str, int], tuple[str, int]] | None
     if cut.info is None or cut.original or (stem := file_stem(cut.audio)).isdigit():
         return None
     return (stem, round(cut.info.duration_s * 1000)), (cut.audio.rpartition(".")[2].lower(), cut.info.sample_rate)
-
-
-@lru_cache(1)
-def _real_path(audio: str) -> str:
-    return audio if "\0" in audio else os.path.realpath(audio)
 
 
 def _size(path: str) -> int:

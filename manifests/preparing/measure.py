@@ -77,7 +77,9 @@ class Measurer:
         elif mix:
             identity = " ".join(f"{_identity(file)} {channel}" for file, channel in mix)
             audio = self._stored(file_stem(audio), identity, partial(_mix_channels, mix))
-        elif not _is_portable(audio):
+        elif not os.access(audio, os.R_OK):
+            raise AudioError(f"{audio} cannot be read.", "Check its permissions.")
+        elif not io.is_portable(audio):
             audio = self._stored(file_stem(audio), _identity(audio), lambda _: audio)
         return audio, io.probe_audio(audio)
 
@@ -107,15 +109,6 @@ def _mix_channels(mix: _Mix, output: Path) -> Path:
         total[: len(samples)] += samples / len(mix)
     soundfile.write(output, total, SAMPLE_RATE, "FLOAT", format="RF64")
     return output
-
-
-def _is_portable(audio: str) -> bool:
-    try:
-        with open(audio, "rb", buffering=0) as file:
-            magic = file.read(4)
-    except OSError as error:
-        raise AudioError(f"{audio} cannot be read ({error.strerror}).", "Check its permissions.") from error
-    return magic == b"fLaC" or io.is_portable(audio)  # The first test saves opening a decoder.
 
 
 def _run(command: str, output: Path) -> Path:

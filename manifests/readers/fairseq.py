@@ -61,7 +61,7 @@ def _rows(file: TextFile) -> Iterator[tuple[int, str]]:
         if audio := _audio_of(line):
             has_begun = True
             yield number, audio if re.match(r"/|[A-Za-z]:[\\/]", audio) else root + audio
-        elif has_begun:
+        elif has_begun or has_audio_suffix(re.split("[\t;,]", line)[0]):
             raise file.error(
                 number, "this is not an audio path, or a path and a number of samples.", "Correct or remove the line."
             )

@@ -100,12 +100,18 @@ class _CorpusTree:
                 if cut.text_source is None:
                     add_text_beside(cut, self._context)
                 index.fill(cut)
-                cut.split = cut.split or origin.split or _split_of_folder(folder_of(cut.audio), str(self._root))
-                if not cut.text and cut.split is None:
-                    place = cut.audio if origin.format == Format.AUDIO else str(origin.path)
-                    named = folder_of(place) + "/" if origin.format == Format.AUDIO else place
-                    cut.split = "noise" if _NOISE.search(named.removeprefix(str(self._root))) else None
+                cut.split = cut.split or self._split_by_path(origin, cut)
                 yield origin, cut
+
+    def _split_by_path(self, origin: Origin, cut: Cut) -> str | None:
+        """The manifest's path decides, unless it is a general one above split folders. Then the audio's path does."""
+        root, folder, manifest = str(self._root), folder_of(cut.audio), str(origin.path)
+        by_folder = _split_of_folder(folder, root)
+        is_above = folder.startswith(folder_of(manifest) + "/") and not split_of(origin.path.name)
+        if split := (by_folder or origin.split) if is_above else (origin.split or by_folder):
+            return split
+        place = folder + "/" if origin.format == Format.AUDIO else manifest
+        return "noise" if not cut.text and _NOISE.search(place.removeprefix(root)) else None
 
     def _cuts(self) -> Proposals:
         listed: set[int] = set()  # Hashes of the paths of files, and of folders whose other audio is left out.
@@ -134,10 +140,12 @@ class _CorpusTree:
                     cut.speaker = parts[1]
                 yield origin, cut
 
-    def _survey(self, path: Path, is_described: bool, visited: set[str]) -> None:
-        if (real := os.path.realpath(path)) in visited:  # Links may form a loop.
+    def _survey(self, path: Path, is_described: bool, visited: set[tuple[Path, str | None]]) -> None:
+        # A linked folder is read once for each split that leads to it, and a link to a parent never.
+        key = path.resolve(), split_of_path(path.relative_to(self._root).parts)
+        if key in visited or (path != self._root and path.parent.resolve().is_relative_to(key[0])):
             return
-        visited.add(real)
+        visited.add(key)
         names, subfolders = self._listing(path)
         self._folders.append(folder := _Folder(path, is_described))
         if self._reads_text:
@@ -200,7 +208,7 @@ class _CorpusTree:
             if _PRECEDENCE[Format(each.format)] == min(_PRECEDENCE[Format(other.format)] for other in rivals):
                 folder.manifests.append(each)
         if any(each.format not in _TABLES for each in folder.manifests):
-            # Their readers find their own companions, such as Kaldi's `text`. Only a list of held-out clips remains.
+            # Those readers open their own companions, such as Kaldi's `text`, so only lists of held-out clips are kept.
             lists = (name for name in folder.other_text if not name.lower().endswith(_NO_MANIFESTS))
             folder.other_text = [name for name in lists if is_held_out(split_of(name))]
         # A table on its own often covers only part of the audio around it.
@@ -217,17 +225,16 @@ def _why_unread(name: str) -> Reason:
 
 @lru_cache(64)
 def _split_of_folder(folder: str, root: str) -> str | None:
-    """The split that an audio folder's path names. Outside `root`, it needs a train folder beside it: not /dev/shm."""
+    """The split that an audio folder's path names.
+
+    Outside `root`, a name counts only if a train folder lies beside it, so that /dev/shm is not taken for a dev set.
+    """
     if folder == root or folder.startswith(root + "/"):
         return split_of_path(folder.removeprefix(root).split("/"))
     for path in (Path(folder), *Path(folder).parents):
-        if Path(root).is_relative_to(path):
+        if Path(root).is_relative_to(path) or split_of(Path(root).name) == "train":
             break
         split = split_of(path.name)
-        if (
-            split
-            and split_of(Path(root).name) != "train"
-            and any(each.name.lower().startswith("train") for each in path.parent.glob("*/"))
-        ):
+        if split and any(each.name.lower().startswith("train") for each in path.parent.glob("*/")):
             return split
     return None

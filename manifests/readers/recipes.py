@@ -17,7 +17,9 @@ def run_recipe(recipe: str, corpus_dir: Path, output_dir: Path) -> None:
         nearest = difflib.get_close_matches(name.lower(), prepare.commands, n=3)
         remedy = f"Did you mean {' or '.join(nearest)}?" if nearest else "`lhotse prepare --help` lists them."
         raise UserError(f"lhotse has no recipe named {name}.", remedy)
-    remedy = f"Give the folder into which the corpus was unpacked; see `lhotse prepare {command.name} --help`."
+    remedy = (
+        f"Give the folder into which the corpus was unpacked, and what `lhotse prepare {command.name} --help` asks."
+    )
     try:
         words = [os.path.abspath(corpus_dir), *shlex.split(options), str(output_dir)]
         command.main(words, f"lhotse prepare {command.name}", standalone_mode=False)

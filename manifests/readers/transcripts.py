@@ -191,6 +191,7 @@ def _fold(name: str) -> str:
     return unicodedata.normalize("NFC", name).casefold()
 
 
+@lru_cache(64)
 def _stem(key: str) -> str:
     return _fold(file_stem(key) if has_audio_suffix(key) else re.split(r"[/\\]", key)[-1])
 

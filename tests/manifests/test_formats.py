@@ -219,6 +219,7 @@ def test_other_languages_and_encodings_can_be_named(corpus, tmp_path):
         ("id,path\nx,a1.wav\nx,b2.wav\n", 3, "duplicate"),
         ("a1.wav,anna,yes\nb2.wav,bob,no\n", 1, "no header"),
         ('{"audio_filepath": "a1.wav"}\n{"audio_filepath": "b2.wav"\n', 2, "truncated"),
+        ("clips\na1.wav\tNaN\nb2.wav\t32000\nc3.wav\t32000\n", 2, "number of samples"),
         ("clips\na1.wav\t32000\n" + "b2.wav\t32000\n" * 30 + "c3\tlong\n", 33, "number of samples"),
     ],
 )

@@ -182,6 +182,17 @@ def test_links_copies_and_overlapping_segments_stay_out_of_train(tmp_path):
     assert "copy.wav" in outcome.messages and "too optimistic: " + str(root / "tape.wav") in outcome.messages
 
 
+def test_a_linked_test_folder_and_one_inside_a_folder_named_train_are_held_out(tmp_path):
+    root = write_corpus(tmp_path / "corpus", {"all/anna/a.wav": 1, "all/bob/b.wav": 1})
+    (root / "test").symlink_to("all/bob")
+    (root / "all" / "bob" / "up").symlink_to(root)
+    run_prepare(tmp_path / "out", root, "--dev-fraction", 0)
+    assert stems(tmp_path / "out") == {"train": {"a"}, "dev": set(), "test": {"b"}}
+    write_corpus(tmp_path / "project" / "training_data", LAYOUTS["one table above the folders"])
+    run_prepare(tmp_path / "out", tmp_path / "project")
+    assert splits_of(tmp_path / "out") == EXPECTED
+
+
 def test_a_converted_copy_of_test_audio_stays_out_of_train(tmp_path):
     files = {"flac/held.flac": 1, "flac/own.flac": 1, "flac/other.flac": 1, "test/held.wav": 1, "test/other.wav": 2}
     run_prepare(tmp_path / "out", write_corpus(tmp_path / "corpus", files), "--dev-fraction", 0)
