@@ -101,7 +101,8 @@ def _score_set(
 ) -> SetResult:
     corpus, rows, split = references.corpus, references.rows, references.name
     if seen := set(saved.record.trained_on).intersection(references.hashes()):
-        warn(f"{saved.path} was trained on at least {format_count(len(seen), 'cut')} of {split}, so it scores too well")
+        overlap = f"at least {len(seen):,} of these {format_count(len(rows), 'cut')}"
+        warn(f"{split}: {saved.path} was trained on {overlap}, so it scores too well")
     folder = settings.out or saved.path.parent
     options = "-lm" * bool(settings.search.lm) + f"-avg{settings.source.avg}" * (settings.source.avg > 1)
     stem = folder / "decode" / f"{saved.path.stem}-{split}-{recognizer.head}-{settings.search.decoding_method}{options}"

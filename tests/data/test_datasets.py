@@ -168,7 +168,7 @@ def test_the_test_for_impossible_pairs_is_exact(tmp_path, rate_hz):
     frames = {"short": 4 * step, "exact": 4 * step + 1, "long": 3000}
     manifests = prepare(tmp_path, {f"{name}/{name}": (noise(count / 50), "aab") for name, count in frames.items()})
     task = finetuning(manifests, f"--output-rate {rate_hz}")
-    assert re.search(r"1 cut \(.*such as short", "".join(task.notes))
+    assert re.search(r"1 cut \(.* Hz: short", "".join(task.notes))
     model, lengths = task.build_model(), set()
     for epoch in range(3):
         draws = everything(task, epoch)
