@@ -36,8 +36,7 @@ class HeldOutAudio:
         for path in filter(_size, self._cuts):
             self._by_sample.setdefault(_sample_hash(path), []).append(path)
         self._copies_of = lru_cache(64)(self._find_copies)
-        # A corpus whose every train file is such a copy was made to try the commands. Only paths count in it.
-        self.is_placeholder = all(self._copies_of(cut.audio) for cut in train)
+        self.is_placeholder = self._is_placeholder(train)
 
     def from_same_recording(self, cut: Cut) -> list[Cut]:
         paths = [self._real_path(path) for path in (cut.audio, cut.original) if path]
@@ -45,6 +44,16 @@ class HeldOutAudio:
         if (named := _name_and_format(cut)) and not self.is_placeholder:
             paths += [path for path, form in self._by_name.get(named[0], {}).items() if form != named[1]]
         return [other for path in dict.fromkeys(paths) for other in self._cuts.get(path, ())]
+
+    def _is_placeholder(self, train: Iterable[Cut]) -> bool:
+        """Whether dummy files were repeated through train and held-out sets alike, to try the commands."""
+        first_copies: dict[str, str] = {}
+        repeats = False
+        for cut in train:
+            if not (originals := self._copies_of(cut.audio)):
+                return False
+            repeats |= first_copies.setdefault(originals[0], cut.audio) != cut.audio
+        return repeats
 
     def _real_path(self, audio: str) -> str:
         folder, name = os.path.split(audio.replace("\0", ""))

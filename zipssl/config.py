@@ -3,6 +3,7 @@
 import argparse
 import dataclasses
 import difflib
+import json
 import math
 import os
 import tomllib
@@ -210,7 +211,7 @@ def _find_config(name: str) -> Path:
 def _read_toml(path: Path) -> dict[str, object]:
     try:
         raw = path.read_bytes()
-        table = tomllib.loads(raw.decode("utf-16" if raw[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"))
+        table = tomllib.loads(raw.decode(json.detect_encoding(raw)))
     except (OSError, UnicodeError, tomllib.TOMLDecodeError) as error:
         raise UserError(f"cannot read {path}: {error}", "Give a TOML file of `flag-name = value` lines") from error
     # Tables only group settings for the reader.

@@ -233,6 +233,12 @@ def test_copies_follow_a_drawn_dev_clip_and_a_placeholder_corpus_only_warns(tmp_
     assert "too optimistic" in run_prepare(out, root).messages and len(stems(out)["train"]) == 7
 
 
+def test_a_copy_of_the_dev_folder_is_no_train_set(tmp_path):
+    dev = write_corpus(tmp_path / "held", {"a.wav": 1, "b.wav": 1})
+    message = refusal(tmp_path / "out", shutil.copytree(dev, tmp_path / "copy"), "--dev", dev)
+    assert "train" in message and not list(tmp_path.glob("out/cuts_*"))
+
+
 def test_check_finds_test_audio_in_train(tmp_path):
     write_corpus(tmp_path, {"a.wav": 1, "b.wav": 1, "c.wav": 1})
     shutil.copyfile(tmp_path / "c.wav", tmp_path / "copy.wav")

@@ -120,7 +120,7 @@ def test_prepare_warns_of_just_the_transcribed_cuts_that_finetuning_drops(tmp_pa
     warning = succeeding(main, "prepare", tmp_path / "corpus", "--dev", tmp_path / "dev", *manifests).messages
     assert "overlong" in warning and "fitting" not in warning and warning.count("training to drop it") == 1
     notes = succeeding(main, "plan", "finetune", *manifests, "--exp-dir", tmp_path / "run", "--json").result["notes"]
-    assert "data: 0.03333 h in 1 cuts" in notes
+    assert "data: 1 cut (2.0 min)" in notes
 
 
 def test_a_finished_run_that_has_moved_gives_its_new_path(tunes, tmp_path):
@@ -149,7 +149,7 @@ def test_decoding_warns_of_cuts_that_were_trained_on_and_writes_a_named_file(tun
     model = train("finetune", tunes, tmp_path / "run", "--num-updates 1").result["checkpoint"]
     for split, warns in {"train": True, "dev": False}.items():
         main(["decode", "--checkpoint", model, "--cuts", str(tunes / f"cuts_{split}.jsonl.gz")])
-        assert ("was trained on at least 24 of these 24" in capsys.readouterr().err) == warns
+        assert ("was trained on at least 24 cuts of " in capsys.readouterr().err) == warns
     audio = next(tunes.parent.glob("dev/*/*.wav"))
     main(["transcribe", "--checkpoint", model, "--format", "json", "--out", str(tmp_path / "said.json"), str(audio)])
     assert json.loads((tmp_path / "said.json").read_text())["audio"] == str(audio)
@@ -170,7 +170,7 @@ def test_a_misnamed_transcript_is_pointed_out(tmp_path, capsys):
         ("finetune --manifest-dir bare", "has a transcript"),
         ("finetune --init missing.pt", "there is no checkpoint at missing.pt"),
         ("finetune --init notes.txt", "not a checkpoint"),
-        ("pretrain --world-size 8 --device cuda", "GPUs, and this host has"),
+        ("pretrain --world-size 8 --device cuda", "GPUs, one for each rank, and this host has"),
         ("pretrain --batch-duration 100 --accum-grad 2 --max-duration 30", "contradicts"),
         ("pretrain --max-duration auto --accum-grad 2", "depend on the hardware"),
         ("pretrain --num-epochs 1 --num-updates 1", "Give one of them"),
