@@ -149,7 +149,7 @@ def test_decoding_warns_of_cuts_that_were_trained_on_and_writes_a_named_file(tun
     model = train("finetune", tunes, tmp_path / "run", "--num-updates 1").result["checkpoint"]
     for split, warns in {"train": True, "dev": False}.items():
         main(["decode", "--checkpoint", model, "--cuts", str(tunes / f"cuts_{split}.jsonl.gz")])
-        assert ("was trained on at least 24 cuts of " in capsys.readouterr().err) == warns
+        assert ("was trained on at least 24 of these 24" in capsys.readouterr().err) == warns
     audio = next(tunes.parent.glob("dev/*/*.wav"))
     main(["transcribe", "--checkpoint", model, "--format", "json", "--out", str(tmp_path / "said.json"), str(audio)])
     assert json.loads((tmp_path / "said.json").read_text())["audio"] == str(audio)
