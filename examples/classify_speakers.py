@@ -23,6 +23,8 @@ class SpeakerTask(zipssl.Task):
     metrics = ("accuracy",)
 
     def __init__(self, speakers: list[str]) -> None:
+        if len(speakers) < 2:
+            raise zipssl.UserError("the train cuts name fewer than two speakers", "Prepare them with a speaker column")
         self.classes = {speaker: index for index, speaker in enumerate(speakers)}
         self.chance_loss = math.log(len(speakers))
 

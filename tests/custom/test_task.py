@@ -80,6 +80,24 @@ def test_sequences_arrive_padded_with_their_lengths(tunes, tmp_path):
     assert run(Spelling(), tunes, tmp_path)["updates"] == 2
 
 
+def test_float_targets_stay_floats_beside_whole_and_empty_ones(tunes, tmp_path):
+    seen = set()
+
+    class Regression(FirstNote):
+        metrics = ("masked_accuracy",)  # pretraining has a metric of this name too
+
+        def target(self, cut):
+            return {"do": [], "re": [1]}.get(cut.text.split()[0], [0.5, 0.25])
+
+        def losses(self, head, batch):
+            assert batch.targets.dtype == torch.float32
+            seen.update(tuple(row[:n].tolist()) for row, n in zip(batch.targets, batch.target_lengths, strict=True))
+            return {"loss": head(batch.frames).square().sum(), "count": len(batch.frames), "masked_accuracy": 0}
+
+    assert run(Regression(), tunes, tmp_path)["valid_masked_accuracy"] == 0
+    assert seen == {(), (1,), (0.5, 0.25)}
+
+
 def test_flags_win_over_settings(tunes, tmp_path):
     assert run(FirstNote(), tunes, tmp_path / "a", "--num-updates 1", num_updates=3)["updates"] == 1
     assert run(FirstNote(), tunes, tmp_path / "b", "--num-epochs 1", num_updates=300)["updates"] < 20

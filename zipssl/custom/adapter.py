@@ -62,10 +62,11 @@ def _target_of(task: Task, corpus: Corpus, row: int) -> np.ndarray | None:
 class _TargetDataset(UtteranceDataset):
     task: Task
     has_one_target_per_cut: bool
+    has_float_targets: bool  # then all are floats, or a batch would have the type of its first target
 
     @property
     def mixes_lengths(self) -> bool:
-        """A class may go with duration, as speakers and keywords do. Sorted by length, it would fill whole updates."""
+        """Classes such as keywords differ in duration, so sorting by length would give updates of a single class."""
         return self.has_one_target_per_cut
 
     def load_item(self, epoch: int, item: int) -> Batch:
@@ -77,6 +78,7 @@ class _TargetDataset(UtteranceDataset):
         builder.add(frames, 0, len(frames))
         rng = keyed_rng(self.seed, "augment", epoch, int(corpus.id_hashes[row]))
         arrays = builder.build(self.augment, self.num_channels, rng)
+        target = target.astype(np.float32) if self.has_float_targets else target
         return replace(batch, arrays=arrays | {"targets": target[None], "target_lengths": np.array([target.size])})
 
 
@@ -94,6 +96,7 @@ class TaskAdapter(LoopTask):
         self.encoder_config = replace(config, output_downsampling_factor=1)
         train, checksum = self._dataset(corpus, "train", settings.masks.over(self.preset.augment))
         dev, _ = self._dataset(Corpus.of_split(settings.training.manifest_dir, "dev"), "dev", AugmentConfig(0))
+        dev = replace(dev, has_float_targets=dev.has_float_targets or train.has_float_targets)
         self.datasets = {"train": train, "dev": dev}
         self.defaults = self.preset.schedule_defaults(epoch_duration_s(train), self.is_pretrained, settings.freeze)
         self.sum_names, self.frames_per_s = ("loss", "frames", *task.metrics), config.input_spec.rate_hz
@@ -111,11 +114,12 @@ class TaskAdapter(LoopTask):
         """With the checksum of its targets."""
         training, config = self._settings.training, self.encoder_config
         limits_s = self._settings.durations.limits_s(2 / config.input_spec.rate_hz, LONGEST_TRANSCRIBED_S)
-        kept, digest, ndims = [], hashlib.blake2b(digest_size=8), set()
+        kept, digest, ndims, has_floats = [], hashlib.blake2b(digest_size=8), set(), False
         for row in rows_within(corpus, range(len(corpus)), limits_s, split, self.notes):
             if (target := _target_of(self._task, corpus, row)) is not None:
                 kept.append(row)
                 ndims.add(target.ndim)
+                has_floats |= target.dtype == np.float32
                 digest.update(target.tobytes() + b"\n")
         if len(ndims) > 1:
             raise UserError("some targets are numbers and others sequences", "Return one kind from `target`")
@@ -128,7 +132,9 @@ class TaskAdapter(LoopTask):
             corpus, rows, config.input_spec, training.cache_bytes, on_gpu_path=takes_gpu_path(training)
         )
         utterances = Utterances(corpus, rows, training.seed, join=False)
-        dataset = _TargetDataset(utterances, inputs, augment, config.input_dim, training.seed, self._task, 0 in ndims)
+        dataset = _TargetDataset(
+            utterances, inputs, augment, config.input_dim, training.seed, self._task, 0 in ndims, has_floats
+        )
         return dataset, digest.hexdigest()
 
     def _head(self) -> nn.Module:

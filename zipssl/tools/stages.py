@@ -42,7 +42,7 @@ def run_stage(command: str, words: Sequence[object]) -> StageResult:
     say(f"\n== zipssl {shlex.join(argv)}")
     stopped = threading.Event()
     entry = [sys.executable, "-P", "-c", _ENTRY, str(os.getpid())]
-    with subprocess.Popen([*entry, *argv, "--json"], stdout=subprocess.PIPE, text=True) as child:
+    with subprocess.Popen([*entry, *argv, "--json"], stdout=subprocess.PIPE) as child:
 
         def stop() -> None:
             stopped.set()

@@ -22,7 +22,7 @@ class TrainResult(TypedDict):
 
 def describe_metrics(line: Mapping[str, object], prefix: str = "") -> str:
     text = f"loss {line[f'{prefix}loss']:.3f}"
-    if f"{prefix}masked_accuracy" in line:
+    if {f"{prefix}masked_accuracy", f"{prefix}commonest_accuracy"} <= line.keys():
         accuracy, guess = line[f"{prefix}masked_accuracy"], line[f"{prefix}commonest_accuracy"]
         text += f"  masked accuracy {accuracy:.1%} (commonest label {guess:.1%})"
     return text
@@ -37,7 +37,7 @@ def describe_result(result: TrainResult) -> str:
     ]
     if result["rollbacks"]:
         rollbacks = format_count(result["rollbacks"], "rollback")
-        lines.append(f"after {rollbacks}, the run ended with a rate of {result['base_lr']:.3g}")
+        lines.append(f"after {rollbacks}, the run ended with a learning rate of {result['base_lr']:.3g}")
     if "valid_loss" in result:
         lines.append(f"validation of the final model: {describe_metrics(result, 'valid_')}")
     return "\n".join([*lines, f"the model is {result['checkpoint']}"])
