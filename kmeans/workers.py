@@ -13,7 +13,7 @@ from typing import TypeVar, cast
 from threadpoolctl import threadpool_limits
 
 from zipssl.errors import UserError
-from zipssl.processes import exit_with_parent
+from zipssl.processes import count_cores, describe_exit, exit_with_parent
 
 Job = TypeVar("Job")
 T = TypeVar("T")
@@ -28,7 +28,7 @@ def count_workers(requested: int | None) -> int:
     threads = os.environ.get("OMP_NUM_THREADS", "")
     if threads.isdigit():  # this process's share of the host, from the user or torchrun
         return max(1, int(threads))
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return count_cores()
 
 
 def parallel_map(function: Callable[[Job], T], jobs: Sequence[Job], num_workers: int) -> Iterator[tuple[int, T]]:
@@ -74,7 +74,7 @@ def parallel_map(function: Callable[[Job], T], jobs: Sequence[Job], num_workers:
                 (worker := workers.pop(pipe)).join()
                 if worker.exitcode:
                     remedy = "If the host ran out of memory, lower --num-workers. Repeat the command to continue"
-                    raise UserError(f"a worker ended with status {worker.exitcode}", remedy) from None
+                    raise UserError(f"a worker {describe_exit(worker.exitcode)}", remedy) from None
                 continue
             if isinstance(item, Exception):
                 raise item

@@ -112,7 +112,7 @@ def read_checkpoint_file(path: Path) -> Checkpoint | dict[str, object]:
         check_version(version := content.pop("format_version"), FORMAT_VERSION, path)
         if version == 1:
             content = checkpoint_from_version_1(content)
-        known = content.keys() & Checkpoint.__dataclass_fields__  # users add notes of their own
+        known = content.keys() & Checkpoint.__dataclass_fields__  # ignore keys that a user has added
         return from_dict(Checkpoint, {name: content[name] for name in known} | {"model": tensors_of(content["model"])})
     except FORMAT_ERRORS as error:
         raise UserError(f"{path} is not a checkpoint of zipssl or k2SSL", _REMEDY) from error

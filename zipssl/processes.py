@@ -23,6 +23,15 @@ def is_first_process() -> bool:
     return not under_torchrun() or os.environ["RANK"] == "0"
 
 
+def count_cores() -> int:
+    """Those that this process may run on, which a scheduler can limit."""
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def describe_exit(status: int) -> str:
+    return f"was killed by {signal.Signals(-status).name}" if status < 0 else f"ended with status {status}"
+
+
 def exit_with_parent(parent_pid: int) -> None:
     """Exit when the parent does, even if it is killed."""
 

@@ -89,5 +89,5 @@ def test_the_fault_of_a_worker_reaches_the_user():
 
     with pytest.raises(UserError, match="no such thing"):
         list(parallel_map(refuse, range(6), 2))
-    with pytest.raises(UserError, match="status -9"):
+    with pytest.raises(UserError, match="a worker was killed by SIGKILL"):
         list(parallel_map(lambda _: os.kill(os.getpid(), signal.SIGKILL), range(2), 2))

@@ -90,9 +90,7 @@ class TaskAdapter(LoopTask):
         corpus = Corpus.of_split(settings.training.manifest_dir, "train")
         super().__init__(settings, resumed)
         self._task, self._settings = task, settings
-        config, self.preset = self.choose_model(
-            settings, resumed, total_duration_s(corpus, range(len(corpus))), FINETUNE_PRESETS
-        )
+        config, self.preset = self.choose_model(settings, resumed, total_duration_s(corpus), FINETUNE_PRESETS)
         self.encoder_config = replace(config, output_downsampling_factor=1)
         train, checksum = self._dataset(corpus, "train", settings.masks.over(self.preset.augment))
         dev, _ = self._dataset(Corpus.of_split(settings.training.manifest_dir, "dev"), "dev", AugmentConfig(0))

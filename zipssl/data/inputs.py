@@ -40,7 +40,7 @@ class InputReader:
         self._caches: dict[float, FeatureCache] = {}
         fbank_frames = total_duration_s(corpus, rows) * SAMPLE_RATE / FBANK_HOP_SAMPLES
         size_bytes = sum(cache_size_bytes(len(rows), int(fbank_frames / speed)) for speed in speeds)
-        # The device's filterbank fits each excerpt's edges into one more row, which a 10 ms row is too short for.
+        # The device's filterbank needs 15 ms more of each excerpt, sent as one extra frame, which 10 ms cannot hold.
         on_device = on_gpu_path and spec.takes_fbank and spec.fbank_per_frame % 2 == 0
         where = " by the training device" if on_device else ""
         self.note = f"features: computed on the fly{where}; a cache would take {format_bytes(size_bytes)}"

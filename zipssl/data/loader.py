@@ -24,7 +24,7 @@ from zipssl.data.microbatches import MicroBatch
 from zipssl.data.sampler import SampledItems
 from zipssl.data.shared_memory import BatchHeader, SharedBuffer, pin
 from zipssl.messages import warn
-from zipssl.processes import STOP_SIGNALS, exit_with_parent
+from zipssl.processes import STOP_SIGNALS, count_cores, exit_with_parent
 
 T = TypeVar("T")
 PendingBatches = list[tuple[MicroBatch, Callable[[], Batch]]]
@@ -40,23 +40,22 @@ _worker_slots: list[SharedBuffer]
 
 
 def count_workers(asked: int | None, device_type: str, local_ranks: int) -> int:
-    """By default a GPU's rank keeps one of its cores for itself. On a CPU the model needs them."""
+    """By default, all but one of a rank's cores on a GPU; on a CPU only a few, since the model needs the cores."""
     if asked is not None:
         return asked
     if device_type == "cpu":
         return _CPU_WORKERS
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return min(max(cores // local_ranks - 1, 1), _MAX_WORKERS)
+    return min(max(count_cores() // local_ranks - 1, 1), _MAX_WORKERS)
 
 
 class _Worker(ForkProcess):
     def terminate(self) -> None:
-        """The pool ends a dead worker's siblings, and waits for them. They ignore SIGTERM."""
+        """When a worker dies, the pool terminates the rest and waits. They ignore SIGTERM, so it would hang."""
         self.kill()
 
 
 class _Forking(ForkContext):
-    """Workers share the memory maps, and never touch torch."""
+    """Forked workers share the corpus's memory maps. Forking is safe because they never use torch."""
 
     Process = _Worker
 
@@ -69,8 +68,8 @@ class Loader:
         self._free_slots: SimpleQueue[int] = SimpleQueue()
         for index in range(self._depth):
             self._free_slots.put(index)
-        # These executors start their threads at their first jobs, so the fork below copies none.
         self._gpu: int | None = None
+        # These executors start their threads at their first jobs, so the fork below copies none.
         self._collectors, self._joiners = (
             ThreadPoolExecutor(count, initializer=self._select_gpu) for count in (max(self._depth, 1), _JOINING_THREADS)
         )

@@ -1,6 +1,5 @@
 """Decoding cuts in threads, ahead of a GPU that would otherwise wait for them."""
 
-import os
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -9,12 +8,13 @@ from functools import partial
 import numpy as np
 
 from zipssl.data.corpus import Corpus
+from zipssl.processes import count_cores
 
 _MAX_THREADS = 8  # libsndfile releases the GIL, but the steps around it do not
 
 
 def count_threads() -> int:
-    return min(_MAX_THREADS, os.cpu_count() or 1)
+    return min(_MAX_THREADS, count_cores())
 
 
 def read_ahead(

@@ -41,7 +41,7 @@ class SamplerState:
     update: int = 0
     epoch: int = 0
     offset: int = 0  # items of this epoch already used
-    samples: int = 0  # the clock
+    samples: int = 0  # of audio seen so far, which drives every schedule
     owed_samples: int = 0  # what earlier updates fell short of their size, which the next one makes up
 
     @property

@@ -86,7 +86,7 @@ class Utterances:
         samples = self.corpus.num_samples[rows].astype(np.int64)
         is_first = np.concatenate([[True], speakers[1:] != speakers[:-1]])
         firsts, speaker = np.flatnonzero(is_first), np.cumsum(is_first) - 1
-        # Each speaker's audio is cut into equal parts, so that no stub is left over.
+        # Each speaker's audio is cut into equal parts, so that no very short group is left over.
         totals, ends = np.add.reduceat(samples, firsts), np.cumsum(samples)
         part_samples = totals / np.maximum(1, np.round(totals / (_JOINED_S * SAMPLE_RATE)))
         part = (ends - samples / 2 - (ends - samples)[firsts][speaker]) // part_samples[speaker]
@@ -117,7 +117,7 @@ def first_row_from(corpus: Corpus, num_samples: float) -> int:
     return int(np.searchsorted(corpus.num_samples, kind.type(np.ceil(min(num_samples, np.iinfo(kind).max)))))
 
 
-def total_duration_s(corpus: Corpus, rows: RowIndices) -> float:
+def total_duration_s(corpus: Corpus, rows: RowIndices | slice = slice(None)) -> float:
     chosen = slice(rows.start, rows.stop) if isinstance(rows, range) else rows
     return int(corpus.num_samples[chosen].sum(dtype=np.int64)) / SAMPLE_RATE
 

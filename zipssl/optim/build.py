@@ -17,7 +17,7 @@ class Optimizer(Protocol):
         """The gradients' norm, as a tensor on the device. It is finite only if they are."""
 
     def step(self, lr: float, grad_norm: float | None = None) -> None:
-        """If `grad_norm` is given, this never waits for the device."""
+        """Pass the value of a call to `grad_norm()` on these gradients, and this never waits for the device."""
 
     def state_dict(self) -> OptimizerState: ...
 

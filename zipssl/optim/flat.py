@@ -34,8 +34,8 @@ class FlatParameters:
         size = ROW_SIZE * sum(map(rows_needed, parameters))
         self.values = torch.zeros(size, dtype=torch.float32, device=parameters[0].device)
         # What the ranks all-reduce: the gradients, then a `tail` for the loop's loss sums and fault flags.
-        self.message = self.values.new_zeros(size + tail_size)
-        self.grads, self.tail = self.message[:size], self.message[size:]
+        self.grads_and_tail = self.values.new_zeros(size + tail_size)
+        self.grads, self.tail = self.grads_and_tail[:size], self.grads_and_tail[size:]
 
         self.groups: dict[str, FlatGroup] = {}
         offset = 0

@@ -35,6 +35,7 @@ class PretrainPreset(Preset):
         )
 
 
+# batch_s, max_duration_s, base_lr, updates_for_an_hour, length_exponent, crop_s, augment
 PRESETS = {
     "tiny": PretrainPreset(40, 80, 0.05, 1400, 0.75, 5.12, AugmentConfig(0.67, 4, spectral_jitter=1), max_lr=0.1),
     "small": PretrainPreset(600, 200, 0.03, 5000),

@@ -33,7 +33,7 @@ class PretrainTask(LoopTask):
     def __init__(self, settings: PretrainSettings, resumed: Checkpoint | None) -> None:
         corpus = Corpus.of_split(settings.training.manifest_dir, "train")
         super().__init__(settings, resumed)
-        self._settings, corpus_s = settings, total_duration_s(corpus, range(len(corpus)))
+        self._settings, corpus_s = settings, total_duration_s(corpus)
         config, self.preset = self.choose_model(settings, resumed, corpus_s, PRESETS)
         self.encoder_config = replace(config, output_downsampling_factor=1)
         dev_corpus = Corpus.of_split(settings.training.manifest_dir, "dev")

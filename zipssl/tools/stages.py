@@ -14,7 +14,7 @@ from typing import Any  # noqa: TID251
 from zipssl.cli import find_command
 from zipssl.errors import UserError
 from zipssl.messages import say
-from zipssl.processes import on_stop_signals
+from zipssl.processes import describe_exit, on_stop_signals
 from zipssl.train.command import TrainCommand
 from zipssl.train.settings import StageSettings
 
@@ -53,7 +53,7 @@ def run_stage(command: str, words: Sequence[object]) -> StageResult:
     if child.returncode > 0 and not stopped.is_set():
         raise SystemExit(child.returncode)
     if child.returncode < 0 and not stopped.is_set():
-        raise UserError(f"`zipssl {command}` was killed by signal {-child.returncode}", "Repeat the command to go on")
+        raise UserError(f"`zipssl {command}` {describe_exit(child.returncode)}", "Repeat the command to go on")
     if stopped.is_set() or not (result := json.loads(output)).get("finished", True):
         say(f"stopped in `zipssl {command}`; repeat the command to go on")
         raise SystemExit(0)

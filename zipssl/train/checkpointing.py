@@ -99,7 +99,7 @@ class ExpDir:
                 notes.append(f"warning: {error.cause}; trying the checkpoint before it")
         if failure:
             raise UserError(
-                f"no checkpoint in {self.path} is whole ({failure.cause})",
+                f"no checkpoint in {self.path} can be read ({failure.cause})",
                 "Restore one from a copy, or give another --exp-dir",
             )
         return None

@@ -26,7 +26,14 @@ import torch.distributed as dist
 
 from zipssl.errors import UserError
 from zipssl.messages import say
-from zipssl.processes import STOP_SIGNALS, blocking_stop_signals, exit_with_parent, on_stop_signals, under_torchrun
+from zipssl.processes import (
+    STOP_SIGNALS,
+    blocking_stop_signals,
+    describe_exit,
+    exit_with_parent,
+    on_stop_signals,
+    under_torchrun,
+)
 
 T = TypeVar("T")
 PROBE_TIMEOUT_S = 10.0
@@ -251,7 +258,7 @@ def _run_children(work: Work[T], world_size: int, timeout_s: float, fork: bool) 
 
     with tempfile.TemporaryDirectory() as folder, on_stop_signals(pass_on_stop):
         try:
-            with blocking_stop_signals():  # a child inherits this, so none kills it before it has its handlers
+            with blocking_stop_signals():  # children inherit the mask, so no signal kills one that is starting
                 for rank in range(world_size):
                     reader, writer = context.Pipe(duplex=False)
                     arguments = (work, rank, world_size, timeout_s, f"{folder}/store", writer, os.getpid())
@@ -303,9 +310,10 @@ def _first_result(children: dict[Connection, BaseProcess]) -> object:
 def _died(child: BaseProcess) -> UserError:
     child.join()
     status = child.exitcode or 0
-    how = f"was killed by {signal.Signals(-status).name}" if status < 0 else f"ended with status {status}"
     hint = "If the host ran out of memory, lower --max-duration or --num-workers. " * (status == -signal.SIGKILL)
-    return UserError(f"{child.name} {how}", f"{hint}Repeat the command to go on from the last checkpoint")
+    return UserError(
+        f"{child.name} {describe_exit(status)}", f"{hint}Repeat the command to go on from the last checkpoint"
+    )
 
 
 def _call_with_timeout(timeout_s: float, call: Callable[[], T]) -> T:
@@ -323,7 +331,7 @@ def _call_with_timeout(timeout_s: float, call: Callable[[], T]) -> T:
 
 
 def _exit_soon(error: UserError) -> None:
-    """A collective that is stuck on the device would hold up the destructors of torch, or any other clean-up."""
+    """Make sure that the process ends: a collective that is stuck on the device would block torch's destructors."""
 
     def exit_now() -> None:
         with suppress(OSError):

@@ -13,12 +13,12 @@ from zipssl.limits import MAX_UNUSABLE_SHARE
 
 NON_FINITE_STREAK = 5
 MIN_LOSS_SCALE = 2.0**-10
-HIGH_RATE_FACTOR = 3.0  # times the default rate
+HIGH_RATE_FACTOR = 3.0  # times the default learning rate
 _GIVEN_BACK = 0.75  # a lasting rise is a divergence if it undoes this share of the gain over guessing
 _MIN_RISE = 0.15  # in units of the loss of guessing
 _UNTRAINED_DRIFT = 0.5  # a loss above guessing may rise by this share of its excess, as dropout schedules change
-NOT_LEARNING = 0.95
-_CLEAR_GAIN = 0.98
+NOT_LEARNING = 0.95  # a loss above this share of that of guessing
+_CLEAR_GAIN = 0.98  # a loss below this share of the lowest so far is still falling
 _MIN_SKIPPED_CUTS, _SKIP_MEMORY = 8, 0.99
 
 
@@ -31,7 +31,7 @@ class DivergenceError(Exception):
 
 @dataclass
 class LossScaler:
-    """fp16's dynamic scale. The loss is a sum, so it starts at 1."""
+    """fp16's dynamic loss scale. It starts as low as 1 because a summed loss already has large gradients."""
 
     value: float = 1.0
     clean_updates: int = 0
@@ -81,7 +81,7 @@ class LossMonitor:
         is_stalled = rate_is_high and level > NOT_LEARNING and not is_falling
         self.stalled_updates = self.stalled_updates + 1 if is_stalled else 0
         if self.stalled_updates >= 2 * window:
-            symptom = f"for {self.stalled_updates} updates at a high rate, the model did no better than guessing"
+            symptom = f"for {2 * window} updates at a high learning rate, the model did no better than guessing"
             raise DivergenceError(symptom, self.last_good_update if self.has_learnt else 0)
         if len(self.recent) < window:
             return

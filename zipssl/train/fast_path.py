@@ -68,12 +68,11 @@ class _CannotCompare(Exception):
 
 
 def _compare_first_batch(run: Run, accumulator: GradAccumulator) -> str | None:
-    """Every rank, and every resume, checks the run's first batch: the compiler tunes its code to the sizes it sees."""
+    """The compiler tunes its code to the first sizes that it sees, so every rank and resume uses the same batch."""
+    dataset = run.task.datasets["train"]
     for update in islice(run.sampler().updates(SamplerState()), _UPDATES_SEARCHED):
         sampled = _trial_items(update.sampled, run, accumulator)
-        while len((batch := run.task.datasets["train"].load(sampled)).arrays.get("frame_mask", ())) >= min(
-            2, len(sampled)
-        ):
+        while len((batch := dataset.load(sampled)).arrays.get("frame_mask", ())) >= min(2, len(sampled)):
             try:
                 return compare_with_plain(accumulator, batch).fault
             except (RuntimeError, MemoryError) as error:

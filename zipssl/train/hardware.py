@@ -45,7 +45,7 @@ class Hardware:
         self.compiles = device_type == "cuda" if settings.compile is None else settings.compile
         if settings.deterministic != torch.are_deterministic_algorithms_enabled():
             torch.use_deterministic_algorithms(settings.deterministic)
-        # A count that the user set is meant for each rank.
+        # OMP_NUM_THREADS is for each rank. Without it, the ranks divide the host's threads.
         torch.set_num_threads(
             host_threads if "OMP_NUM_THREADS" in os.environ else max(1, host_threads // ranks.local_size)
         )
@@ -70,7 +70,7 @@ class Hardware:
 
     @property
     def memory_bytes(self) -> int:
-        """The GPU's, or this rank's share of the host's: its size, and not what is free just now."""
+        """The GPU's total memory, or this rank's share of the host's. Unlike free memory, it is stable across runs."""
         if self.device.type == "cuda":
             return torch.cuda.get_device_properties(self.device).total_memory
         limits = [os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")]

@@ -36,7 +36,7 @@ from zipssl.train.validation import mean_metrics, validate
 CHECKSUM_INTERVAL = 100
 _SAVE_EVERY_S = 600.0
 _WORSE_BY, _WORSE_BY_NATS = 1.1, 0.005  # a validation loss this far above the best gets a warning
-# Each rank's status. It follows the gradients and the task's sums in the update's one all-reduce.
+# Each rank's status, which is all-reduced in one buffer with the gradients and the task's sums.
 _STATUS_NAMES = ("cuts", "skipped_cuts", "has_warnings", "wants_stop", "wants_save")
 
 
@@ -145,7 +145,7 @@ class Trainer:
         return StepContext(regularisation, schedule.loss_warmup(audio_s), audio_s < schedule.freeze_s)
 
     def _all_reduce(self, result: StepResult, scale: float) -> tuple[dict[str, float], list[float]]:
-        """The update's sums and status, and the gradients' norms. Reading them is its one wait for the device."""
+        """The update's sums and status, and the gradients' norms. Only this waits for the device."""
         flat, names = self.state.flat, self.run.task.sum_names
         if self._inf_check.first:
             result.warnings.append(f"--inf-check: on rank {self.ranks.rank}, {self._inf_check.first} is not finite")
@@ -159,7 +159,7 @@ class Trainer:
         )
         flat.tail[: len(names)] = result.sums
         flat.tail[len(names) :] = upload(torch.tensor(status, dtype=torch.float32), self.hardware.device)
-        self.ranks.all_reduce_(flat.message)
+        self.ranks.all_reduce_(flat.grads_and_tail)
         if self.run.settings.loss_reduction == "mean":
             flat.grads.div_(scale * flat.tail[names.index("frames")].clamp(min=1))
         elif scale != 1:

@@ -61,7 +61,7 @@ def train(stage: str, stage_settings: Settings, build_task: TaskBuilder[Settings
 
 @contextmanager
 def one_thread() -> Iterator[None]:
-    """A thread pool does not survive a fork, and loaders should leave the cores to the model."""
+    """Start no thread pool before the ranks and loaders fork: it would hang in them, and take the model's cores."""
     from threadpoolctl import threadpool_limits
 
     with ExitStack() as stack:
@@ -108,6 +108,6 @@ def _train_rank(
             say(f"training in {hardware.precision}, with {format_count(torch.get_num_threads(), 'thread')} per rank")
         result = Trainer(run, ranks, hardware, loader, log, stop).train()
         if log:
-            log.close()  # before the ranks part, as a launcher may then end them
+            log.close()  # now, because torchrun may kill this rank once another has exited
         ranks.leave()
     return result if ranks.is_first else None

@@ -20,8 +20,8 @@ from zipssl.train.step import GradAccumulator
 from zipssl.train.task import StepContext
 
 _USABLE_SHARE = 0.85  # the rest is for fragmentation, and for batches whose shapes the trials did not have
-_PEAK_OVER_SAVED = 3.0
-_CLOSE_ENOUGH = 1.1
+_PEAK_OVER_SAVED = 3.0  # on a CPU, peak memory is estimated as this many times the tensors saved for backward
+_CLOSE_ENOUGH = 1.1  # the search ends when the next trial would be less than this many times larger
 _FLAGS_OF_MEMORY = ("max_duration", "accum_grad", "quadratic_duration", "checkpoint_activations")
 
 

@@ -83,7 +83,7 @@ def compare_optimizers(group: FlatGroup) -> str | None:
 
 
 def _results(accumulator: GradAccumulator, batch: Batch, dtype: torch.dtype, is_fast: bool) -> dict[str, Tensor]:
-    """Everything that is compared, by the name that a message gives it. Copies are on the host, to spare the GPU."""
+    """Everything that is compared, by the name that a message gives it. It is kept on the host, to save GPU memory."""
     encoder = accumulator.model.encoder
     results = {}
 

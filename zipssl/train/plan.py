@@ -1,4 +1,4 @@
-"""The plan of a run: its batch, length, rate and cost, which `zipssl plan` and every run's start print."""
+"""The plan of a run: its batch, length, learning rate and cost, which `zipssl plan` and every run's start print."""
 
 import math
 from itertools import islice
@@ -16,8 +16,8 @@ from zipssl.train.setup import Run, Settings, TaskBuilder, set_up
 
 _SAMPLED_UPDATES = 12
 _LONG_WARMUP_SHARE = 0.3
-_HIGH_FOR_BATCH = 1.4
-_WARMUP_NAMES = {"encoder_hold": "frozen encoder"}
+_HIGH_FOR_BATCH = 1.4  # times the default learning rate; more gets a warning
+_WARMUP_NAMES = {"rate": "learning rate", "encoder_hold": "frozen encoder"}
 # Model arithmetic per second: a core's as measured with `base` in bf16, a GPU's from k2SSL's published V100 hours.
 _CORE_FLOPS, _GPU_FLOPS = 1.5e11, 1.1e13
 _OVERHEAD_FLOPS_PER_FRAME = 5e6  # what `tiny` spends outside its matrix products
@@ -119,7 +119,7 @@ def describe_plan(plan: Plan) -> str:
         f"{_WARMUP_NAMES.get(name, name)} at update {update:,} (epoch {update / per_epoch:.3g})"
         for name, update in plan["warmup_updates"].items()
     )
-    cap = "a size to be found" if plan["max_duration"] == "auto" else f"at most {plan['max_duration']:g} s"
+    cap = "as much as fits in memory" if plan["max_duration"] == "auto" else f"at most {plan['max_duration']:g} s"
     ranks = format_count(plan["world_size"], f"{plan['device']} rank")
     micro_batches = format_count(plan["micro_batches_per_rank"], "micro-batch", "micro-batches")
     lines = [
@@ -129,8 +129,8 @@ def describe_plan(plan: Plan) -> str:
         f"layout: {ranks} x {micro_batches} of {cap}, {plan['padding']:.0%} padding",
         f"length: {format_count(plan['updates'], 'update')}, {format_count(plan['epochs'], 'epoch')} of "
         f"{format_duration(plan['epoch_hours'] * 3600)} and {format_count(per_epoch, 'update')} each",
-        f"rate: {plan['base_lr']:.3g} with {plan['optimizer']}; warm-ups end: {warmups or 'there are none'}",
-        f"estimates: {format_duration(plan['estimated_seconds'])} to go on fast hardware, and "
+        f"learning rate: {plan['base_lr']:.3g} with {plan['optimizer']}; warm-ups end: {warmups or 'there are none'}",
+        f"estimates: {format_duration(plan['estimated_seconds'])} of training left, and "
         f"{format_bytes(plan['estimated_bytes'])} of checkpoints for {plan['parameters'] / 1e6:.1f}M parameters",
         *(f"warning: {text}" for text in plan["warnings"]),
     ]
@@ -172,7 +172,7 @@ def _warnings(run: Run, plan: Plan) -> list[str]:
         )
     if plan["base_lr"] > _HIGH_FOR_BATCH * plan["default_lr"]:
         found.append(
-            f"the rate {plan['base_lr']:g} is high for a batch of {plan['batch_duration']:g} s; "
+            f"the learning rate {plan['base_lr']:g} is high for a batch of {plan['batch_duration']:g} s; "
             f"without --base-lr it would be {plan['default_lr']:g}"
         )
     if isinstance(settings.max_duration, float) and not (settings.accum_grad or settings.batch_duration):

@@ -48,6 +48,7 @@ class FinetunePreset(Preset):
         )
 
 
+# batch_s, max_duration_s, pretrained_lr, scratch_lr, updates_for_an_hour, augment, encoder_lr_scale
 FINETUNE_PRESETS = {
     "tiny": FinetunePreset(30, 64, 0.06, 0.05, 1800, AugmentConfig(0.1, 5, spectral_jitter=1), 0.5, prefers_25_hz=True),
     "small": FinetunePreset(200, 200, 0.005, 0.03, 3000),

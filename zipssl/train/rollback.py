@@ -1,4 +1,4 @@
-"""Taking a diverged run back to its last good checkpoint, with a lower rate."""
+"""Taking a diverged run back to its last good checkpoint, with a lower learning rate."""
 
 from dataclasses import replace
 
@@ -47,7 +47,7 @@ def roll_back(run: Run, state: TrainState, ranks: RankGroup, divergence: Diverge
         exp_dir.discard_after(restored.position.update)
     return (
         f"{divergence.symptom}; rolling back from update {failed.position.update} to {restored.position.update}, "
-        f"and lowering the rate from {failed.schedule.base_lr:.3g} to {schedule.base_lr:.3g}"
+        f"and lowering the learning rate from {failed.schedule.base_lr:.3g} to {schedule.base_lr:.3g}"
     )
 
 
@@ -63,7 +63,7 @@ def _check_may_roll_back(run: Run, ranks: RankGroup, divergence: DivergenceError
     why = f"{format_count(tries, 'rollback')} did not help" if run.settings.auto_recover else "--auto-recover is off"
     last_path = exp_dir.checkpoint_path(max(exp_dir.saved_updates(), default=0))
     raise UserError(
-        f"the run diverged at update {progress.position.update}, at a rate of {progress.schedule.base_lr:.3g}: "
+        f"the run diverged at update {progress.position.update}, with --base-lr {progress.schedule.base_lr:.3g}: "
         f"{divergence.symptom}; {why}",
         f"`zipssl diagnose {last_path}` shows which module went wrong. If the log names the same cuts each time, "
         "remove them; in fp16, try --precision bf16 or fp32; else lower --base-lr. "

@@ -1,4 +1,4 @@
-"""The size, rate and schedules of a run: fixed when it starts, saved with it, and all driven by one clock."""
+"""A run's batch size, learning rate and schedules: fixed at its start, saved with it, and driven by audio seen."""
 
 import math
 from dataclasses import dataclass, replace
@@ -6,13 +6,14 @@ from dataclasses import dataclass, replace
 from zipssl.data.microbatches import MicroBatcher
 from zipssl.data.sampler import REAL_SHARE, SamplerState
 from zipssl.errors import UserError
+from zipssl.messages import format_count
 from zipssl.optim.schedules import eden_factor
 from zipssl.train.settings import OptimizerName, TrainingSettings
 
-# Each optimiser's rate over ScaledAdam's, and how the rate grows with the batch.
+# Each optimiser's learning rate relative to ScaledAdam's, and the power of the batch size that it grows with.
 _RATE_FACTORS = {"scaled-adam": 1.0, "adamw": 0.04, "muon": 0.05}
 _RATE_EXPONENT = 0.5
-PUBLISHED_LR = 0.045  # at 4,800 s; nothing higher is known to be safe for a large model
+PUBLISHED_LR = 0.045  # for a batch of 4,800 s; nothing higher is known to be safe for a large model
 _PUBLISHED_REF_DURATION_S = 600.0
 _REGULARISERS_SETTLE_AT = 20_000  # ticks
 
@@ -154,7 +155,7 @@ def resumed_schedule(
     if settings.batch_duration and settings.batch_duration != saved.given_batch_s:
         schedule = replace(schedule, batch_s=settings.batch_duration, given_batch_s=settings.batch_duration)
     if schedule.batch_s != saved.batch_s:
-        notes.append(f"the batch changes from {saved.batch_s:g} s to {schedule.batch_s:g} s; the clock goes on")
+        notes.append(f"the batch changes from {saved.batch_s:g} s to {schedule.batch_s:g} s; the schedules continue")
         if saved.given_base_lr is None:
             ratio = defaults.lr_for(schedule.batch_s, saved.optimizer) / defaults.lr_for(saved.batch_s, saved.optimizer)
             schedule = replace(schedule, base_lr=saved.base_lr * ratio)
@@ -169,15 +170,15 @@ def resumed_schedule(
     if settings.base_lr and settings.base_lr != saved.given_base_lr:
         schedule = replace(schedule, base_lr=settings.base_lr, given_base_lr=settings.base_lr)
     if schedule.base_lr != saved.base_lr:
-        notes.append(f"the rate changes from {saved.base_lr:.3g} to {schedule.base_lr:.3g}")
+        notes.append(f"the learning rate changes from {saved.base_lr:.3g} to {schedule.base_lr:.3g}")
     if settings.num_epochs or settings.num_updates:
         schedule = replace(schedule, num_epochs=settings.num_epochs, num_updates=settings.num_updates)
     if (total_updates := schedule.total_updates(position)) > 2 * saved.planned_updates:
         schedule = replace(schedule, planned_updates=total_updates)
         if (end_share := schedule.lr(schedule.total_s(position)) / schedule.base_lr) < _LOW_END_RATE_SHARE:
             notes.append(
-                f"warning: the rate's decay was fixed for a shorter run, and will end at {end_share:.1%} of the rate; "
-                "a new --exp-dir with --init of these weights gets a schedule of its own"
+                f"warning: the learning rate's decay was fixed for a shorter run, and ends at {end_share:.1%} of it; "
+                "for a new schedule, give these weights as --init with another --exp-dir"
             )
     return schedule, notes
 
@@ -203,7 +204,7 @@ def _asked_batch_s(settings: TrainingSettings, defaults: ScheduleDefaults, world
     if settings.batch_duration and not math.isclose(settings.batch_duration, product_s):
         raise UserError(
             f"--batch-duration {settings.batch_duration:g} contradicts --accum-grad {settings.accum_grad} x "
-            f"--max-duration {cap_s:g} x {world_size} ranks = {product_s:g} s",
+            f"--max-duration {cap_s:g} x {format_count(world_size, 'rank')} = {product_s:g} s",
             "Drop --accum-grad to keep --batch-duration, or the other way round",
         )
     return product_s

@@ -70,7 +70,7 @@ class GradAccumulator:
             ]
             try:
                 failed = self._attempt(left, step, loss_scale, seed, result)
-            except Exception as error:  # A far larger batch than the first may need compiling again.
+            except Exception as error:  # A much larger batch than the first can recompile, and that can fail.
                 if not (self.is_compiled and is_compiler_error(error)):
                     raise
                 self.model.encoder.take_plain_path()

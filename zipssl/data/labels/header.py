@@ -22,6 +22,7 @@ from zipssl.data.labels.shard import (
     read_footer,
     write_shard_file,
 )
+from zipssl.data.utterances import total_duration_s
 from zipssl.errors import UserError
 from zipssl.files import PARTIAL_SUFFIX, check_version, file_lock, write_json
 from zipssl.messages import format_count, format_duration
@@ -140,7 +141,7 @@ class LabelHeader:
 
 
 def estimate_bytes(corpus: Corpus, rate_hz: int, num_classes: int) -> int:
-    label_bytes = int(_duration_s(corpus) * rate_hz) * LABEL_TYPE.itemsize
+    label_bytes = int(total_duration_s(corpus) * rate_hz) * LABEL_TYPE.itemsize
     return label_bytes + 16 * len(corpus) + _count_shards(corpus) * (6 * num_classes + 512)  # tables and footers
 
 
@@ -156,9 +157,5 @@ def remove_labels(folder: Path) -> None:
             path.unlink(missing_ok=True)
 
 
-def _duration_s(corpus: Corpus) -> float:
-    return int(corpus.num_samples.sum(dtype=np.int64)) / SAMPLE_RATE
-
-
 def _count_shards(corpus: Corpus) -> int:
-    return max(1, min(math.ceil(_duration_s(corpus) / SHARD_DURATION_S), MAX_SHARDS, len(corpus)))
+    return max(1, min(math.ceil(total_duration_s(corpus) / SHARD_DURATION_S), MAX_SHARDS, len(corpus)))

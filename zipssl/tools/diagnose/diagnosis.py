@@ -12,7 +12,7 @@ from zipssl.tools.diagnose.stats import ForwardBackward, TensorStats, loss_if_sc
 
 ODD_FACTOR = 10.0  # a module this far from its expected size is reported
 _RESIZE_FROM_FACTOR, _MAX_RESIZED = 4.0, 5  # the top suspects that are this far off get a trial at the expected size
-_CLEAR_FALL, _CLEAR_RISE = 0.05, 0.25  # of the loss in that trial; a rise clears the module, so it must be large
+_CLEAR_FALL, _CLEAR_RISE = 0.05, 0.25  # of the loss in that trial: a fall shows a fault, and a rise rules it out
 _MIN_RISE_NATS = 0.05  # and at least this, as oversized logits can bring the loss on easy audio to 0
 _HAS_LEARNT = 0.9  # of the loss of guessing
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Literal
 
-from zipssl.messages import format_count
+from zipssl.messages import format_count, format_examples
 from zipssl.tools.diagnose.compare import Comparison
 from zipssl.tools.diagnose.diagnosis import ODD_FACTOR, Diagnosis, ModuleStats
 from zipssl.tools.diagnose.groups import parts_of
@@ -65,7 +65,7 @@ def _caveats(diagnosis: Diagnosis) -> Iterator[Finding]:
 
 def _non_finite_weights(diagnosis: Diagnosis) -> Iterator[Finding]:
     if bad := {name: leaf.weights.non_finite for name, leaf in diagnosis.leaves.items() if leaf.weights.non_finite}:
-        text = f"NaN or infinity is in {format_count(sum(bad.values()), 'weight')} of {_listed(list(bad))}."
+        text = f"NaN or infinity is in {format_count(sum(bad.values()), 'weight')} of {format_examples(bad, limit=3)}."
         yield Finding("problem", next(iter(bad)), f"{text} The rest was measured with 0 in its place. {_GO_BACK}.")
 
 
@@ -150,10 +150,5 @@ def _changes(comparison: Comparison) -> Iterator[Finding]:
         losses = f"{first.measured.loss:.4g} in the first and {other.measured.loss:.4g} in the second"
         yield Finding("note", None, f"On the same audio, the loss is {losses}.")
     if comparison.unshared:
-        where = _listed(parts_of(comparison.unshared))
+        where = format_examples(parts_of(comparison.unshared), limit=3)
         yield Finding("note", None, f"Modules of {where} are in only one, or differ in shape, and are not compared.")
-
-
-def _listed(names: Sequence[str]) -> str:
-    listed = ", ".join(names[:_MAX_NAMED])
-    return f"{listed} and {len(names) - _MAX_NAMED} more" if len(names) > _MAX_NAMED else listed

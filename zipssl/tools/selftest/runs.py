@@ -82,7 +82,7 @@ def train(context: CheckContext, trainer: Trainer) -> TrainResult:
     """Train, and fail the check if the loop had to recover from anything, which a healthy machine never needs."""
     result = trainer.train()
     if context.ranks.is_first:
-        run, may_overflow = trainer.run, context.hardware.precision == "fp16"  # which is how it finds its loss scale
+        run, may_overflow = trainer.run, context.hardware.precision == "fp16"  # its loss scale grows until it does
         for event in read_lines(run.exp_dir.path / EVENTS_NAME):
             if event["kind"] in ("fallback", "rollback") or (event["kind"] == "skipped_update" and not may_overflow):
                 raise CheckFailed(str(event["text"]))

@@ -25,7 +25,7 @@ _BATCH_S, _LEAST_SHARE_S = {"pretrain": 20, "finetune": 12}, 10
 _UPDATES = {"pretrain": 40, "finetune": 120}
 _CORPUS = {"pretrain": "short", "finetune": "short-notes"}
 _COMPARED_UPDATES = 5
-_LOSS_LEFT, _HEADS_LOSS_LEFT = 0.5, 0.8  # the most, as a share of the first; the attention decoder learns slowly
+_LOSS_LEFT, _HEADS_LOSS_LEFT = 0.5, 0.8  # the last loss over the first, at most; attention learns slowly
 _SAVED_AT, _RESUMED_TO = 4, 8
 
 
@@ -46,7 +46,7 @@ def fast_path_agrees(context: CheckContext, frontend: str, head: str) -> Figures
 
 
 def _short_run(context: CheckContext, stage: str, name: str, flags: str) -> Run:
-    """The compiled path needs several utterances on each rank."""
+    """When compiling, the batch grows with the ranks, as a single utterance would take the plain path."""
     batch_s = max(_BATCH_S[stage], _LEAST_SHARE_S * context.ranks.world_size * context.hardware.compiles)
     flags = f"{_FLAGS[stage]} --batch-duration {batch_s} --max-duration 30 {flags}"
     return new_run(context, stage, name, flags, _CORPUS[stage])

@@ -16,7 +16,7 @@ from pathlib import Path
 
 from zipssl.errors import UserError
 from zipssl.messages import format_duration
-from zipssl.processes import exit_with_parent
+from zipssl.processes import describe_exit, exit_with_parent
 from zipssl.tools.selftest.checks import Check
 from zipssl.tools.selftest.context import CheckContext
 from zipssl.tools.selftest.results import CheckFailed, CheckOutcome, CheckSkipped
@@ -37,7 +37,7 @@ class CheckWorker:
         self._log_path = context.own_folder / "worker.log"
         # The child's end stays open here too, so that sending to a dead worker raises no error.
         self._pipe, self._child_pipe = multiprocessing.Pipe()
-        # Forking spares importing torch again, and is safe as this process has not touched CUDA.
+        # Forking avoids importing torch again, and is safe as this process has not touched CUDA.
         arguments = (context, self._child_pipe, self._log_path, os.getpid())
         self._process = multiprocessing.get_context("fork").Process(target=_serve, args=arguments)
         self._process.start()
@@ -55,9 +55,8 @@ class CheckWorker:
                     return message
                 timeout_s = message  # only the worker can look at the device, to know whether it compiles
             elif status is not None:
-                how = f"was killed by {signal.Signals(-status).name}" if status < 0 else f"ended with status {status}"
                 hint = "; the host may be out of memory" if status == -signal.SIGKILL else ""
-                return CheckOutcome("failed", f"the process {how}{self._last_place()}{hint}")
+                return CheckOutcome("failed", f"the process {describe_exit(status)}{self._last_place()}{hint}")
             elif time.monotonic() - started_at > (limit_s := self._given_timeout_s or timeout_s):
                 assert self._process.pid
                 os.kill(self._process.pid, _DUMP_STACK)
