@@ -4,7 +4,8 @@ import filecmp
 import math
 import os
 from collections.abc import Iterable
-from functools import lru_cache
+from contextlib import suppress
+from functools import cache, lru_cache
 
 from msgspec.structs import replace
 
@@ -25,16 +26,16 @@ class HeldOutAudio:
         self._cuts: dict[str, list[Cut]] = {}  # by real path
         self._by_name: dict[tuple[str, int], dict[str, tuple[str, int]]] = {}  # (stem, ms) -> real path -> format
         for cut in held_out:
-            self._cuts.setdefault(self._real_path(cut.audio), []).append(cut)
+            self._cuts.setdefault(path := self._real_path(cut.audio), []).append(cut)
             if named := _name_and_format(cut):
-                self._by_name.setdefault(named[0], {})[self._real_path(cut.audio)] = named[1]
+                self._by_name.setdefault(named[0], {})[path] = named[1]
             for file in {*cut.files()} - {cut.audio}:  # A command may have taken any part of its input.
                 whole = replace(cut, start_s=0.0, duration_s=math.inf, channel=None) if cut.command_inputs else cut
                 self._cuts.setdefault(self._real_path(file), []).append(whole)
-        self._sizes = set(map(_size, self._cuts))
-        self._by_sample: dict[int, list[str]] = {}
-        for path in filter(_size, self._cuts):
-            self._by_sample.setdefault(_sample_hash(path), []).append(path)
+        self._by_size: dict[int, list[str]] = {}
+        for path in self._cuts:
+            self._by_size.setdefault(_size(path), []).append(path)
+        self._by_sample = cache(self._group_by_sample)  # Held-out files are opened only if a size recurs in train.
         self._copies_of = lru_cache(64)(self._find_copies)
         self.is_placeholder = self._is_placeholder(train)
 
@@ -56,13 +57,19 @@ class HeldOutAudio:
         return repeats
 
     def _real_path(self, audio: str) -> str:
-        folder, name = os.path.split(audio.replace("\0", ""))
-        return os.path.realpath(audio) if os.path.islink(audio) else os.path.join(self._real_folder(folder), name)
+        folder, slash, name = audio.replace("\0", "").rpartition("/")
+        return os.path.realpath(audio) if os.path.islink(audio) else f"{self._real_folder(folder + slash)}/{name}"
+
+    def _group_by_sample(self, size: int) -> dict[int | None, list[str]]:
+        groups: dict[int | None, list[str]] = {}
+        for path in self._by_size[size]:
+            groups.setdefault(_sample_hash(path), []).append(path)
+        return groups
 
     def _find_copies(self, audio: str) -> list[str]:
-        if not (size := _size(audio)) or size not in self._sizes:
+        if not (size := _size(audio)) or size not in self._by_size or (sample := _sample_hash(audio)) is None:
             return []
-        candidates = self._by_sample.get(_sample_hash(audio), ())
+        candidates = self._by_sample(size).get(sample, ())
         return [path for path in candidates if os.path.samefile(path, audio) or filecmp.cmp(path, audio, False)]
 
 
@@ -82,12 +89,14 @@ def _name_and_format(cut: Cut) -> tuple[tuple[str, int], tuple[str, int]] | None
 
 
 def _size(path: str) -> int:
-    """0 for a file that cannot be read."""
-    return os.path.getsize(path) if os.path.isfile(path) and os.access(path, os.R_OK) else 0
+    with suppress(OSError, ValueError):
+        return os.path.getsize(path)
+    return 0
 
 
-def _sample_hash(path: str) -> int:
-    """Of the middle of the file only: in some corpora every file has the same size."""
-    with open(path, "rb") as file:
+def _sample_hash(path: str) -> int | None:
+    """Of the middle of the file only, since in some corpora every file has the same size. None if it is unreadable."""
+    with suppress(OSError), open(path, "rb") as file:
         file.seek(max(0, os.path.getsize(path) - _SAMPLED_BYTES) // 2)
         return hash(file.read(_SAMPLED_BYTES))
+    return None

@@ -38,6 +38,7 @@ class Reason(StrEnum):
     AMBIGUOUS = "audio in several folders has its name; put the folder before the name"
     NO_AUDIO = "it matches no audio"
     UNLISTED = "no manifest that was read lists it"
+    SIDECAR = "a manifest or another text file was read for its audio instead"
     OTHER_MANIFEST = "another manifest of its folder was read instead; give it as a source to use it"
     UNREAD_SPLIT = "named like a split, but not understood; give the held-out audio with --dev or --test"
     UNRECOGNISED = "not recognised as a manifest or as transcripts; a known corpus may need --recipe"
@@ -64,7 +65,7 @@ class Ledger:
 
     def record(self, item: Item, place: Path | str, outcome: str) -> None:
         """`place` identifies the item: a path, or a path and a line. `outcome` is a split, "read" or a Reason."""
-        place = os.path.abspath(place)
+        place = place if isinstance(place, str) and place.startswith("/") else os.path.abspath(place)
         code = _CODES[item, "test" if is_test(outcome) else outcome]
         self._table.append(hash((item, place)) % 2**64, code, self._num_left_out)
         if isinstance(outcome, Reason):

@@ -9,17 +9,22 @@ _WORD = re.compile(
     r"(?<![a-z])(?:(?P<train>train|training)|(?P<dev>dev|devel|development|val|valid|validation)"
     r"|(?P<test>test|testing|tst|eval|evaluation|h[eo]ld.?out))(?:set|data)?(?![a-z])"
 )
+_TRAIN_WITHOUT = re.compile(r"(?<![a-z])tr(ain)?[\W_](.*[\W_])?(no|not|without|wo)[\W_](dev|val|test|eval)")
 # Words that describe a file or number a shard, and so are no part of a test set's name.
 _FILLER = re.compile(
     r"(set|data|split|list|file|id|cut|recording|supervision|manifest|wav|audio|clip|text|label)s?"
     r"|metadata|trans(cri\w+)?|of|0\d+"
 )
+_ONE_NAME = re.compile(r"[\w-]{3,30}")
+_MAX_SPLITS = 12
 
 
 @lru_cache(1024)
 def split_of(name: str) -> str | None:
     """By the last split word, so Kaldi's `train_dev` is dev. `cuts_test-clean.jsonl` is "test_clean"."""
     name = re.sub(r"(?<=[a-z])(?=[A-Z])", " ", unicodedata.normalize("NFKC", name)).lower()
+    if _TRAIN_WITHOUT.search(name):  # ESPnet's `tr_no_dev`
+        return "train"
     words = list(_WORD.finditer(name))
     if not words or {"train", "test"} <= {word.lastgroup for word in words}:
         return None
@@ -27,6 +32,17 @@ def split_of(name: str) -> str | None:
         return words[-1].lastgroup
     rest = re.findall(r"[^\W_]+", name[words[-1].end() :].partition(".")[0])
     return "_".join(["test", *(word for word in rest if not _FILLER.fullmatch(word))])
+
+
+def split_of_value(value: str) -> str | None:
+    """For a cell of a column whose name is unknown, so that it may also hold a sentence or a path."""
+    return split_of(value) if _ONE_NAME.fullmatch(value) else None
+
+
+def are_splits(values: set[str]) -> bool:
+    """Whether a column with these distinct values gives splits: all of them are, or train and another are."""
+    splits = {split_of_value(value) for value in values}
+    return 0 < len(values) <= _MAX_SPLITS and (None not in splits or ("train" in splits and len(splits - {None}) > 1))
 
 
 def split_of_path(parts: Iterable[str]) -> str | None:

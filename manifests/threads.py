@@ -13,4 +13,7 @@ def map_in_threads(function: Callable[[T], R], items: Iterator[T], num_workers: 
     """`map`, in order and in batches: `Executor.map` alone would read all the items into memory first."""
     with ThreadPoolExecutor(num_workers) as pool:
         while batch := list(islice(items, 256)):
-            yield from pool.map(function, batch)
+            size = 1 + len(batch) // (4 * num_workers)  # A task for each item would cost more than most items do.
+            parts = (batch[start : start + size] for start in range(0, len(batch), size))
+            for results in pool.map(lambda part: list(map(function, part)), parts):
+                yield from results

@@ -33,16 +33,24 @@ def arguments_of(settings: PrepareSettings) -> list[Argument]:
     arguments = []
     for path in settings.source:
         split = split_of(path.name) if len(settings.source) > 1 and not has_audio_suffix(path.name) else None
-        is_replaced = settings.test if is_test(split) else settings.dev
-        arguments.append(Argument(path, None, None if is_replaced else split))
+        arguments.append(Argument(path, None, None if split == "dev" and settings.dev else split))
     arguments += [Argument(Path(path), "dev") for path in settings.dev]
-    tests = dict.fromkeys(map(_parse_test, settings.test))
-    num_unnamed = sum(not name for name, _ in tests)
+    tests = list(map(_parse_test, settings.test))
+    unnamed = {path.absolute().parts for name, path in tests if not name}
     for name, path in tests:
-        if not name and num_unnamed > 1:
-            name = re.sub(r"^(cuts)?[_-]?test|[\W_]+", " ", path.absolute().name.partition(".")[0])
-        arguments.append(Argument(path, "_".join(["test", *name.split()])))
+        words = [name] if name else _distinct_words(path.absolute().parts, unnamed)
+        arguments.append(Argument(path, "_".join(["test", *words])))
     return list(dict.fromkeys(arguments))
+
+
+def _distinct_words(parts: tuple[str, ...], paths: set[tuple[str, ...]]) -> list[str]:
+    """The words in the shortest end of a path that tells it from the other `paths`."""
+    start, others = len(parts), paths - {parts}
+    while others:
+        start -= 1
+        others = {other for other in others if other[start - len(parts) :] == parts[start:]}
+    names = (re.sub(r"^(cuts)?[_-]?test|[\W_]+", " ", part.partition(".")[0]) for part in parts[start:])
+    return " ".join(names).split()
 
 
 def _parse_test(word: str) -> tuple[str, Path]:
@@ -57,6 +65,7 @@ def _parse_test(word: str) -> tuple[str, Path]:
 def read_argument(number: int, argument: Argument, context: ReadContext, spool: Spool, skipped: IO[str]) -> int:
     """Measure and spool all that the argument holds. Returns how many cuts were skipped for their audio."""
     settings, measurer, path = context.settings, Measurer(context.settings, spool.folder), argument.path
+    flagged_splits = {each.flagged_split for each in arguments_of(settings)}
     recipe = None if argument.flagged_split else settings.recipe
     items = read_by_recipe(recipe, path, context) if recipe else read_source(path, context)
     groups = groupby(progress(items, f"Reading {path.name}"), lambda item: item[1].audio)
@@ -68,7 +77,7 @@ def read_argument(number: int, argument: Argument, context: ReadContext, spool: 
     for outcomes in map_in_threads(measure, (list(group) for _, group in groups), settings.num_workers):
         num_read += len(outcomes)
         for source, cut, outcome in outcomes:
-            split, claim = _split_and_claim(cut, argument, settings)
+            split, claim = _split_and_claim(cut.split, argument, flagged_splits, settings)
             if not isinstance(outcome, AudioError):
                 spool.add(outcome, number, source, split, claim)
                 if cut.text and (cut.duration_s or 0) > LONGEST_TRANSCRIBED_S:
@@ -100,14 +109,14 @@ def record_cut(cut: Cut, outcome: str, context: ReadContext) -> None:
         context.ledger.record(Item.TRANSCRIPT, cut.text_source or cut.audio, outcome)
 
 
-def _split_and_claim(cut: Cut, argument: Argument, settings: PrepareSettings) -> tuple[str, int]:
+def _split_and_claim(
+    named: str | None, argument: Argument, flagged_splits: set[str | None], settings: PrepareSettings
+) -> tuple[str, int]:
     if flagged := argument.flagged_split:
         return flagged, FLAGGED_DEV if flagged == "dev" else FLAGGED_TEST
-    split = (cut.split or argument.named_split) if settings.corpus_splits else None
+    split = (settings.corpus_splits and (named or argument.named_split)) or "train"
     if split == "dev":
         return Reason.REPLACED_DEV if settings.dev else "dev", NAMED_DEV
-    if split == "test" and any("=" not in word for word in settings.test):
-        split = "test_corpus"  # An unnamed --test has taken its name.
-    if split == "noise":
-        return Reason.NOISE, NAMED_NOISE
-    return (split, NAMED_TEST) if split and is_test(split) else ("train", UNASSIGNED)
+    if is_test(split):
+        return f"{split}_corpus" if split in flagged_splits else split, NAMED_TEST
+    return (Reason.NOISE, NAMED_NOISE) if split == "noise" else ("train", UNASSIGNED)

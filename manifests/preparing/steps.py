@@ -38,6 +38,7 @@ from zipssl.messages import format_count, say, warn
 from zipssl.paths import SPLITS, labels_in
 
 FORMAT_VERSION = 1
+_OPTIMISTIC = "train shares recordings with dev or test, whose results will be too optimistic"
 
 
 def prepare(settings: PrepareSettings) -> PrepareResult:
@@ -138,19 +139,23 @@ def _finish_splits(spool: Spool, context: ReadContext) -> str | None:
 def _guard_train(spool: Spool, context: ReadContext, splits: list[int], moves_copies: bool = False) -> None:
     """The last guard, whatever the readers proposed: no train cut keeps audio of `splits`.
 
-    `moves_copies` is for a dev set that was drawn at random. Copies of its files join it, so that nothing is lost.
+    `moves_copies` is for a dev set that was drawn at random. Copies of its files join it, unless they are all of train.
     """
     if not any(map(spool.count, splits)):
         return
-    held_out = HeldOutAudio(spool.cuts(*splits), spool.cuts(TRAIN))
+    held_out, copies = HeldOutAudio(spool.cuts(*splits), spool.cuts(TRAIN)), {}
     for number, cut in spool.numbered_cuts(TRAIN):
         others = held_out.from_same_recording(cut)
         if moves_copies and others and all(other.audio != cut.audio for other in others):
-            spool.splits[number] = DEV
+            copies[number] = cut.audio
         elif any(overlap(cut, other) for other in others):
             spool.splits[number] = LEAKED
         elif others or held_out.is_placeholder:
-            context.note("train shares recordings with dev or test, whose results will be too optimistic", cut.audio)
+            context.note(_OPTIMISTIC, cut.audio)
+    if len(copies) < spool.count(TRAIN):
+        spool.splits[list(copies)] = DEV
+    elif copies:
+        context.note(_OPTIMISTIC, min(copies.values()))
 
 
 def _write(

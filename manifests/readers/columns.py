@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from functools import lru_cache
 from itertools import product
 
+from zipssl.data.cut import has_audio_suffix
 from zipssl.data.text_files import TextFile
 from zipssl.errors import UserError
 
@@ -22,7 +23,7 @@ _NAMES = {
     "end": "end endtime stop stoptime to tmax",
     "duration": "duration dur length",
     "channel": "channel channelselector",
-    "split": "split splitname datasplit subset subsets set partition istest",
+    "split": "split splitname datasplit subset subsets set partition istest istrain",
 }
 TIME_ROLES = ("start", "end", "duration")
 _UNITS_S = {"": 1.0, **dict.fromkeys(["s", "sec", "secs", "second", "seconds", "hhmmss", "mmss"], 1.0)}
@@ -69,6 +70,11 @@ def find_roles(names: Sequence[str], given: Mapping[str, str]) -> dict[str, list
     for _, place, role in sorted(found):
         roles.setdefault(role, []).append(place)
     return roles
+
+
+def is_audio_path(cell: str) -> bool:
+    """One path: not a whole row, nor a pair of paths, as in a list of trials for speaker verification."""
+    return has_audio_suffix(cell) and sum(map(has_audio_suffix, cell.split())) == 1 and not re.search("[\t;|]", cell)
 
 
 def parse_count(value: str) -> int | None:

@@ -5,9 +5,10 @@ import re
 import tempfile
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import dataclass, field
 from functools import lru_cache
+from itertools import accumulate
 from pathlib import Path
 
 from manifests.disk_dict import DiskDict
@@ -19,7 +20,7 @@ from manifests.readers.recognise import Format, found_format, may_hold_text, rea
 from manifests.readers.sidecars import SIDECAR_SUFFIXES, add_text_beside
 from manifests.readers.transcripts import TranscriptIndex
 from manifests.splits import is_held_out, is_test, split_of, split_of_path
-from zipssl.data.cut import Cut, folder_of, has_audio_suffix, unnamed_cut
+from zipssl.data.cut import Cut, file_stem, folder_of, has_audio_suffix, unnamed_cut
 from zipssl.errors import UserError
 
 _COMMON_VOICE_EXTRAS = {"invalidated.tsv", "other.tsv", "reported.tsv", "clip_durations.tsv"}
@@ -84,6 +85,10 @@ class _CorpusTree:
         self._reads_text = reads_text
         self._folders: list[_Folder] = []
         self._survey(self._root, False, set())
+        sets = [each for folder in self._folders for each in folder.manifests if each.format not in _TABLES]
+        if len(sets) > 1 and context.settings.corpus_splits and not any(is_held_out(each.split) for each in sets):
+            for each in (each for each in sets if each.split is None):
+                context.note("merged with the others, as its name is not train, dev or test", each.path)
 
     def audio_files(self) -> Iterator[tuple[Path, str]]:
         return ((folder.path, name) for folder in self._folders for name in self._audio_names(folder))
@@ -101,7 +106,18 @@ class _CorpusTree:
                     add_text_beside(cut, self._context)
                 index.fill(cut)
                 cut.split = cut.split or self._split_by_path(origin, cut)
+                if origin.format == Format.AUDIO and (target := self._link_target(cut.audio)):
+                    # As the link's folder is then a source of its own, merging keeps one cut of the file.
+                    self._context.ledger.record(Item.AUDIO, cut.audio, Reason.REPEATED)
+                    origin, cut.audio = Origin(Path(cut.audio).parent, Format.AUDIO), target
                 yield origin, cut
+
+    def _link_target(self, audio: str) -> str | None:
+        """The file of the same name elsewhere in the tree to which `audio` is a link, if it is one."""
+        if os.path.islink(audio) and (target := Path(audio).resolve()).name == os.path.basename(audio):
+            with suppress(ValueError):
+                return str(self._root / target.relative_to(self._root.resolve()))
+        return None
 
     def _split_by_path(self, origin: Origin, cut: Cut) -> str | None:
         """The manifest's path decides, unless it is a general one above split folders. Then the audio's path does."""
@@ -140,9 +156,9 @@ class _CorpusTree:
                     cut.speaker = parts[1]
                 yield origin, cut
 
-    def _survey(self, path: Path, is_described: bool, visited: set[tuple[Path, str | None]]) -> None:
+    def _survey(self, path: Path, is_described: bool, visited: set[tuple[Path, str]]) -> None:
         # A linked folder is read once for each split that leads to it, and a link to a parent never.
-        key = path.resolve(), split_of_path(path.relative_to(self._root).parts)
+        key = path.resolve(), split_of_path(path.relative_to(self._root).parts) or "train"
         if key in visited or (path != self._root and path.parent.resolve().is_relative_to(key[0])):
             return
         visited.add(key)
@@ -169,14 +185,14 @@ class _CorpusTree:
 
     def _sort_files(self, folder: _Folder, names: list[str]) -> list[Origin]:
         """Sort the files that are not named as audio. Returns the manifests."""
-        stems = {name.partition(".")[0].casefold() for name in names if has_audio_suffix(name)}
+        stems = {file_stem(name).casefold() for name in names if has_audio_suffix(name)}
         manifests, misses, parts = [], 0, folder.path.relative_to(self._root).parts
         text_suffixes: dict[str, bool] = {}  # Only the first file with each extension is opened.
         for name in names:
             if has_audio_suffix(name) or not (path := folder.path / name).is_file():
                 continue
             is_table, split = bool(_TABLE_SUFFIX.search(name)), split_of_path((*parts, name))
-            is_sidecar = name.partition(".")[0].casefold() in stems and not is_table
+            is_sidecar = not is_table and not stems.isdisjoint(accumulate(name.casefold().split("."), "{}.{}".format))
             is_wanted = not is_sidecar and (not folder.is_described or is_held_out(split))
             is_opened = is_wanted and (misses < _MAX_UNKNOWN_FILES or is_table)
             kind = found_format(path, self._context) if is_opened and not name.lower().endswith(_NO_MANIFESTS) else None
@@ -188,7 +204,7 @@ class _CorpusTree:
             if (suffix := path.suffix or name) not in text_suffixes:
                 text_suffixes[suffix] = may_hold_text(path)
             if kind or text_suffixes[suffix]:
-                unread = _why_unread(name)
+                unread = _why_unread(name, stems)
                 self._context.ledger.record(Item.TEXT_FILE, path, Reason.OTHER_MANIFEST if kind else unread)
                 if kind in _PRECEDENCE:
                     manifests.append(Origin(path, kind, split))
@@ -217,7 +233,9 @@ class _CorpusTree:
         folder.is_described |= not is_partial and any(not is_held_out(each.split) for each in folder.manifests)
 
 
-def _why_unread(name: str) -> Reason:
+def _why_unread(name: str, audio_stems: set[str]) -> Reason:
+    if name.lower().endswith(SIDECAR_SUFFIXES) and file_stem(name).casefold() in audio_stems:
+        return Reason.SIDECAR
     if _DOCUMENT.match(name):
         return Reason.DOCUMENT
     return Reason.UNREAD_SPLIT if is_held_out(split_of(name)) or "split" in name.lower() else Reason.UNRECOGNISED
@@ -231,10 +249,8 @@ def _split_of_folder(folder: str, root: str) -> str | None:
     """
     if folder == root or folder.startswith(root + "/"):
         return split_of_path(folder.removeprefix(root).split("/"))
-    for path in (Path(folder), *Path(folder).parents):
-        if Path(root).is_relative_to(path) or split_of(Path(root).name) == "train":
-            break
-        split = split_of(path.name)
-        if split and any(each.name.lower().startswith("train") for each in path.parent.glob("*/")):
+    while split_of(os.path.basename(root)) != "train" and "/" in folder and not f"{root}/".startswith(f"{folder}/"):
+        folder, _, name = folder.rpartition("/")
+        if (split := split_of(name)) and any(Path(folder + "/").glob("[Tt][Rr][Aa][Ii][Nn]*/")):
             return split
     return None

@@ -8,7 +8,7 @@ import msgspec
 
 from manifests.readers.columns import find_roles
 from manifests.readers.context import ReadContext
-from manifests.readers.rows import NO_TEXT_COLUMN, RowReader
+from manifests.readers.rows import Entry, read_entries
 from manifests.splits import split_of
 from zipssl.data.cut import Cut
 from zipssl.data.json_files import decode, entries
@@ -17,7 +17,7 @@ _DECODER = msgspec.json.Decoder(dict[str, object])
 
 
 def read_json_rows(path: Path, context: ReadContext) -> Iterator[Cut]:
-    reader = RowReader(file := context.read(path), context)
+    file = context.read(path)
 
     @lru_cache(64)
     def names_of(keys: tuple[str, ...]) -> dict[str, str]:
@@ -56,19 +56,18 @@ def read_json_rows(path: Path, context: ReadContext) -> Iterator[Cut]:
                     fields = {key: item for key, item in segment.items() if key != "id" or isinstance(item, str)}
                     yield from utterances(shared | fields, {})
 
-    has_text, other_keys = False, set[str]()
-    for line, text in entries(file):
-        for entry in list(utterances(decode(_DECODER, text, file, line), {})) or [{}]:
-            names, row = names_of(tuple(entry)), {}
-            for role, key in names.items():
-                if isinstance(value := entry[key], list | dict) and role not in ("channel", "split"):
-                    raise file.error(line, f"{key} holds several values.", "Give one, or choose a key with --columns.")
-                row[role] = f"{value:.8f}" if isinstance(value, float) else str(value)
-            if not (has_text := has_text or "text" in row):
-                other_keys |= {key for key, item in entry.items() if isinstance(item, str)} - {*names.values()}
-            yield reader.cut(row, names, line)
-    if other_keys and not has_text:
-        context.note(NO_TEXT_COLUMN, f"{path} has {', '.join(sorted(other_keys)[:8])}")
+    def as_entry(line: int, fields: dict[str, object]) -> Entry:
+        names = names_of(tuple(fields))
+        cells = {key: item for key, item in fields.items() if isinstance(item, str)}
+        for role, key in names.items():
+            if isinstance(value := fields[key], list | dict) and role not in ("channel", "split"):
+                raise file.error(line, f"{key} holds several values.", "Give one, or choose a key with --columns.")
+            cells[key] = f"{value:.8f}" if isinstance(value, float) else str(value)
+        return Entry(line, cells, names)
+
+    values = ((line, decode(_DECODER, text, file, line)) for line, text in entries(file))
+    found = (as_entry(line, fields) for line, value in values for fields in list(utterances(value, {})) or [{}])
+    return read_entries(found, file, context)
 
 
 def _named_split(key: str) -> dict[str, object]:

@@ -1,41 +1,56 @@
-"""Kaldi data folders: `wav.scp`, with any of `segments`, `text` and `utt2spk` beside it."""
+"""Kaldi data folders: `wav.scp`, with any of `segments`, `text`, `utt2spk` and `reco2file_and_channel`."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from itertools import starmap
 from pathlib import Path
 
+from msgspec.structs import replace
+
 from manifests.ledger import Item, Reason
-from manifests.readers.columns import TimeParser
+from manifests.readers.columns import TimeParser, is_audio_path
 from manifests.readers.context import ReadContext
 from manifests.readers.keyed import by_key, keyed_lines
+from manifests.readers.rows import side_channel
 from zipssl.data.cut import CommandRefused, Cut, clean_text, has_audio_suffix, where
 from zipssl.data.text_files import TextFile
 
-_COMPANIONS = ("text", "utt2spk", "segments")
+_COMPANIONS = ("text", "utt2spk", "segments", "reco2file_and_channel")
 _ARCHIVE = re.compile(r"\.ark:\d+$")
 
 
 def is_recording_list(path: Path, head_lines: list[str]) -> bool:
     if path.name.lower() == "wav.scp":
         return True
-    rows = [line.split(None, 1) for line in head_lines if not line.startswith("# ")]
+    rows = [line.strip().split(None, 1) for line in head_lines if not line.startswith("# ")]
     # A line of fairseq's letters also ends in a bar, but has no path or option.
     command = r"\|$" if path.suffix == ".scp" else r"(\w[/.]\w|\s--?\w).*\|$"
     return bool(rows) and all(
-        len(row) == 2 and _is_key(row[0]) and (has_audio_suffix(row[1].strip()) or re.search(command, row[1].strip()))
-        for row in rows
+        len(row) == 2 and _is_key(row[0]) and (is_audio_path(row[1]) or re.search(command, row[1])) for row in rows
     )
 
 
 def read_kaldi(scp_path: Path, context: ReadContext) -> Iterator[Cut]:
-    scp = context.read(scp_path)
+    scp, locator = context.read(scp_path), context.locator(scp_path)
     names = {path.name.lower().removesuffix(".gz").removesuffix(".txt"): path for path in scp_path.parent.iterdir()}
     files = {name: context.read(path) for name, path in names.items() if name in _COMPANIONS and path.is_file()}
-    with by_key(files.get("text")) as texts, by_key(files.get("utt2spk")) as speakers:
+    with (
+        by_key(files.get("text")) as texts,
+        by_key(files.get("utt2spk")) as speakers,
+        by_key(files.get("reco2file_and_channel")) as sides,
+    ):
+
+        def recording(key: str, value: str, line: int) -> Cut:
+            cut = _recording(key, value, line, scp)
+            if cut.is_command and not context.settings.allow_commands:
+                raise CommandRefused(where(scp.path, line), cut.audio)
+            if not cut.is_command and (side := sides.take(key)):
+                cut.channel = side_channel(side[0][-1:], locator.find(cut.audio))
+            return cut
+
+        cuts: Iterator[Cut] = starmap(recording, keyed_lines(scp))
         if "segments" in files:
-            cuts = _segments(files["segments"], scp, context)
-        else:
-            cuts = (_recording(key, value, line, scp) for key, value, line in keyed_lines(scp))
+            cuts = _segments(files["segments"], scp, recording, context)
         for cut in cuts:
             if found := texts.take(cut.id):
                 cut.text, cut.text_source = clean_text(found[0]), where(files["text"].path, found[1])
@@ -64,7 +79,9 @@ def _recording(key: str, value: str, line: int, scp: TextFile) -> Cut:
     return Cut(key, value.strip("\"'"), line=line)
 
 
-def _segments(file: TextFile, scp: TextFile, context: ReadContext) -> Iterator[Cut]:
+def _segments(
+    file: TextFile, scp: TextFile, recording: Callable[[str, str, int], Cut], context: ReadContext
+) -> Iterator[Cut]:
     times, whole = TimeParser(file), None
     with by_key(scp) as recordings:
         for key, rest, line in keyed_lines(file):
@@ -75,15 +92,13 @@ def _segments(file: TextFile, scp: TextFile, context: ReadContext) -> Iterator[C
                 if (found := recordings.take(fields[0])) is None:
                     cause = f"recording {fields[0]} is not in {scp.path.name}."
                     raise file.error(line, cause, "Add it there, or remove the segment.")
-                whole = _recording(fields[0], *found, scp)
-                if whole.is_command and not context.settings.allow_commands:
-                    raise CommandRefused(where(scp.path, whole.line), whole.audio)
+                whole = recording(fields[0], *found)
             start_s = times.seconds(fields[1], "the start", line) or 0.0
             end_s = None if re.fullmatch(r"-1([.,]0*)?", fields[2]) else times.seconds(fields[2], "the end", line)
             if end_s is not None and end_s <= start_s:
                 raise file.error(line, f"segment {key} does not end after its start.", "Correct or remove it.")
             duration_s = None if end_s is None else round(end_s - start_s, 8)
-            channel = int(fields[3]) if fields[3:] else None
-            yield Cut(key, whole.audio, start_s, duration_s, channel, line=line, is_command=whole.is_command)
+            channel = int(fields[3]) if fields[3:] else whole.channel
+            yield replace(whole, id=key, start_s=start_s, duration_s=duration_s, channel=channel, line=line)
         for _, audio, _ in recordings.unused():
             context.ledger.record(Item.AUDIO, context.locator(scp.path).find(audio), Reason.UNLISTED)

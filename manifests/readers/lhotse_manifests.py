@@ -9,6 +9,7 @@ from msgspec.structs import replace
 from manifests.ledger import Item, Reason
 from manifests.readers.context import ReadContext
 from manifests.readers.keyed import by_key
+from manifests.splits import split_of
 from zipssl.data.cut import Cut, where
 from zipssl.data.json_files import decode, entries
 from zipssl.data.lhotse_format import (
@@ -51,6 +52,8 @@ def _plain_cuts(found: Iterator[tuple[TextFile, int, LhotseCut]], context: ReadC
                 continue
             if cut.text is None and has_text:
                 context.ledger.record(Item.TRANSCRIPT, place, Reason.OUTSIDE_CUT)
+            for custom in filter(None, [part.custom, *(each.custom for each in part.supervisions or ())]):
+                cut.split = cut.split or split_of(str(custom.split))
             cut.text_source, cut.mix, has_plain = place, mix, True
             yield cut
     if first_augmented and not has_plain:

@@ -125,8 +125,8 @@ def unrecognised(path: Path, context: ReadContext) -> UserError:
     if not is_workbook(path) and not context.file(path).head().strip():
         return UserError(f"{path} is empty.", "Give a folder of audio, a manifest or a table.")
     return UserError(
-        f"{path} is in no known corpus format: nothing in it names audio files.",
-        "Give a folder of audio, a lhotse, Kaldi, fairseq or NeMo manifest, a table with a `path` column, or --recipe.",
+        f"{path} is in no known corpus format: no column or key in it names audio files.",
+        "Give a folder of audio with any transcripts inside it, a manifest, a table with a `path` column, or --recipe.",
     )
 
 

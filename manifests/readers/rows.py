@@ -1,36 +1,81 @@
-"""The cut that a table's row or a JSON object describes."""
+"""The cuts that a table's rows or JSON objects describe."""
 
 import math
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from functools import lru_cache
+from itertools import chain, islice
 from pathlib import Path
+from typing import NamedTuple
 
 from manifests.ledger import Item, Reason
-from manifests.readers.columns import TIME_ROLES, TimeParser, normalise_name, parse_count
+from manifests.readers.columns import TIME_ROLES, TimeParser, find_roles, normalise_name, parse_count
 from manifests.readers.context import ReadContext
 from manifests.readers.sidecars import read_sidecar, spoken_words
-from manifests.splits import split_of
+from manifests.splits import are_splits, is_held_out, split_of, split_of_value
 from zipssl.audio.io import probe_audio
 from zipssl.data.cut import Cut, clean_text, unnamed_cut, where
 from zipssl.data.text_files import TextFile
 from zipssl.errors import AudioError
 
-NO_TEXT_COLUMN = "no transcript column was recognised (name it with --columns text=NAME)"
-TEXT_PATH = re.compile(r"[^\n]{1,1000}\.(txt|lab|trn|wrd|text|srt|vtt)", re.IGNORECASE)
+_TEXT_PATH = re.compile(r"[^\n]{1,1000}\.(txt|lab|trn|wrd|text|srt|vtt)", re.IGNORECASE)
+_ENTRIES_SAMPLED = 200
+_NO_TEXT = "no transcript column was recognised (name it with --columns text=NAME)"
+_UNUSED_SPLIT = "not held out, though a column may name its split (if so, pass --columns split=NAME)"
 _SIDES = {"a": 0, "l": 0, "left": 0, "b": 1, "r": 1, "right": 1}
+_FALSE = ("", "-", "0", "0.0", "false", "f", "no", "n", "nan", "none", "null")
 _MIN_SAMPLES = 400  # Fewer are too short for a cut, so such a span is in seconds.
 _MIN_RATE = 2000  # Spares opening the audio for times such as 1.250, which also read as whole numbers.
 
 
-class RowReader:
+class Entry(NamedTuple):
+    line: int
+    cells: dict[str, str]  # by the name of their column or key
+    names: dict[str, str]  # of each role
+
+
+def read_entries(entries: Iterator[Entry], file: TextFile, context: ReadContext) -> Iterator[Cut]:
+    reader, sample = _RowReader(file, context), list(islice(entries, _ENTRIES_SAMPLED))
+    spare: dict[str, set[str]] = {}  # the values of each column that has no role
+    for _, cells, names in sample:
+        for name in (name for name in cells if name not in names.values()):
+            spare.setdefault(name, set()).update(filter(None, [cells[name].strip()]))
+    shown: dict[str, str] = {}  # Two roles show in their values, whatever their column is called.
+    for name, values in spare.items():
+        if values and all(map(_TEXT_PATH.fullmatch, values)):
+            shown.setdefault("text", name)
+        elif are_splits(values):
+            shown.setdefault("split", name)
+    unknown = [name for name in spare if not find_roles([name], context.columns) and name not in shown.values()]
+    text_name = None
+    for line, cells, named in chain(sample, entries):
+        names = shown | named
+        text_name = names.get("text", text_name)
+        for name in () if "split" in names else unknown:
+            if is_held_out(split_of_value(cells.get(name, ""))):
+                context.note(_UNUSED_SPLIT, f"{name} is {cells[name]} in {where(file.path, line)}")
+        yield reader.cut({role: cells[name] for role, name in names.items() if name in cells}, names, line)
+    if text_name and normalise_name(text_name) == "label":  # It may be a class, beside a column of sentences.
+        text_name, unknown = None, [name for name in unknown if any(" " in value for value in spare[name])]
+    if unknown and not text_name:
+        context.note(_NO_TEXT, f"{file.path} has {', '.join(unknown[:8])}")
+
+
+def side_channel(side: str, audio: str) -> int | None:
+    """The channel that a side such as A or B means, if the file is in stereo."""
+    with suppress(AudioError):
+        return _SIDES.get(side.lower()) if probe_audio(audio).num_channels == 2 else None
+    return None
+
+
+class _RowReader:
     def __init__(self, file: TextFile, context: ReadContext) -> None:
         self._file, self._context = file, context
         self._times = TimeParser(file)
         self._find_audio, self._find_text = (context.locator(file.path).find for _ in range(2))
-        self._probe = lru_cache(64)(probe_audio)
+        self._probe, self._side_channel = lru_cache(64)(probe_audio), lru_cache(64)(side_channel)
         self._counts_samples = False  # Once a row shows it, it holds for the rest.
 
     def cut(self, row: Mapping[str, str], names: Mapping[str, str], line: int) -> Cut:
@@ -46,9 +91,10 @@ class RowReader:
         cut.speaker, cut.line = clean_text(row.get("speaker")), line
         if names.keys() & {"text", "start", "end"}:  # Otherwise a text file beside the audio may serve.
             self._add_text(cut, row.get("text", "").strip())
-        if normalise_name(names.get("split", "")) == "istest":
-            cut.split = "test" if row.get("split", "").strip().lower() in ("1", "1.0", "true", "yes") else None
-        elif split := row.get("split", "").strip():
+        split, column = row.get("split", "").strip(), normalise_name(names.get("split", ""))
+        if column in ("istest", "istrain"):
+            cut.split = "test" if (split.lower() in _FALSE) == (column == "istrain") else None
+        elif split:
             cut.split = split_of(split)
             if cut.split is None:
                 self._context.note("a split that is not train, dev or test is ignored", f"{split} in {self._file.path}")
@@ -56,14 +102,13 @@ class RowReader:
 
     def _channel(self, audio: str, value: str) -> int | None:
         """A small number, or a side of a stereo file. Corpora scraped from video name the uploader in this column."""
-        with suppress(AudioError):
-            if value in _SIDES and self._probe(self._find_audio(audio)).num_channels == 2:
-                return _SIDES[value]
+        if value in _SIDES:
+            return self._side_channel(value, self._find_audio(audio))
         return int(value) if re.fullmatch(r"\d\d?", value) else None
 
     def _add_text(self, cut: Cut, text: str) -> None:
         cut.text_source = f"{where(self._file.path, cut.line)}, {cut.id}"
-        if TEXT_PATH.fullmatch(text):
+        if _TEXT_PATH.fullmatch(text):
             if os.path.isfile(path := self._find_text(text)):
                 text = spoken_words(read_sidecar(Path(path), self._context), self._find_audio(cut.audio))
                 cut.text_source = path

@@ -8,8 +8,10 @@ import zipfile
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from itertools import islice, zip_longest
 from pathlib import Path
 
+from manifests.readers.columns import normalise_name
 from zipssl.data.cut import has_audio_suffix
 from zipssl.data.text_files import MAX_LINE_CHARS, TextFile
 
@@ -69,10 +71,21 @@ def _are_two_rows(
     return all(name_audio) or (are_whole and (delimiter in "\t|" or have_like_ids or name_clips))
 
 
-def sentence_column(rows: list[list[str]]) -> int | None:
-    """In a table of three columns, such as `path|speaker|text`, the only one whose cells hold several words."""
-    wordy = {place for cells in rows for place, cell in enumerate(cells) if place and " " in cell.strip()}
-    return wordy.pop() if len(wordy) == 1 and all(len(cells) == 3 for cells in rows) else None
+def text_column(rows: list[list[str]], key_place: int) -> int | None:
+    """Where a table without a header has its transcript, if that is plain from the cells beside the key."""
+    every = islice(zip_longest(*rows, fillvalue=""), len(rows[0]))
+    columns = {place: cells for place, cells in enumerate(every) if place != key_place and "".join(cells).strip()}
+    if len(columns) < 2:
+        return min(columns, default=None)
+    numbers = {place for place, cells in columns.items() if not any(map(str.isalpha, "".join(cells)))}
+    wordy = [place for place in sorted(columns.keys() - numbers) if any(" " in cell.strip() for cell in columns[place])]
+    # LJSpeech and FLEURS give each text twice, the second time normalised.
+    pair = list(columns) if len(columns) == 2 else wordy[:2]
+    texts = zip(*(map(normalise_name, columns[place]) for place in pair), strict=True)
+    if len(pair) == 2 and any(raw and raw == normalised for raw, normalised in texts):
+        return pair[1]
+    may_have_times = any(place + 1 in numbers for place in numbers)
+    return wordy[0] if len(wordy) == 1 and not may_have_times else None
 
 
 def is_workbook(path: Path) -> bool:

@@ -7,11 +7,11 @@ from dataclasses import dataclass
 from itertools import chain, islice
 from pathlib import Path
 
-from manifests.readers.columns import find_roles, normalise_name
+from manifests.readers.columns import find_roles, is_audio_path, normalise_name
 from manifests.readers.context import ReadContext
-from manifests.readers.rows import NO_TEXT_COLUMN, TEXT_PATH, RowReader
-from manifests.readers.table_rows import DELIMITERS, Row, delimited_rows, is_workbook, sentence_column, workbook_sheets
-from manifests.splits import split_of
+from manifests.readers.rows import Entry, read_entries
+from manifests.readers.table_rows import DELIMITERS, Row, delimited_rows, is_workbook, text_column, workbook_sheets
+from manifests.splits import are_splits, split_of
 from zipssl.data.cut import Cut, has_audio_suffix, where
 from zipssl.data.locate import AudioLocator
 from zipssl.data.text_files import TextFile
@@ -39,24 +39,31 @@ def is_table(path: Path, context: ReadContext, must_name_audio: bool) -> bool:
 
 
 def read_table(path: Path, context: ReadContext) -> Iterator[Cut]:
-    file, locator = context.read(path), context.locator(path)
+    file = context.read(path)
     for sheet, (title, layout, rows) in enumerate(_tables(file, context)):
         if sheet and not split_of(title):
             context.note("only a workbook's first table is read; left out", f"sheet {title} of {path}")
             continue
-        reader, names = RowReader(file, context), _checked_names(layout, file, context)
-        for line, cells in rows:
-            if cells == layout.header:  # Tables joined by `cat`.
-                continue
-            if _is_remark(cells, layout, locator):
-                context.note("a row that names no audio was taken for a comment", where(path, line))
-                continue
-            if any(map(str.strip, cells[layout.width :])):
-                cause = f"the row has {len(cells)} cells, but the table has {layout.width} columns."
-                raise file.error(line, cause, "Put quotes around a text or a number that holds the separator.")
-            cut = reader.cut({role: cells[at] for role, at in layout.places.items() if at < len(cells)}, names, line)
+        _check_layout(layout, file, context)
+        for cut in read_entries(_entries(layout, rows, file, context), file, context):
             cut.split = cut.split or split_of(title)
             yield cut
+
+
+def _entries(layout: _TableLayout, rows: Iterator[Row], file: TextFile, context: ReadContext) -> Iterator[Entry]:
+    locator, header = context.locator(file.path), layout.header or [""] * layout.width
+    columns = [name.strip() or f"column {number}" for number, name in enumerate(header, 1)]
+    names = {role: columns[place] for role, place in layout.places.items() if place < layout.width}
+    for line, cells in rows:
+        if cells == layout.header:  # Tables joined by `cat`.
+            continue
+        if _is_remark(cells, layout, locator):
+            context.note("a row that names no audio was taken for a comment", where(file.path, line))
+        elif any(map(str.strip, cells[layout.width :])):
+            cause = f"the row has {len(cells)} cells, but the table has {layout.width} columns."
+            raise file.error(line, cause, "Put quotes around a text or a number that holds the separator.")
+        else:
+            yield Entry(line, dict(zip(columns, cells, strict=False)), names)
 
 
 def _tables(file: TextFile, context: ReadContext) -> Iterator[tuple[str, _TableLayout, Iterator[Row]]]:
@@ -76,11 +83,8 @@ def _tables(file: TextFile, context: ReadContext) -> Iterator[tuple[str, _TableL
             layouts[delimiter] = layout
     if layouts:
         delimiter, layout = max(layouts.items(), key=lambda x: (x[1].names_audio, bool(x[1].header), len(x[1].places)))
-        yield (
-            "",
-            layout,
-            islice(delimited_rows(file.lines(), delimiter, locator.finds_audio), layout.num_rows_above, None),
-        )
+        rows = delimited_rows(file.lines(), delimiter, locator.finds_audio)
+        yield "", layout, islice(rows, layout.num_rows_above, None)
 
 
 def _find_layout(sample: list[Row], context: ReadContext, locator: AudioLocator) -> _TableLayout | None:
@@ -107,12 +111,6 @@ def _find_layout(sample: list[Row], context: ReadContext, locator: AudioLocator)
     places = {role: found[0] for role, found in roles.items() if found[0] != paths[0]} | {"path": paths[0]}
     if not places.keys() & {"start", "end"}:
         places.pop("duration", None)  # It only describes the file, in a unit that is often not stated.
-    for place in set(range(len(header))) - {*places.values()}:  # Two roles show in their values.
-        values = [cells[place].strip() for cells in rows[index + 1 :] if place < len(cells) and cells[place].strip()]
-        if values and all(map(TEXT_PATH.fullmatch, values)):
-            places.setdefault("text", place)
-        elif values and all(value.isalpha() and split_of(value) for value in values):
-            places.setdefault("split", place)
     is_path_column = "path" in roles and bool(audio_places) and "://" not in rows[first][audio_places[0]]
     names_audio = is_found or is_path_column
     return _TableLayout(header, sample[index][0], index + 1, len(header), places, names_audio, tuple(audio_places))
@@ -120,7 +118,7 @@ def _find_layout(sample: list[Row], context: ReadContext, locator: AudioLocator)
 
 def _first_audio(rows: list[list[str]], locator: AudioLocator) -> tuple[int, list[int]]:
     """The first row that names audio, and the cells that do: by their extension, or failing that by being found."""
-    for names_audio in (lambda cell: has_audio_suffix(cell) and not set(cell) & set("\t;|"), locator.finds_audio):
+    for names_audio in (is_audio_path, locator.finds_audio):
         for index, cells in enumerate(rows):
             if places := [place for place, cell in enumerate(cells[:64]) if cell and names_audio(cell.strip())]:
                 return index, places
@@ -136,25 +134,23 @@ def _headerless(sample: list[Row], first: int, path_place: int, is_found: bool, 
     rows = [cells for _, cells in sample]
     while first and len(rows[first - 1]) > 1 and _is_like_data(rows[first - 1], rows[first]):
         first -= 1
-    filled = sorted({place for cells in rows[first:] for place, cell in enumerate(cells) if cell.strip()})
-    width = len(rows[first])
-    others = [place for place in filled if place != path_place and place < width]
-    # LJSpeech gives each text twice, the second time with its numbers spelled out.
-    pairs = ([cells[at] for at in others[:2]] for cells in rows[first:] if len(cells) == width and len(others) > 1)
-    twice = any(one == other and (len(others) == 2 or " " in one) for one, other in pairs)
-    places = {"path": path_place} | ({"text": others[:2][-1]} if len(others) == 1 or twice else {})
-    if "text" not in places and path_place == 0 and (place := sentence_column(rows[first:])):
-        places["text"] = place
+    places = {"path": path_place}
+    if (place := text_column(rows[first:], path_place)) is not None:
+        values = {cells[place].strip() for cells in rows[first:] if place < len(cells)}
+        places["split" if are_splits(values) else "text"] = place
     places |= {role: int(name) - 1 for role, name in context.columns.items() if re.fullmatch(r"[1-9]\d?", name)}
-    return _TableLayout(None, sample[first][0], first, width, places, is_found)
+    return _TableLayout(None, sample[first][0], first, len(rows[first]), places, is_found)
 
 
-def _checked_names(layout: _TableLayout, file: TextFile, context: ReadContext) -> dict[str, str]:
-    """The column name of each role. Refuses a header that is ambiguous, and warns of one without a transcript."""
+def _check_layout(layout: _TableLayout, file: TextFile, context: ReadContext) -> None:
+    """Refuses columns that are ambiguous."""
     if layout.header is None:
         if layout.width > 2 and "text" not in layout.places:
             raise file.error(layout.line, f"the table has {layout.width} columns and no header.", _NAME_THEM)
-        return {role: role for role in layout.places}
+        if layout.width > 3 and "text" not in context.columns:
+            column = f"column {layout.places['text'] + 1} of {file.path}"
+            context.note("taken for the transcript, in a table without a header (or use --columns text=N)", column)
+        return
     simple = [normalise_name(name) for name in layout.header]
     for role, name in context.columns.items():
         if normalise_name(name) not in simple:
@@ -169,13 +165,6 @@ def _checked_names(layout: _TableLayout, file: TextFile, context: ReadContext) -
     if len(sides) > 1 and "text" in layout.places and "path" not in context.columns:
         cause = f"each row has two audio files ({sides[0]} and {sides[1]}), and one transcript."
         raise file.error(layout.line, cause, "Give each file a row with its own words, or choose one with --columns.")
-    known = {place for found in find_roles(layout.header, context.columns).values() for place in found}
-    unknown = [
-        name for place, name in enumerate(layout.header) if name and place not in {*known, *layout.places.values()}
-    ]
-    if unknown and "text" not in layout.places:
-        context.note(NO_TEXT_COLUMN, f"{file.path} has {', '.join(unknown[:8])}")
-    return {role: layout.header[place].strip() for role, place in layout.places.items()}
 
 
 def _is_remark(cells: list[str], layout: _TableLayout, locator: AudioLocator) -> bool:

@@ -13,7 +13,7 @@ from manifests.ledger import Item, Reason
 from manifests.readers.columns import find_roles
 from manifests.readers.context import ReadContext
 from manifests.readers.sidecars import SIDECAR_SUFFIXES, read_sidecar, spoken_words
-from manifests.readers.table_rows import DELIMITERS, Row, delimited_rows, sentence_column
+from manifests.readers.table_rows import DELIMITERS, Row, delimited_rows, text_column
 from manifests.splits import is_held_out, split_of, split_of_path
 from zipssl.data.cut import Cut, clean_text, file_stem, has_audio_suffix, where
 from zipssl.errors import UserError
@@ -163,7 +163,8 @@ class TranscriptIndex:
                     yield number, key, text, split
                 return
         for delimiter in "\t|":
-            if place := sentence_column([cells for _, cells in islice(rows_by(delimiter), _LINES_SAMPLED)]):
+            sample = [cells for _, cells in islice(rows_by(delimiter), _LINES_SAMPLED)]
+            if set(map(len, sample)) == {3} and (place := text_column(sample, 0)):
                 for number, cells in rows_by(delimiter):
                     yield number, cells[0].strip(), "".join(cells[place : place + 1]).strip(), ""
                 return

@@ -47,6 +47,16 @@ LAYOUTS = {
     "a split column": FLAT | listing("all.tsv", "{clip}.wav\t{text}\t{split}", "audio_file\ttranscription\tsplit"),
     "a column with another name": FLAT
     | listing("all.csv", "{split};{clip}.wav;{text}", "Teil;path;text", {"dev": "Validation", "test": "TEST"}),
+    "a column with longer names": FLAT
+    | listing("all.csv", "{clip}.wav,{text},{split}", "path,text,group", {"train": "train-100", "dev": "dev-clean"}),
+    "a column without a header": FLAT | listing("all.csv", "{clip}.wav,{text},{split}"),
+    "only paths and splits": FLAT | listing("audio/{clip}.txt", "{text}") | listing("parts.csv", "{clip}.wav,{split}"),
+    "a key with another name": FLAT
+    | listing("all.jsonl", lambda split, clip, text: {"audio": f"{clip}.wav", "text": text, "usage": split}),
+    "a custom field of lhotse": FLAT
+    | listing(
+        "cuts.jsonl", lambda split, clip, text: lhotse_cut(clip, f"{clip}.wav", 0.5, text, custom={"split": split})
+    ),
     "a split key": FLAT
     | listing("all.jsonl", lambda split, clip, text: {"audio": f"{clip}.wav", "text": text, "split": split}),
     "one table above the folders": BY_SPLIT | listing("metadata.csv", "audio/{split}/{clip}.wav,{text}", "file,text"),
@@ -101,6 +111,8 @@ def test_a_split_that_the_corpus_names_is_kept(layout, tmp_path):
     [
         ("train-clean-100", "train"),
         ("train_nodev", "train"),
+        ("tr_no_dev", "train"),
+        ("no_test.tsv", "test"),
         ("train_dev", "dev"),
         ("ValidationSet", "dev"),
         ("librispeech_cuts_test-other.jsonl.gz", "test_other"),
@@ -142,6 +154,8 @@ def test_flags_beside_the_splits_of_the_corpus(tmp_path):
     assert stems(out) == own
     run_prepare(out, root, "--test", root / "test")
     assert stems(out) == own
+    run_prepare(out, *root.iterdir(), "--test", test)
+    assert stems(out) == own | {"test": {"y"}, "test_corpus": {"u4"}}
     assert "u3.wav" in run_prepare(out, root, "--dev", dev, "--test", test).messages
     assert stems(out) == {"train": own["train"], "dev": {"x"}, "test": {"y"}, "test_corpus": {"u4"}}
     run_prepare(out, root, "--corpus-splits", 0, "--dev-fraction", 0)
@@ -149,6 +163,14 @@ def test_flags_beside_the_splits_of_the_corpus(tmp_path):
     shutil.rmtree(root / "train")
     assert "what they name dev is the train set" in run_prepare(out, root).messages
     assert stems(out) == {"train": {"u3"}, "dev": set(), "test": {"u4"}}
+
+
+def test_test_sets_with_one_name_are_kept_apart(tmp_path):
+    write_corpus(tmp_path, dict.fromkeys(["own/a.wav", "own/test-x/b.wav", "x/test/c.wav", "y/test/d.wav"], 0.5))
+    flags = ["--test", tmp_path / "x" / "test", "--test", tmp_path / "y" / "test", "--dev-fraction", 0]
+    run_prepare(tmp_path / "out", tmp_path / "own", *flags)
+    tests = {"test_x_corpus": {"b"}, "test_x": {"c"}, "test_y": {"d"}}
+    assert stems(tmp_path / "out") == {"train": {"a"}, "dev": set()} | tests
 
 
 def test_test_sets_of_a_corpus_may_overlap(tmp_path):
@@ -193,6 +215,27 @@ def test_a_linked_test_folder_and_one_inside_a_folder_named_train_are_held_out(t
     assert splits_of(tmp_path / "out") == EXPECTED
 
 
+def test_split_folders_of_links_give_each_clip_once_with_its_words(tmp_path):
+    root = write_corpus(tmp_path / "corpus", FLAT | listing("{split}/{clip}.txt", "{text}"))
+    for split, clip, _ in CLIPS:
+        (root / split / f"{clip}.wav").symlink_to(f"../audio/{clip}.wav")
+    (root / "training").symlink_to("audio")
+    result = run_prepare(tmp_path / "out", root).result
+    assert splits_of(tmp_path / "out") == EXPECTED and result["train"]["cuts"] == 2
+
+
+@pytest.mark.parametrize(
+    ("files", "warning"),
+    [
+        (listing("{split}/wav.scp", "{clip} audio/{clip}.wav", rename={"dev": "cv", "test": "tt"}), "cv/wav.scp"),
+        ({"all.csv": "path,kind\nu1.wav,read\nu4.wav,test\n"}, "split=NAME): kind is test"),
+    ],
+)
+def test_what_may_be_a_split_is_named_in_a_warning(files, warning, tmp_path):
+    messages = run_prepare(tmp_path / "out", write_corpus(tmp_path / "corpus", FLAT | files)).messages
+    assert any(line.startswith("warning") and warning in line for line in messages.splitlines()), messages
+
+
 def test_a_converted_copy_of_test_audio_stays_out_of_train(tmp_path):
     files = {"flac/held.flac": 1, "flac/own.flac": 1, "flac/other.flac": 1, "test/held.wav": 1, "test/other.wav": 2}
     run_prepare(tmp_path / "out", write_corpus(tmp_path / "corpus", files), "--dev-fraction", 0)
@@ -203,6 +246,8 @@ def test_a_converted_copy_of_test_audio_stays_out_of_train(tmp_path):
     ("files", "held_out", "warning"),
     [
         ({"all.csv": "path,is_test\nu1.wav,0\nu2.wav,False\nu4.wav,True\n"}, {"u4"}, ""),
+        ({"all.csv": "path,is_train\nu1.wav,1\nu2.wav,True\nu4.wav,0\n"}, {"u4"}, ""),
+        ({"veri_test.txt": "1 audio/u1.wav audio/u2.wav\n"}, None, "veri_test.txt"),
         ({"lists/test.lst": "u4 audio/u4.wav 500.0 four owls\n"}, {"u4"}, "test.lst"),
         ({"splits.json": '{"test": ["u4"]}'}, None, "splits.json"),
     ],

@@ -40,6 +40,8 @@ LAYOUTS = {
     "a list with an unusual name": {"line_index.tsv": lines("{clip}\t{text}")},
     "a list with speakers": {"utt_spk_text.tsv": lines("{clip}\tanna\t{text}")},
     "a list of paths and speakers": {"filelist.txt": lines("wav/{clip}.wav|7|{text}")},
+    "FLEURS": {"list.tsv": lines("17\t{clip}.wav\t{text}!\t{text}\t16000\tFEMALE")},
+    "a speaker before the id": {"wav/line_index.csv": lines("EN01, {clip}, {text}")},
     "a list with colons": {"transcript_utf8.txt": lines("{clip}:{text}")},
     "Sphinx": {"etc/corpus.transcription": lines("{text} ({clip})"), "etc/corpus.fileids": lines("wav/{clip}")},
     "Festival": {"etc/txt.done.data": lines('( {clip} "{text}" )')},
@@ -108,6 +110,8 @@ def test_a_clip_never_gets_the_line_of_a_namesake(files, anna, bob, warning, tmp
         ({"wav.scp": lines("{clip} wav/{clip}.wav"), "text": "lost some words"}, "text, line 1, lost"),
         ({"list.csv": ["path,text", *lines("{clip}.wav,{clip}.txt")]}, "its text file does not exist"),
         ({"a.csv": "path,text\ns01_a.wav,yes", "b.csv": "path,text\ns01_a.wav,no"}, "b.csv, line 2"),
+        ({"list.csv": ["path,label", *lines("{clip}.wav,sad")], "wav/s01_a.txt": "some words"}, "s01_a.txt"),
+        ({"wav/tape.1.wav": 1, "wav/tape.1.txt": "yes", "wav/tape.2.txt": "some words"}, "tape.2.txt"),
         ({"stm/talks.stm": lines("{clip} 1 anna 0.0 1.0 <o> {text}")}, "talks.stm"),
         (each("wav/{clip}.TextGrid", 'File type = "ooTextFile"'), "s01_a.TextGrid"),
         ({"labels.json": json.dumps(TEXTS)}, "labels.json"),
@@ -138,6 +142,13 @@ def test_columns_of_a_table_without_a_header_can_be_numbered(tmp_path):
     files = AUDIO | {"list.tsv": lines("17\t{clip}.wav\tAs typed: {text}.\t{text}\t16000\tFEMALE")}
     assert "--columns text=4" in refusal(tmp_path / "out", write_corpus(tmp_path / "corpus", files))
     assert texts_of(tmp_path, {}, "--columns", "text=4")[0] == TEXTS
+    times = write(tmp_path / "corpus" / "list.tsv", "\n".join(lines("{clip}.wav\t0.2\t0.8\t{text}")))
+    assert "no header" in refusal(tmp_path / "out", times)
+
+
+def test_sentences_beside_a_column_of_classes_are_named(tmp_path):
+    _, messages = texts_of(tmp_path, AUDIO | {"list.csv": ["path,label,said", *lines("{clip}.wav,0,{text}")]})
+    assert "--columns text=NAME" in messages and "has said" in messages
 
 
 @pytest.mark.parametrize(
@@ -206,5 +217,8 @@ def test_a_table_selects_a_side_but_cannot_give_one_text_to_two_files(call, tmp_
     write_audio(tmp_path / "call.wav", samples=np.stack(sides, axis=1))
     table = write(tmp_path / "list.csv", "path,channel,text\ncall.wav,A,hello\ncall.wav,B,goodbye\n")
     assert_heard(table, {"hello": sides[0], "goodbye": sides[1]})
+    kaldi = {"wav.scp": "a call.wav\nb call.wav", "reco2file_and_channel": "a call A\nb call B", "text": "u hi\nv bye"}
+    write_corpus(tmp_path, kaldi | {"segments": "u a 0 2\nv b 0 2"})
+    assert_heard(tmp_path / "wav.scp", {"hi": sides[0], "bye": sides[1]})
     write(table, "left,right,text\nside0.wav,side1.wav,hello goodbye\n")
     assert "two audio files (left and right)" in refusal(tmp_path / "other", table)

@@ -38,6 +38,7 @@ class Recording(msgspec.Struct, omit_defaults=True, gc=False):
 
 class CustomFields(msgspec.Struct, gc=False):
     kmeans: str | list[int] | None = None
+    split: object = None
 
 
 class Supervision(msgspec.Struct, omit_defaults=True, gc=False):
