@@ -10,7 +10,7 @@ from pathlib import Path
 
 from manifests.disk_dict import DiskDict
 from manifests.ledger import Item, Reason
-from manifests.readers.columns import find_roles
+from manifests.readers.columns import find_roles, is_audio_path
 from manifests.readers.context import ReadContext
 from manifests.readers.sidecars import SIDECAR_SUFFIXES, read_sidecar, spoken_words
 from manifests.readers.table_rows import DELIMITERS, Row, delimited_rows, text_column
@@ -54,7 +54,7 @@ class TranscriptIndex:
         parts = path.relative_to(self._root).parts
         stem, suffix = re.split(r"(\.normalized\.txt|\.[^.]*|)$", path.name.lower(), maxsplit=1)[:2]
         is_in_text_folder = suffix in SIDECAR_SUFFIXES and any(map(_LIKELY_NAME.search, parts[:-1]))
-        if is_in_text_folder and _stem(stem) in self._by_stem:
+        if is_in_text_folder and self._names_clip(stem):
             self._claim(path, 0, stem, read_sidecar(path, self._context), parts[:-1])
         elif self._is_list(path, parts):
             self._add_list(path, parts)
@@ -78,13 +78,16 @@ class TranscriptIndex:
             elif cut.text:
                 self._overrule(place, text, cut.text)
 
+    def _names_clip(self, key: str) -> bool:
+        return _stem(key) in self._by_stem and (is_audio_path(key) or not has_audio_suffix(key))
+
     def _is_list(self, path: Path, parts: tuple[str, ...]) -> bool:
         """A file with a usual name is a list. Any other must name clips, and hold what looks like sentences."""
         if _SURE_NAME.fullmatch(path.name) and not _OTHER_NAME.search(path.name.lower().partition("trans")[0]):
             return True
         with suppress(UserError):  # Not text in the corpus's encoding.
             lines = list(islice(self._lines(path), _LINES_SAMPLED))
-            matched = [line for line in lines if _stem(line[1]) in self._by_stem]
+            matched = [line for line in lines if self._names_clip(line[1])]
             if not (texts := [text for _, _, text, _ in matched if text]):
                 return any(is_held_out(split_of(split) or split_of_path(parts)) for *_, split in matched)
             if _OTHER_NAME.search(path.name):
@@ -149,7 +152,7 @@ class TranscriptIndex:
         file = self._context.file(path)
 
         def rows_by(delimiter: str) -> Iterator[Row]:
-            return delimited_rows(file.lines(), delimiter, lambda cell: _stem(cell) in self._by_stem)
+            return delimited_rows(file.lines(), delimiter, self._names_clip)
 
         for delimiter in DELIMITERS:
             rows = rows_by(delimiter)
@@ -170,7 +173,7 @@ class TranscriptIndex:
                 return
         for number, line in file.lines():
             if not (line := line.strip()).startswith("# "):
-                readings = (each for each in _readings(line) if _stem(each[0]) in self._by_stem)
+                readings = (each for each in _readings(line) if self._names_clip(each[0]))
                 key, text = next(readings, ("", line if len(line.split()) > 1 else ""))
                 is_split = not _SURE_NAME.fullmatch(path.name) and "split" in path.name.lower() and split_of(text)
                 yield (number, key, "", text) if is_split else (number, key, text, "")
