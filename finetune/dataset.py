@@ -45,7 +45,7 @@ class AsrDataset(UtteranceDataset):
         return np.where(self.pairs.is_tight[np.searchsorted(self.pairs.rows, rows)], np.minimum(speeds, 1), speeds)
 
     def pauses_of(self, epoch: int, rows: IntArray) -> IntArray:
-        """(rows, 2): frames of silence before and after. Short clips are trimmed tightly, unlike real recordings."""
+        """(rows, 2): frames of silence to add before and after short clips, which corpora trim more than users do."""
         corpus = self.inputs.corpus
         mixed = corpus.id_hashes[rows] * np.uint64(keyed_seed(self.seed, "pause", epoch) | 1)
         draws = (mixed[:, None] >> np.array([56, 48], np.uint64) & np.uint64(255)).astype(np.int64)

@@ -74,7 +74,7 @@ class PairRule:
             f"{describe_rows(corpus, dropped)}, or {share:.1%} of the audio, with more tokens than CTC has frames for "
             f"at {1 / self.config.output_frame_s:g} Hz: {format_examples(dropped, corpus.cut_id)}"
         )
-        # One cut can be much of a small dev set, and the weights do not depend on it.
+        # Only train can stop the run: one cut may be a large share of a small dev set, and dev changes no weight.
         if split == "train" and (share > self.max_dropped_share or not fits.any()):
             remedies = ["--output-rate 50"] * (self.config.output_downsampling_factor > 1)
             remedies += ["longer tokens (--tokens bpe, or a larger --vocab-size)", "--use-transducer 1 without CTC"]

@@ -49,7 +49,7 @@ class FinetuneTask(LoopTask):
         self._settings, heads = settings, settings.heads
         self._on_gpu_path = takes_gpu_path(settings.training)
         if heads.use_transducer:
-            choose_recursion(heads.transducer_backend)  # to refuse once, and not on every rank
+            choose_recursion(heads.transducer_backend)  # so that a missing k2 is reported now, and not by every rank
         super().__init__(settings, resumed)
         corpus, rows, raw_texts = self._transcribed("train")
         config, self.preset = self.choose_model(settings, resumed, total_duration_s(corpus, rows), FINETUNE_PRESETS)
@@ -156,7 +156,7 @@ class FinetuneTask(LoopTask):
         return {name: sums[name] / sums["frames"] for name in self._loss_names if len(self._loss_names) > 1}
 
     def loss_over_guessing(self, sums: Mapping[str, float]) -> float:
-        # CTC first: the other heads can learn the language without hearing anything.
+        # Prefer CTC: the other heads' losses also fall by learning the language alone, without the audio.
         name = next(name for name in ("ctc_loss", "pruned_loss", "attention_loss") if name in self._loss_names)
         return sums[name] / max(sums["tokens"], 1) / self._entropy_nats
 

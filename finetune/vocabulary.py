@@ -22,7 +22,7 @@ class Vocabulary:
         own_path = settings.bpe_model or settings.lang_dir
         own = read_tokenizer(own_path) if own_path else None
         case = settings.text_case or (own.case if own else "lower")
-        # A resume keeps its tokenizer and its rule's version, since another release might make others.
+        # A resume keeps its saved tokenizer and normalisation version, which a later release might change.
         saved = AsrRecord.from_dict(resumed.task) if resumed else None
         version = (saved.normalisation if saved else Normalisation()).version
         rules = settings.keep_punctuation, settings.language, settings.keep_markup

@@ -53,7 +53,7 @@ class Recognizer:
         self._has_references = False
 
     def check_lm(self, references: Iterable[str], source: Path) -> None:
-        """Judge the language model by the true text, and from now on not by what is heard."""
+        """Check the language model's vocabulary against the references, which replaces the check on hypotheses."""
         self._has_references = True
         if self._lm_fit:
             self._lm_fit.check_references(references, source)

@@ -20,7 +20,7 @@ class AsrRecord:
 
     def to_dict(self) -> dict[str, object]:
         values = vars(self) | {"heads": asdict(self.heads), "normalisation": asdict(self.normalisation)}
-        del values["heads"]["transducer_backend"]  # it belongs to the machine: a run may resume without k2
+        del values["heads"]["transducer_backend"]  # not saved, so that a run can resume on a machine without k2
         return values | {"tokenizer": self.tokenizer.to_dict(), "trained_on": list(self.trained_on)}
 
     @classmethod
@@ -28,5 +28,5 @@ class AsrRecord:
         """Raises KeyError or TypeError if `task` is not a recogniser's."""
         values = {name: task[name] for name in task.keys() & cls.__dataclass_fields__}
         if isinstance(rule := task["normalisation"], Mapping):
-            values["normalisation"] = {"version": 1, **rule}  # the first version did not state itself
+            values["normalisation"] = {"version": 1, **rule}  # version 1 saved no version number
         return from_dict(cls, values | {"tokenizer": tokenizer_from_dict(task["tokenizer"])})

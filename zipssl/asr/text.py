@@ -53,7 +53,7 @@ class Normalisation:
     keep_punctuation: bool = False
     language: str | None = None  # a code such as "tr" or "tr-TR", for its rules of case
     keep_markup: bool = False
-    version: int = 2  # A checkpoint keeps its rule. Version 1 knows no markup, signs or opening quotes as apostrophes.
+    version: int = 2  # Saved with a model. Version 1 keeps markup, drops minus signs, and knows fewer apostrophes.
 
     def __call__(self, text: str) -> str:
         if self.version > 1:

@@ -7,12 +7,10 @@ grows by about the size of all the chunks together. Here nothing outlives its ch
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import NamedTuple  # torch leaves an autograd function's `ctx` untyped
+from typing import Any, NamedTuple  # noqa: TID251 (for autograd's `ctx`; our alias needs a newer Python than 3.9)
 
 import torch
 from torch import Tensor
-
-from zipssl.models.autograd import AutogradContext
 
 WHOLE = slice(None)
 
@@ -30,9 +28,7 @@ def map_chunks(function: Callable[..., Tensor], chunks: Sequence[Chunk], *inputs
 
 class _Chunked(torch.autograd.Function):
     @staticmethod
-    def forward(
-        ctx: AutogradContext, function: Callable[..., Tensor], chunks: Sequence[Chunk], *inputs: Tensor
-    ) -> Tensor:
+    def forward(ctx: Any, function: Callable[..., Tensor], chunks: Sequence[Chunk], *inputs: Tensor) -> Tensor:
         ctx.function, ctx.chunks = function, chunks
         ctx.save_for_backward(*inputs)
         first = function(*_select(inputs, chunks[0]))
@@ -43,7 +39,7 @@ class _Chunked(torch.autograd.Function):
         return output
 
     @staticmethod
-    def backward(ctx: AutogradContext, *grads: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
         inputs = [tensor.detach() for tensor in ctx.saved_tensors]
         wanted = [index for index in range(len(inputs)) if ctx.needs_input_grad[2 + index]]
         sums = {index: torch.zeros_like(inputs[index], dtype=torch.float32) for index in wanted}

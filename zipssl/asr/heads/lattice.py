@@ -10,13 +10,11 @@ This module, `chunks` and `pruned_loss` need only torch, and run on Python 3.9 w
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple  # noqa: TID251 (for autograd's `ctx`; our alias needs a newer Python than 3.9)
 
 import torch
 from torch import Tensor
 from torch.nn import functional
-
-from zipssl.models.autograd import AutogradContext
 
 
 class Paths(NamedTuple):
@@ -92,12 +90,7 @@ def sum_paths(
 class _SumPaths(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: AutogradContext,
-        symbol: Tensor,
-        blank: Tensor,
-        frame_lengths: Tensor,
-        token_lengths: Tensor,
-        recursion: Recursion,
+        ctx: Any, symbol: Tensor, blank: Tensor, frame_lengths: Tensor, token_lengths: Tensor, recursion: Recursion
     ) -> tuple[Tensor, Tensor, Tensor]:
         paths = recursion(symbol.detach().double(), blank.detach().double(), frame_lengths, token_lengths)
         # Vanishing occupancies would fill the backward pass with subnormal numbers, which CPUs are slow at.
@@ -107,7 +100,7 @@ class _SumPaths(torch.autograd.Function):
         return paths.log_sum.to(symbol.dtype), paths.symbol_occupancy, paths.blank_occupancy
 
     @staticmethod
-    def backward(ctx: AutogradContext, *grads: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
         symbol_occupancy, blank_occupancy = ctx.saved_tensors
         scale = grads[0][:, None, None]
         return symbol_occupancy * scale, blank_occupancy * scale, None, None, None

@@ -15,7 +15,7 @@ from zipssl.errors import UserError
 
 # <unk> stands for every unlisted word at once, so any one misspelling is far less likely than the model says.
 UNKNOWN_WORD_LOG_PROB = -10.0
-_STRAY_SHARE = 0.2  # of a model's entries; more of some kind show that it is a model of that kind
+_STRAY_SHARE = 0.2  # a model with more entries of a kind that we cannot score is refused
 
 
 class LmState(NamedTuple):
