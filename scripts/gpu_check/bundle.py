@@ -18,7 +18,7 @@ WHEELS, PEERS, SHARED = Path("wheels"), Path("peers"), Path("shared")
 SPEECH, VECTORS = SHARED / "speech" / "librispeech", SHARED / "method" / "vectors"
 _OFTEN_MISSING = (
     *("soundfile", "cffi", "pycparser", "soxr", "faiss-cpu"),
-    *("kaldialign", "msgspec", "openpyxl", "et-xmlfile"),
+    *("kaldialign", "msgspec", "regex", "openpyxl", "et-xmlfile"),
 )
 _DEV_SHARE = 0.1
 

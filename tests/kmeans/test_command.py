@@ -67,7 +67,10 @@ def test_steps_alone_equal_one_run_and_inherit_their_flags(kmeans, tones, folder
 
 
 def test_dev_has_the_codebook_of_train(kmeans, own_tones, folder):
-    shutil.copy(own_tones / "train/train05.wav", own_tones / "dev/twin.wav")
+    original = own_tones / "train/train05.wav"  # an exact copy would make `prepare` leave it out of train
+    soundfile.write(
+        own_tones / "dev/twin.wav", *soundfile.read(original), soundfile.info(original).subtype, format="WAVEX"
+    )
     prepare(own_tones)
     kmeans("--manifest-dir", own_tones / "manifests")
     assert read_labels(own_tones, folder, "dev")["twin"] == read_labels(own_tones, folder)["train05"]

@@ -111,7 +111,7 @@ class GradAccumulator:
         if loss_scale is not None:
             # With the CTC loss on the host, a second thread would let gradients arrive in either order.
             with torch.autograd.set_multithreading_enabled(not torch.are_deterministic_algorithms_enabled()):
-                (sums["loss"] * loss_scale).backward()
+                (sums["loss"] if loss_scale == 1 else sums["loss"] * loss_scale).backward()
             self.model.encoder.backward_finished()
         return torch.stack([sums[name].detach().float() for name in self.task.sum_names])
 

@@ -29,7 +29,7 @@ class _Exportable(nn.Module):
         super().__init__()
         self.model, self.function = model, function
 
-    def forward(self, *inputs: Tensor) -> object:
+    def forward(self, inputs: Sequence[Tensor]) -> object:  # torch 2.9 fails to export `*inputs`
         return self.function(*inputs)
 
 
@@ -89,7 +89,7 @@ def _trace(
     axes = tuple(dict.fromkeys([0, 1] if name == "x" else [0], torch.export.Dim.DYNAMIC) for name in inputs)
     program = torch.onnx.export(
         _Exportable(model, function).eval(),
-        tuple(inputs.values()),
+        (tuple(inputs.values()),),
         input_names=list(inputs),
         output_names=list(outputs),
         dynamic_shapes=(axes,),

@@ -38,7 +38,7 @@ class ZipformerConfig(EncoderConfig):
             self._require(name, isinstance(sizes, tuple) and len(sizes) > 0, "one size per stack")
             self._require(name, all(is_size(size) for size in sizes), "positive whole numbers")
             stacks = len(self.downsampling_factor)
-            self._require(name, len(sizes) == stacks, f"{stacks} sizes, one per entry of downsampling_factor")
+            self._require(name, len(sizes) == stacks, f"one per entry of downsampling_factor, which has {stacks}")
         for name in ("query_head_dim", "value_head_dim", "pos_head_dim", "pos_dim"):
             self._require(name, is_size(getattr(self, name)), "a positive whole number")
         fits = all(kept <= width for kept, width in zip(self.encoder_unmasked_dim, self.encoder_dim, strict=True))

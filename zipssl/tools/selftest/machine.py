@@ -23,7 +23,10 @@ from zipssl.train.checkpointing import ExpDir
 
 _OLDEST_TORCH = "2.9"
 # What the commands from prepare to decode import.
-_LIBRARIES = ("numpy", "scipy", "soundfile", "soxr", "faiss", "sklearn", "sentencepiece", "kaldialign", "tensorboard")
+_LIBRARIES = (
+    *("numpy", "scipy", "soundfile", "soxr", "faiss", "sklearn", "threadpoolctl"),
+    *("sentencepiece", "kaldialign", "tensorboard", "msgspec", "regex"),
+)
 _TOLERANCES = {"fp32": 1e-4, "fp16": 3e-3, "bf16": 2e-2}
 _REDUCED_FLOATS = {"cuda": 95_000_000, "cpu": 4_000_000}  # on GPUs, as many as `base` has parameters
 _REDUCTIONS = 5

@@ -63,7 +63,7 @@ class CompiledPath(LayerPath):
                 varying(frame_info.positions.unflatten(0, (-1, 2 * step)), 0),
                 varying(switches.data, 1),
                 varying(hidden_scale.data, 0),
-                varying(x.new_ones(len(x), 1, x.shape[2]) if mask is None else mask, 0),
+                varying(_ones(len(x), x.shape[2], x.dtype, x.device) if mask is None else mask, 0),
                 FiringTable.of(draws, layer.self_attn_weights.num_heads, x.device),
             )
 
@@ -83,6 +83,11 @@ class CompiledPath(LayerPath):
 def _step(stack: Stack) -> int:
     """Triton is fastest on multiples of 16, but that would pad the short, more downsampled stacks too much."""
     return 2 * TENSOR_CORE_STEP if stack.factor <= 2 else TENSOR_CORE_STEP
+
+
+@lru_cache(maxsize=512)
+def _ones(batch_size: int, width: int, dtype: torch.dtype, device: torch.device) -> Tensor:
+    return torch.ones(batch_size, 1, width, dtype=dtype, device=device)
 
 
 def _grouped(x: Tensor, step: int) -> Tensor:

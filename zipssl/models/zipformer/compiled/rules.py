@@ -7,6 +7,7 @@ decide whether to launch any kernel.
 
 import math
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import NamedTuple, cast
 
 import torch
@@ -41,7 +42,13 @@ class FiringTable(NamedTuple):
                 on_host[:2] = fired.now.clock, fired.now.loss_scale
                 on_host[_HEADER_SIZE + place] = sum(acts << bit for bit, acts in enumerate(fired.acts))
                 on_device[place] = _elementwise_settings(fired)
-        return cls(torch.tensor(on_host, dtype=torch.float64), upload(torch.tensor(on_device), device))
+        return cls(torch.tensor(on_host, dtype=torch.float64), _uploaded(tuple(on_device), device))
+
+
+@lru_cache(maxsize=64)
+def _uploaded(rows: tuple[tuple[float, float], ...], device: torch.device) -> Tensor:
+    """Cached, since the stacks' combiners have only two different tables in an update."""
+    return upload(torch.tensor(rows), device)
 
 
 def _elementwise_settings(fired: FiredRules) -> tuple[float, float]:
@@ -68,7 +75,7 @@ class CompiledDraws(ModuleDraws):
             return _LimitRule.apply(x, self.firing.on_device[place])
         if isinstance(first, FramePairPenalty):
             return _PenaltyRule.apply(x, self.weights, self.firing.on_device[place, 0], first.limit)
-        is_fused = isinstance(first, Balancer) and not others
+        is_fused = isinstance(first, Balancer) and len(others) == 0  # torch 2.11 cannot trace `not others`
         factor = self.firing.on_device[place, 0 if is_fused else 1]
         return _StatisticalRules.apply(x, self.weights, self.firing.on_host, factor, place, is_fused)
 
