@@ -2,7 +2,7 @@
 
 import sqlite3
 from collections.abc import Iterator
-from typing import Generic, TypeVar
+from typing import Generic, Self, TypeVar
 
 from zipssl.errors import UserError
 
@@ -17,7 +17,10 @@ class DiskDict(Generic[V]):
         self._database.execute("PRAGMA journal_mode = OFF")
         self._database.execute("CREATE TABLE entries (key TEXT PRIMARY KEY, value, line, used DEFAULT 0)")
 
-    def close(self) -> None:
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
         self._database.close()
 
     def add(self, key: str, value: V, line: int = 0) -> tuple[V, int] | None:

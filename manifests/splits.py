@@ -4,6 +4,7 @@ import re
 import unicodedata
 from collections.abc import Iterable
 from functools import lru_cache
+from pathlib import Path
 
 _WORD = re.compile(
     r"(?<![a-z])(?:(?P<train>train|training)|(?P<dev>dev|devel|development|val|valid|validation)"
@@ -40,15 +41,30 @@ def split_of_value(value: str) -> str | None:
 
 
 def are_splits(values: set[str]) -> bool:
-    """Whether a column with these distinct values gives splits: all of them are, or train and another are."""
-    splits = {split_of_value(value) for value in values}
-    return 0 < len(values) <= _MAX_SPLITS and (None not in splits or ("train" in splits and len(splits - {None}) > 1))
+    """Whether a column with these distinct values gives splits: all are splits, or two of train, dev and test occur."""
+    kinds = {split and split.partition("_")[0] for split in map(split_of_value, values)}
+    return 0 < len(values) <= _MAX_SPLITS and (None not in kinds or len(kinds - {None}) > 1)
 
 
 def split_of_path(parts: Iterable[str]) -> str | None:
     """A test set if any part names one, and otherwise the split of the innermost part that names any."""
     splits = list(filter(None, map(split_of, parts)))
     return max(filter(is_test, splits), key=len, default=splits[-1] if splits else None)
+
+
+@lru_cache(4096)
+def split_of_folder(folder: str, root: str) -> str | None:
+    """The split that an audio folder's path names.
+
+    Outside `root`, a name counts only if a train folder lies beside it, so that /dev/shm is not taken for a dev set.
+    """
+    if f"{folder}/".startswith(f"{root}/"):
+        return split_of_path(folder.removeprefix(root).split("/"))
+    while split_of(root.rpartition("/")[2]) != "train" and "/" in folder and not f"{root}/".startswith(f"{folder}/"):
+        folder, _, name = folder.rpartition("/")
+        if split_of(name) and any(each.name.lower().startswith("train") for each in Path(f"{folder}/").glob("*/")):
+            return split_of(name)
+    return None
 
 
 def is_test(split: str | None) -> bool:

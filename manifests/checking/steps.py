@@ -3,7 +3,7 @@
 import json
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import closing, nullcontext
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -112,7 +112,7 @@ class Checker:
         """The file's entries, with the faults that can be found without opening audio."""
         rates = Counter(nearest_rate_hz(line.cut) for line in _parse(file) if line.cut and line.cut.labels is not None)
         label_faults, locator = self._stored_label_faults(file.path, split), AudioLocator(file.path)
-        with closing(DiskDict[int]()) as first_lines:
+        with DiskDict[int]() as first_lines:
             for line in _parse(file):
                 if line.entry and (cut := line.cut):
                     cut.audio = locator.find(cut.audio)

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from manifests.preparing.spool import FLAGGED_DEV, LEAKED, NAMED_TEST, OVERRULED, REPEATED, Spool, span_hashes
+from manifests.preparing.spool import LEAKED, OVERRULED, REPEATED, Claim, Spool, span_hashes
 from zipssl.data.cut import Cut, folder_of, hash_text
 from zipssl.data.sorting import DiskTable, disk_array, mix
 from zipssl.errors import UserError
@@ -12,15 +12,15 @@ _MAX_FOLDERS_IN_ID = 4
 
 def drop_shared_audio(spool: Spool) -> None:
     """Keep one copy of audio that several sources list: in the most held-out split, and with a transcript if any."""
-    if spool.num_sources < 2:
+    if len(spool.source_numbers) < 2:
         return
     with DiskTable(spool.folder, "span", "claim", "source", "split", "number") as table:
         for rows in spool.table.blocks():
             table.extend(span_hashes(rows), *(rows[name] for name in ("claim", "source", "split", "number")))
         for rows, leaders in table.sorted_groups():
             # A flag is always obeyed, and a corpus's test sets may overlap.
-            stays = (rows["claim"] <= FLAGGED_DEV) | ((rows["claim"] == NAMED_TEST) & (leaders["claim"] == NAMED_TEST))
-            follows = (rows["source"] != leaders["source"]) & ~stays
+            are_tests = (rows["claim"] == Claim.NAMED_TEST) & (leaders["claim"] == Claim.NAMED_TEST)
+            follows = (rows["source"] != leaders["source"]) & (rows["claim"] > Claim.FLAGGED_DEV) & ~are_tests
             spool.splits[rows["number"][follows]] = leaders["split"][follows]
     with DiskTable(spool.folder, "span", "lacks_text", "claim", "source", "number", "text", "split") as table:
         for rows in spool.table.blocks():

@@ -8,9 +8,10 @@ from typing import IO, NamedTuple
 from manifests.ledger import Item, Reason
 from manifests.output import SKIPPED_FILE
 from manifests.preparing.measure import Measurer
-from manifests.preparing.spool import FLAGGED_DEV, FLAGGED_TEST, NAMED_DEV, NAMED_NOISE, NAMED_TEST, UNASSIGNED, Spool
+from manifests.preparing.spool import Claim, Spool
 from manifests.readers.context import Origin, ReadContext
-from manifests.readers.folders import read_by_recipe, read_source
+from manifests.readers.folders import read_source
+from manifests.readers.recipes import read_by_recipe
 from manifests.settings import PrepareSettings
 from manifests.splits import is_test, split_of
 from manifests.threads import map_in_threads
@@ -89,7 +90,7 @@ def read_argument(number: int, argument: Argument, context: ReadContext, spool: 
             record_cut(cut, Reason.BAD_AUDIO, context)
             first_error, num_skipped = first_error or UserError(cause, outcome.remedy), num_skipped + 1
             # A corpus's test audio is often not downloaded, and training does not need it.
-            num_bad += not (isinstance(split, Reason) or claim == NAMED_TEST)
+            num_bad += not (isinstance(split, Reason) or claim == Claim.NAMED_TEST)
         if num_bad == num_read >= _GIVE_UP_CUTS and settings.max_bad_fraction < 1:
             break
     if num_read == 0:
@@ -111,12 +112,12 @@ def record_cut(cut: Cut, outcome: str, context: ReadContext) -> None:
 
 def _split_and_claim(
     named: str | None, argument: Argument, flagged_splits: set[str | None], settings: PrepareSettings
-) -> tuple[str, int]:
+) -> tuple[str, Claim]:
     if flagged := argument.flagged_split:
-        return flagged, FLAGGED_DEV if flagged == "dev" else FLAGGED_TEST
+        return flagged, Claim.FLAGGED_DEV if flagged == "dev" else Claim.FLAGGED_TEST
     split = (settings.corpus_splits and (named or argument.named_split)) or "train"
     if split == "dev":
-        return Reason.REPLACED_DEV if settings.dev else "dev", NAMED_DEV
+        return Reason.REPLACED_DEV if settings.dev else "dev", Claim.NAMED_DEV
     if is_test(split):
-        return f"{split}_corpus" if split in flagged_splits else split, NAMED_TEST
-    return (Reason.NOISE, NAMED_NOISE) if split == "noise" else ("train", UNASSIGNED)
+        return f"{split}_corpus" if split in flagged_splits else split, Claim.NAMED_TEST
+    return (Reason.NOISE, Claim.NAMED_NOISE) if split == "noise" else ("train", Claim.UNASSIGNED)

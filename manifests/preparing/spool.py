@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator
+from enum import IntEnum
 from functools import lru_cache
 from itertools import islice
 from pathlib import Path
@@ -18,8 +19,8 @@ from zipssl.data.sorting import DiskTable, disk_array, mix
 # The values of `Spool.splits` are places in `Spool.outcomes`. The test sets follow these.
 TRAIN, DEV, REPEATED, OVERRULED, LEAKED, REPLACED_DEV, NOISE = range(7)
 _OUTCOMES = ("train", "dev", Reason.REPEATED, Reason.OVERRULED, Reason.LEAKED, Reason.REPLACED_DEV, Reason.NOISE)
-# A claim is what assigned a cut its split: a flag, or a name in the corpus. For shared audio, the lowest claim wins.
-FLAGGED_TEST, FLAGGED_DEV, NAMED_TEST, NAMED_DEV, UNASSIGNED, NAMED_NOISE = range(6)
+# What assigned a cut its split: a flag, or a name in the corpus. For shared audio, the lowest claim wins.
+Claim = IntEnum("Claim", "FLAGGED_TEST FLAGGED_DEV NAMED_TEST NAMED_DEV UNASSIGNED NAMED_NOISE")
 _COLUMNS = ("number", "source", "split", "claim", "id", "id_is_given", "text", "start", "samples", "channel")
 # `file` identifies the audio file. `recording` and `speaker` seed the dev set, so they ignore where the corpus lies.
 _GROUP_COLUMNS = ("file", "file_name", "recording", "speaker")
@@ -34,19 +35,19 @@ class Spool:
         self.table = DiskTable(folder, *_COLUMNS, *_GROUP_COLUMNS)
         self.outcomes: list[str] = list(_OUTCOMES)
         self.sources: Counter[Origin] = Counter()  # the number of cuts from each, by split
-        self._source_numbers: dict[tuple[int, Path], int] = {}
+        self.source_numbers: dict[tuple[int, Path], int] = {}
         self._file = (folder / "spool").open("w+b", buffering=1 << 20)
 
     def close(self) -> None:
         self.table.close()
         self._file.close()
 
-    def add(self, cuts: list[Cut], argument: int, source: Origin, split: str, claim: int) -> None:
+    def add(self, cuts: list[Cut], argument: int, source: Origin, split: str, claim: Claim) -> None:
         """`argument` numbers the command's sources, since two of them may hold the same manifest."""
         if split not in self.outcomes:
             self.outcomes.append(split)
         self.sources[Origin(source.path, source.format, split)] += len(cuts)
-        number = self._source_numbers.setdefault((argument, source.path), len(self._source_numbers))
+        number = self.source_numbers.setdefault((argument, source.path), len(self.source_numbers))
         origin = number, self.outcomes.index(split), claim
         for number, cut in enumerate(cuts, len(self.table)):
             assert cut.info is not None and cut.duration_s is not None
@@ -62,10 +63,6 @@ class Spool:
         self.splits = disk_array(self.folder, len(self.table), np.uint16)
         for rows in self.table.blocks():
             self.splits[rows["number"]] = rows["split"]
-
-    @property
-    def num_sources(self) -> int:
-        return len(self._source_numbers)
 
     def kept(self) -> list[int]:
         """The splits that are written."""
@@ -91,7 +88,7 @@ class Spool:
     def look_up(self, row: np.void) -> tuple[Cut, str]:
         """A row's cut, and the file and line that describe it. Slow: for error messages."""
         cut = next(islice(self.cuts(), int(row["number"]), None))
-        return cut, where(list(self._source_numbers)[int(row["source"])][1], cut.line)
+        return cut, where(list(self.source_numbers)[int(row["source"])][1], cut.line)
 
 
 def span_hashes(rows: np.ndarray) -> np.ndarray:

@@ -14,18 +14,7 @@ from manifests.output import LEFT_OUT_FILE, RECORD_FILE, SKIPPED_FILE, cuts_writ
 from manifests.preparing.holdout import hold_out
 from manifests.preparing.merge import drop_shared_audio, file_names_clash, qualified_id, separate_ids
 from manifests.preparing.sources import Argument, arguments_of, read_argument, record_cut
-from manifests.preparing.spool import (
-    DEV,
-    LEAKED,
-    NAMED_DEV,
-    NAMED_NOISE,
-    NAMED_TEST,
-    OVERRULED,
-    REPEATED,
-    REPLACED_DEV,
-    TRAIN,
-    Spool,
-)
+from manifests.preparing.spool import DEV, LEAKED, OVERRULED, REPEATED, REPLACED_DEV, TRAIN, Claim, Spool
 from manifests.readers.context import ReadContext
 from manifests.results import PrepareResult, SplitSize, count_cut, empty_split
 from manifests.settings import PrepareSettings
@@ -47,7 +36,7 @@ def prepare(settings: PrepareSettings) -> PrepareResult:
     with scratch_in(folder) as scratch, ExitStack() as stack:
         context, spool = ReadContext(settings, scratch), stack.enter_context(closing(Spool(scratch)))
         stack.callback(context.ledger.close)
-        labels = ImportedLabels(stack.enter_context(closing(DiskDict[bytes](str(scratch / "labels.db")))))
+        labels = ImportedLabels(stack.enter_context(DiskDict[bytes](str(scratch / "labels.db"))))
         with (scratch / SKIPPED_FILE).open("w", encoding="utf-8", errors="backslashreplace") as skipped:
             num_skipped = sum(read_argument(*each, context, spool, skipped) for each in enumerate(arguments))
         _report_sources(spool, folder)
@@ -112,7 +101,7 @@ def _report_sources(spool: Spool, folder: Path) -> None:
 
 def _train_on_what_there_is(spool: Spool) -> None:
     """If the sources have no train split, as with a folder that holds only `dev-clean`, another takes its place."""
-    for claim, name in {NAMED_DEV: "dev", NAMED_NOISE: "noise", NAMED_TEST: "test"}.items():
+    for claim, name in {Claim.NAMED_DEV: "dev", Claim.NAMED_NOISE: "noise", Claim.NAMED_TEST: "test"}.items():
         for rows in spool.table.blocks():
             is_unmoved = spool.splits[rows["number"]] == rows["split"]
             spool.splits[rows["number"][(rows["claim"] == claim) & is_unmoved]] = TRAIN

@@ -2,12 +2,10 @@
 
 import os
 import re
-import tempfile
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import closing, suppress
+from contextlib import suppress
 from dataclasses import dataclass, field
-from functools import lru_cache
 from itertools import accumulate
 from pathlib import Path
 
@@ -15,13 +13,11 @@ from manifests.disk_dict import DiskDict
 from manifests.ledger import Item, Reason
 from manifests.output import RECORD_FILE, STORED_AUDIO_FOLDER, WRITTEN_BESIDE_CUTS
 from manifests.readers.context import Origin, ReadContext
-from manifests.readers.recipes import run_recipe
 from manifests.readers.recognise import Format, found_format, may_hold_text, read_manifest, recognise, unrecognised
 from manifests.readers.sidecars import SIDECAR_SUFFIXES, add_text_beside
 from manifests.readers.transcripts import TranscriptIndex
-from manifests.splits import is_held_out, is_test, split_of, split_of_path
+from manifests.splits import is_held_out, is_test, split_of, split_of_folder, split_of_path
 from zipssl.data.cut import Cut, file_stem, folder_of, has_audio_suffix, unnamed_cut
-from zipssl.errors import UserError
 
 _COMMON_VOICE_EXTRAS = {"invalidated.tsv", "other.tsv", "reported.tsv", "clip_durations.tsv"}
 _JUNK = re.compile(r"\.|~\$|__MACOSX$|__pycache__$")
@@ -32,7 +28,7 @@ _NO_MANIFESTS = (".trans.txt", ".trans.tsv", ".book.tsv", ".wrd", ".ltr", ".km")
 _LIBRISPEECH_ID = re.compile(r"(\d+)[-_](\d+)[-_][\d_]+")
 _MAX_UNKNOWN_FILES = 200  # After this many unrecognised files in a folder, only likely manifests are opened.
 # A folder often holds one split in several forms. The one with the lowest number is read.
-_PRECEDENCE = {Format.CUTS: 0, Format.RECORDINGS: 1, Format.KALDI: 2, Format.FAIRSEQ: 3}
+_PRECEDENCE: dict[str, int] = {Format.CUTS: 0, Format.RECORDINGS: 1, Format.KALDI: 2, Format.FAIRSEQ: 3}
 _PRECEDENCE |= {Format.JSON_ROWS: 4, Format.TABLE: 4}
 _TABLES = (Format.JSON_ROWS, Format.TABLE)
 
@@ -42,7 +38,7 @@ Proposals = Iterator[tuple[Origin, Cut]]
 def read_source(path: Path, context: ReadContext) -> Proposals:
     """The cuts that `path` holds, each with the split that the corpus gives it, if any."""
     if path.is_dir():
-        yield from _CorpusTree(path, context).read()
+        yield from CorpusTree(path, context).read()
         return
     if (kind := recognise(path, context, was_named=True)) is None:
         raise unrecognised(path, context)
@@ -51,20 +47,8 @@ def read_source(path: Path, context: ReadContext) -> Proposals:
         if cut.text_source is None:
             add_text_beside(cut, context)
         if cut.split is None and split_of(path.name) != "train":
-            cut.split = _split_of_folder(folder_of(cut.audio), root)
+            cut.split = split_of_folder(folder_of(cut.audio), root)
         yield origin, cut
-
-
-def read_by_recipe(name: str, path: Path, context: ReadContext) -> Proposals:
-    for audio in _CorpusTree(path, context, reads_text=False).audio_files() if path.is_dir() else ():
-        context.ledger.record(Item.AUDIO, Path(*audio), Reason.UNLISTED)
-    with tempfile.TemporaryDirectory(dir=context.scratch) as output:
-        run_recipe(name, path, Path(output))
-        for origin, cut in read_source(Path(output), context):
-            if cut.audio.startswith(os.path.abspath(output)):
-                remedy = "Run `lhotse prepare` yourself, and give the folder that it writes, without --recipe."
-                raise UserError(f"lhotse's {name} recipe writes audio files of its own.", remedy)
-            yield Origin(Path(origin.path.name), f"lhotse's {name} recipe"), cut
 
 
 @dataclass
@@ -77,7 +61,7 @@ class _Folder:
     has_sidecars: bool = False
 
 
-class _CorpusTree:
+class CorpusTree:
     """Reads the manifests first, and then the audio that they do not list."""
 
     def __init__(self, root: Path, context: ReadContext, reads_text: bool = True) -> None:
@@ -96,7 +80,7 @@ class _CorpusTree:
     def read(self) -> Proposals:
         # Deeper lists are nearer to their audio, so they take precedence.
         with_text = sorted((each for each in self._folders if each.other_text), key=lambda each: -len(each.path.parts))
-        with closing(DiskDict[str]()) as texts:
+        with DiskDict[str]() as texts:
             index = TranscriptIndex(self._root, self.audio_files() if with_text else (), texts, self._context)
             for folder in with_text:
                 for name in folder.other_text:
@@ -122,7 +106,7 @@ class _CorpusTree:
     def _split_by_path(self, origin: Origin, cut: Cut) -> str | None:
         """The manifest's path decides, unless it is a general one above split folders. Then the audio's path does."""
         root, folder, manifest = str(self._root), folder_of(cut.audio), str(origin.path)
-        by_folder = _split_of_folder(folder, root)
+        by_folder = split_of_folder(folder, root)
         is_above = folder.startswith(folder_of(manifest) + "/") and not split_of(origin.path.name)
         if split := (by_folder or origin.split) if is_above else (origin.split or by_folder):
             return split
@@ -221,7 +205,7 @@ class _CorpusTree:
             wanted = [each for each in wanted if split_of(each.path.name)]
         for each in wanted:
             rivals = (other for other in wanted if (other.split or "train") == (each.split or "train"))
-            if _PRECEDENCE[Format(each.format)] == min(_PRECEDENCE[Format(other.format)] for other in rivals):
+            if _PRECEDENCE[each.format] == min(_PRECEDENCE[other.format] for other in rivals):
                 folder.manifests.append(each)
         if any(each.format not in _TABLES for each in folder.manifests):
             # Those readers open their own companions, such as Kaldi's `text`, so only lists of held-out clips are kept.
@@ -239,18 +223,3 @@ def _why_unread(name: str, audio_stems: set[str]) -> Reason:
     if _DOCUMENT.match(name):
         return Reason.DOCUMENT
     return Reason.UNREAD_SPLIT if is_held_out(split_of(name)) or "split" in name.lower() else Reason.UNRECOGNISED
-
-
-@lru_cache(64)
-def _split_of_folder(folder: str, root: str) -> str | None:
-    """The split that an audio folder's path names.
-
-    Outside `root`, a name counts only if a train folder lies beside it, so that /dev/shm is not taken for a dev set.
-    """
-    if folder == root or folder.startswith(root + "/"):
-        return split_of_path(folder.removeprefix(root).split("/"))
-    while split_of(os.path.basename(root)) != "train" and "/" in folder and not f"{root}/".startswith(f"{folder}/"):
-        folder, _, name = folder.rpartition("/")
-        if (split := split_of(name)) and any(Path(folder + "/").glob("[Tt][Rr][Aa][Ii][Nn]*/")):
-            return split
-    return None

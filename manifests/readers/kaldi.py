@@ -11,7 +11,7 @@ from manifests.ledger import Item, Reason
 from manifests.readers.columns import TimeParser, is_audio_path
 from manifests.readers.context import ReadContext
 from manifests.readers.keyed import by_key, keyed_lines
-from manifests.readers.rows import side_channel
+from manifests.readers.rows import parse_channel
 from zipssl.data.cut import CommandRefused, Cut, clean_text, has_audio_suffix, where
 from zipssl.data.text_files import TextFile
 
@@ -44,8 +44,8 @@ def read_kaldi(scp_path: Path, context: ReadContext) -> Iterator[Cut]:
             cut = _recording(key, value, line, scp)
             if cut.is_command and not context.settings.allow_commands:
                 raise CommandRefused(where(scp.path, line), cut.audio)
-            if not cut.is_command and (side := sides.take(key)):
-                cut.channel = side_channel(side[0][-1:], locator.find(cut.audio))
+            if not cut.is_command and (side := sides.take(key)) and side[0][-1:].isalpha():
+                cut.channel = parse_channel(side[0][-1], cut.audio, locator)
             return cut
 
         cuts: Iterator[Cut] = starmap(recording, keyed_lines(scp))

@@ -1,7 +1,7 @@
 """Files of `KEY value` lines."""
 
 from collections.abc import Iterable, Iterator
-from contextlib import closing, contextmanager
+from contextlib import contextmanager
 
 from manifests.disk_dict import DiskDict
 from zipssl.data.text_files import TextFile
@@ -17,7 +17,7 @@ def keyed_lines(file: TextFile) -> Iterator[tuple[str, str, int]]:
 @contextmanager
 def by_key(file: TextFile | None, entries: Iterable[tuple[str, str, int]] | None = None) -> Iterator[DiskDict[str]]:
     """The file's `entries`, which default to its keyed lines. A key with two different values is refused."""
-    with closing(DiskDict[str]()) as values:
+    with DiskDict[str]() as values:
         if file:
             for key, value, line in entries or keyed_lines(file):
                 if (earlier := values.add(key, value, line)) and earlier[0] != value:

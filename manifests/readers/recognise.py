@@ -131,7 +131,7 @@ def unrecognised(path: Path, context: ReadContext) -> UserError:
 
 
 def _is_binary(head: str) -> bool:
-    return "\0" in head.partition("\n")[0] or "\1" in head
+    return "\1" in head or 8 * head.count("\0") > len(head)  # Fixed-width exports leave some NULs in text.
 
 
 def _start(path: Path) -> bytes:

@@ -5,7 +5,7 @@ import os
 import re
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
-from functools import lru_cache
+from functools import lru_cache, partial
 from itertools import chain, islice
 from pathlib import Path
 from typing import NamedTuple
@@ -17,6 +17,7 @@ from manifests.readers.sidecars import read_sidecar, spoken_words
 from manifests.splits import are_splits, is_held_out, split_of, split_of_value
 from zipssl.audio.io import probe_audio
 from zipssl.data.cut import Cut, clean_text, unnamed_cut, where
+from zipssl.data.locate import AudioLocator
 from zipssl.data.text_files import TextFile
 from zipssl.errors import AudioError
 
@@ -63,27 +64,28 @@ def read_entries(entries: Iterator[Entry], file: TextFile, context: ReadContext)
         context.note(_NO_TEXT, f"{file.path} has {', '.join(unknown[:8])}")
 
 
-def side_channel(side: str, audio: str) -> int | None:
-    """The channel that a side such as A or B means, if the file is in stereo."""
+def parse_channel(value: str, audio: str, locator: AudioLocator) -> int | None:
+    """A small number, or a side of a stereo file. Corpora scraped from video name the uploader in this column."""
     with suppress(AudioError):
-        return _SIDES.get(side.lower()) if probe_audio(audio).num_channels == 2 else None
-    return None
+        if (value := value.strip().lower()) in _SIDES and probe_audio(locator.find(audio)).num_channels == 2:
+            return _SIDES[value]
+    return int(value) if re.fullmatch(r"\d\d?", value) else None
 
 
 class _RowReader:
     def __init__(self, file: TextFile, context: ReadContext) -> None:
         self._file, self._context = file, context
         self._times = TimeParser(file)
-        self._find_audio, self._find_text = (context.locator(file.path).find for _ in range(2))
-        self._probe, self._side_channel = lru_cache(64)(probe_audio), lru_cache(64)(side_channel)
+        self._audio, self._texts = context.locator(file.path), context.locator(file.path)
+        self._probe = lru_cache(64)(lambda audio: probe_audio(self._audio.find(audio)))
+        self._channel = lru_cache(64)(partial(parse_channel, locator=self._audio))
         self._counts_samples = False  # Once a row shows it, it holds for the rest.
 
     def cut(self, row: Mapping[str, str], names: Mapping[str, str], line: int) -> Cut:
         """`row` holds each role's value, and `names` what the file calls it."""
         if not (audio := row.get("path", "").strip()):
             raise self._file.error(line, "no audio file is named.", "Give its path, or remove the entry.")
-        channel = self._channel(audio, row.get("channel", "").strip().lower())
-        cut = unnamed_cut(audio, *self._span_s(audio, row, names, line), channel)
+        cut = unnamed_cut(audio, *self._span_s(audio, row, names, line), self._channel(row.get("channel", ""), audio))
         if audio.endswith("|"):
             cut.id, cut.audio, cut.is_command = f"{self._file.path.stem}-{line}", audio[:-1].strip(), True
         if name := row.get("id", "").strip():
@@ -100,22 +102,15 @@ class _RowReader:
                 self._context.note("a split that is not train, dev or test is ignored", f"{split} in {self._file.path}")
         return cut
 
-    def _channel(self, audio: str, value: str) -> int | None:
-        """A small number, or a side of a stereo file. Corpora scraped from video name the uploader in this column."""
-        if value in _SIDES:
-            return self._side_channel(value, self._find_audio(audio))
-        return int(value) if re.fullmatch(r"\d\d?", value) else None
-
     def _add_text(self, cut: Cut, text: str) -> None:
-        cut.text_source = f"{where(self._file.path, cut.line)}, {cut.id}"
-        if _TEXT_PATH.fullmatch(text):
-            if os.path.isfile(path := self._find_text(text)):
-                text = spoken_words(read_sidecar(Path(path), self._context), self._find_audio(cut.audio))
-                cut.text_source = path
-            elif " " not in text or re.search(r"[/\\]", text):
-                self._context.ledger.record(Item.TRANSCRIPT, f"{cut.text_source}, {text}", Reason.NO_FILE)
-                return
-        cut.text = clean_text(text)
+        cut.text_source, is_path = f"{where(self._file.path, cut.line)}, {cut.id}", _TEXT_PATH.fullmatch(text)
+        if is_path and os.path.isfile(path := self._texts.find(text)):
+            cut.text = spoken_words(read_sidecar(Path(path), self._context), self._audio.find(cut.audio))
+            cut.text_source = path
+        elif is_path and (" " not in text or re.search(r"[/\\]", text)):
+            self._context.ledger.record(Item.TRANSCRIPT, f"{cut.text_source}, {text}", Reason.NO_FILE)
+        else:
+            cut.text = clean_text(text)
 
     def _span_s(
         self, audio: str, row: Mapping[str, str], names: Mapping[str, str], line: int
@@ -127,7 +122,7 @@ class _RowReader:
             for role in filter(row.__contains__, TIME_ROLES):
                 is_in_samples = "sample" in names[role].lower() or (self._counts_samples and role != "duration")
                 if is_in_samples and (count := parse_count(row[role])) is not None:
-                    times[role] = round(count / self._probe(self._find_audio(audio)).sample_rate, 8)
+                    times[role] = round(count / self._probe(audio).sample_rate, 8)
                 else:
                     times[role] = self._times.seconds(row[role], names[role], line)
         start_s, end_s = times.get("start") or 0.0, times.get("end")
@@ -143,7 +138,7 @@ class _RowReader:
             return False
         with suppress(ValueError, ZeroDivisionError):
             rate = (end - start) / float(row.get("duration", "").replace(",", "."))
-            if rate > _MIN_RATE and math.isclose(rate, self._probe(self._find_audio(audio)).sample_rate, rel_tol=0.1):
+            if rate > _MIN_RATE and math.isclose(rate, self._probe(audio).sample_rate, rel_tol=0.1):
                 return True
-        info = self._probe(self._find_audio(audio)) if row["end"].strip().removesuffix(".0").isdigit() else None
+        info = self._probe(audio) if row["end"].strip().removesuffix(".0").isdigit() else None
         return info is not None and 1000 * (info.duration_s + 1) < end <= info.num_samples + info.sample_rate

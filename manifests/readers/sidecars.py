@@ -20,7 +20,7 @@ def add_text_beside(cut: Cut, context: ReadContext) -> None:
     folder, name = os.path.split(cut.audio)
     for sidecar in [*(file_stem(name) + suffix for suffix in SIDECAR_SUFFIXES), name + ".txt"]:
         if path := in_any_case(folder, sidecar):
-            cut.text, cut.text_source = clean_text(spoken_words(read_sidecar(Path(path), context), cut.audio)), path
+            cut.text, cut.text_source = spoken_words(read_sidecar(Path(path), context), cut.audio), path
             return
 
 
@@ -28,7 +28,7 @@ def read_sidecar(path: Path, context: ReadContext) -> str:
     return "\n".join(line for _, line in context.read(path).lines())
 
 
-def spoken_words(text: str, audio: str) -> str:
+def spoken_words(text: str, audio: str) -> str | None:
     """Only the words: no subtitle times, no start and end before each line as in TIMIT, and no id before the text."""
     first, *rest = text.split(None, 1) or [""]
     if rest and first == file_stem(audio) and re.search(r"\d", first) and not first.isdigit():
@@ -36,8 +36,8 @@ def spoken_words(text: str, audio: str) -> str:
     matches = [_TIMED_LINE.fullmatch(line) for line in text.split("\n")]
     timed = [match for match in matches if match and float(match[1]) <= float(match[2])]
     if len(timed) == len(matches) and _are_times(timed[0][1], timed[-1][2], audio):
-        return " ".join(match[3] for match in timed)
-    return _SUBTITLE_TIMES.sub("", text)
+        text = " ".join(match[3] for match in timed)
+    return clean_text(_SUBTITLE_TIMES.sub("", text))
 
 
 def _are_times(start: str, end: str, audio: str) -> bool:

@@ -5,10 +5,9 @@ import datetime
 import re
 import warnings
 import zipfile
-from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
-from itertools import islice, zip_longest
+from contextlib import contextmanager, suppress
+from itertools import chain, islice, takewhile, tee, zip_longest
 from pathlib import Path
 
 from manifests.readers.columns import normalise_name
@@ -29,31 +28,22 @@ def delimited_rows(lines: Iterable[tuple[int, str]], delimiter: str, is_clip: Ca
     `is_clip` tells whether a cell without an extension names audio, which marks its line as a row of its own.
     """
     csv.field_size_limit(MAX_LINE_CHARS)
-    remaining = iter(lines)
-    ahead: deque[tuple[int, str]] = deque()
-    width = 0
-    while entry := (ahead.popleft() if ahead else next(remaining, None)):
-        number, line = entry
-        cells = line.split(delimiter)
-        if '"' in line:
-            text = line
-            for joined in range(_MAX_LINES_IN_CELL):
-                try:
-                    cells = next(csv.reader([text], delimiter=delimiter, strict=True, skipinitialspace=True))
-                except csv.Error as error:
-                    if "end of data" not in str(error) or len(text) > MAX_LINE_CHARS:
-                        break
-                else:
-                    for _ in range(joined):
-                        ahead.popleft()
-                    break
-                if joined == len(ahead):
-                    if (following := next(remaining, None)) is None:
-                        break
-                    ahead.append(following)
-                if _are_two_rows(cells, ahead[joined][1].split(delimiter), max(width, 2), delimiter, is_clip):
-                    break
-                text += "\n" + ahead[joined][1]
+
+    def as_csv(line: str, following: Iterator[tuple[int, str]]) -> tuple[list[str], int]:
+        """The cells of the row that starts with `line`, and the number of its further lines."""
+        cells, later = line.split(delimiter), (text for _, text in islice(following, _MAX_LINES_IN_CELL))
+        own = takewhile(lambda text: not _are_two_rows(cells, text.split(delimiter), width, delimiter, is_clip), later)
+        texts = (text + "\n" for text in chain([line], own))
+        with suppress(csv.Error):
+            reader = csv.reader(texts, delimiter=delimiter, strict=True, skipinitialspace=True)
+            return next(reader), reader.line_num - 1
+        return cells, 0
+
+    (remaining,), width = tee(lines, 1), 0  # A second tee of it reads ahead without consuming.
+    for number, line in remaining:
+        cells, num_joined = as_csv(line, tee(remaining)[1]) if '"' in line else (line.split(delimiter), 0)
+        for _ in range(num_joined):
+            next(remaining)
         if any(map(str.strip, cells)):
             width = len(cells)
             yield number, cells
@@ -63,7 +53,7 @@ def _are_two_rows(
     first: list[str], second: list[str], width: int, delimiter: str, is_clip: Callable[[str], bool]
 ) -> bool:
     """Whether a line with an open quote and a later one are rows of their own, rather than parts of one row."""
-    are_whole = min(len(first), len(second)) >= width
+    are_whole = min(len(first), len(second)) >= max(width, 2)
     name_audio = [any(has_audio_suffix(cell.strip(' "')) for cell in cells) for cells in (first, second)]
     name_clips = any(all(cell and is_clip(cell.strip()) for cell in pair) for pair in zip(first, second, strict=False))
     shapes = {re.sub(r"\d+", "0", cells[0]) for cells in (first, second)}

@@ -136,8 +136,8 @@ def _headerless(sample: list[Row], first: int, path_place: int, is_found: bool, 
         first -= 1
     places = {"path": path_place}
     if (place := text_column(rows[first:], path_place)) is not None:
-        values = {cells[place].strip() for cells in rows[first:] if place < len(cells)}
-        places["split" if are_splits(values) else "text"] = place
+        values = {cells[place].strip().lower() for cells in rows[first:] if place < len(cells)}
+        places["split" if "train" in values and are_splits(values) else "text"] = place
     places |= {role: int(name) - 1 for role, name in context.columns.items() if re.fullmatch(r"[1-9]\d?", name)}
     return _TableLayout(None, sample[first][0], first, len(rows[first]), places, is_found)
 

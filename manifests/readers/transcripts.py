@@ -1,7 +1,6 @@
 """Transcripts that lie among the audio: a file for each clip, or lists with a line for each."""
 
 import re
-import unicodedata
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from functools import lru_cache
@@ -16,6 +15,7 @@ from manifests.readers.sidecars import SIDECAR_SUFFIXES, read_sidecar, spoken_wo
 from manifests.readers.table_rows import DELIMITERS, Row, delimited_rows, text_column
 from manifests.splits import is_held_out, split_of, split_of_path
 from zipssl.data.cut import Cut, clean_text, file_stem, has_audio_suffix, where
+from zipssl.data.locate import fold_name
 from zipssl.errors import UserError
 from zipssl.messages import say
 
@@ -46,7 +46,7 @@ class TranscriptIndex:
             self._by_stem.setdefault(_stem(name), set()).add(folder)
         for folder in set().union(*self._by_stem.values()):
             for part in folder.relative_to(root).parts:
-                self._by_name.setdefault(_fold(part), set()).add(folder)
+                self._by_name.setdefault(fold_name(part), set()).add(folder)
         self._below = lru_cache(64)(self._folders_below)
 
     def add(self, path: Path, lies_among_sidecars: bool) -> None:
@@ -74,7 +74,7 @@ class TranscriptIndex:
         if found := self._by_stem and self._texts.take(clip):
             place, _, text = found[0].partition("\0")
             if cut.text_source is None:
-                cut.text, cut.text_source = clean_text(spoken_words(text, cut.audio)), place
+                cut.text, cut.text_source = spoken_words(text, cut.audio), place
             elif cut.text:
                 self._overrule(place, text, cut.text)
 
@@ -120,7 +120,7 @@ class TranscriptIndex:
         if (below := self._below((*hints, *_folder_names(key)))) is not None:
             folders = folders & below
         is_common_name = _NUMBERED.fullmatch(_stem(key)) and not _folder_names(key)
-        if text and is_common_name and self._is_for_absent_speaker(path.parent):
+        if text and is_common_name and any(map(self._is_absent_speaker, path.parts[len(self._root.parts) : -1])):
             folders = set()
         folders = {path.parent} if path.parent in folders else folders
         clip = f"{next(iter(folders))}/{_stem(key)}" if len(folders) == 1 else None
@@ -134,17 +134,16 @@ class TranscriptIndex:
                 self._overrule(place, text, earlier_text)
         return clip
 
-    def _is_for_absent_speaker(self, folder: Path) -> bool:
+    def _is_absent_speaker(self, name: str) -> bool:
         """Whether a text file's folder, such as `txt/anna`, is named after neither an audio folder nor metadata."""
-        names = folder.parts[len(self._root.parts) :]
-        return any(_fold(name) not in self._by_name and not _METADATA_FOLDER.search(name) for name in names)
+        return fold_name(name) not in self._by_name and not _METADATA_FOLDER.search(name)
 
     def _overrule(self, place: str, text: str, kept: str) -> None:
         reason = Reason.REPEATED if clean_text(text) == clean_text(kept) else Reason.OVERRULED
         self._context.ledger.record(Item.TRANSCRIPT, place, reason)
 
     def _folders_below(self, names: tuple[str, ...]) -> set[Path] | None:
-        known = [self._by_name[name] for name in map(_fold, names) if name in self._by_name]
+        known = [self._by_name[name] for name in map(fold_name, names) if name in self._by_name]
         return set.intersection(*sorted(known, key=len)) if known else None
 
     def _lines(self, path: Path) -> Iterator[_Line]:
@@ -191,14 +190,10 @@ def _readings(line: str) -> Iterator[tuple[str, str]]:
     yield line.partition(":")[::2]
 
 
-def _fold(name: str) -> str:
-    return unicodedata.normalize("NFC", name).casefold()
-
-
 @lru_cache(64)
 def _stem(key: str) -> str:
-    return _fold(file_stem(key) if has_audio_suffix(key) else re.split(r"[/\\]", key)[-1])
+    return fold_name(file_stem(key) if has_audio_suffix(key) else re.split(r"[/\\]", key)[-1])
 
 
 def _folder_names(key: str) -> list[str]:
-    return [name for name in re.split(r"[/\\]", _fold(key))[:-1] if name.strip(".")]
+    return [name for name in re.split(r"[/\\]", fold_name(key))[:-1] if name.strip(".")]

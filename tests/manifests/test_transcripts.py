@@ -42,6 +42,7 @@ LAYOUTS = {
     "a list of paths and speakers": {"filelist.txt": lines("wav/{clip}.wav|7|{text}")},
     "FLEURS": {"list.tsv": lines("17\t{clip}.wav\t{text}!\t{text}\t16000\tFEMALE")},
     "a speaker before the id": {"wav/line_index.csv": lines("EN01, {clip}, {text}")},
+    "NULs after the words": {"list.tsv": lines("{clip}.wav\t{text}\0")},
     "a list with colons": {"transcript_utf8.txt": lines("{clip}:{text}")},
     "Sphinx": {"etc/corpus.transcription": lines("{text} ({clip})"), "etc/corpus.fileids": lines("wav/{clip}")},
     "Festival": {"etc/txt.done.data": lines('( {clip} "{text}" )')},

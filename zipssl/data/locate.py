@@ -131,7 +131,7 @@ def in_any_case(base: str, relative: str) -> str | None:
     for part in relative.split("/"):
         if not os.path.exists(path := os.path.join(base, part)):
             try:
-                name = _names(base, os.stat(base).st_mtime_ns).get(_fold(part))
+                name = _names(base, os.stat(base).st_mtime_ns).get(fold_name(part))
             except (OSError, ValueError):
                 return None
             if name is None:
@@ -145,9 +145,9 @@ def in_any_case(base: str, relative: str) -> str | None:
 def _names(folder: str, _modified_ns: int) -> dict[str, str | None]:
     names: dict[str, str | None] = {}
     for name in os.listdir(folder):
-        names[_fold(name)] = None if _fold(name) in names else name
+        names[fold_name(name)] = None if fold_name(name) in names else name
     return names
 
 
-def _fold(name: str) -> str:
+def fold_name(name: str) -> str:
     return unicodedata.normalize("NFC", name).casefold()
