@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from functools import lru_cache
-from itertools import islice
+from itertools import chain, islice
 from pathlib import Path
 
 from manifests.disk_dict import DiskDict
@@ -101,11 +101,11 @@ class TranscriptIndex:
     def _add_list(self, path: Path, parts: tuple[str, ...]) -> None:
         if not _SURE_NAME.fullmatch(self._context.read(path).path.name):
             say(f"{path}: a list of transcripts or clips")
-        sample = islice(self._lines(path), _LINES_SAMPLED)
+        sample = list(islice(lines := self._lines(path), _LINES_SAMPLED))
         keys_have_folders = any(name in self._by_name for line in sample for name in _folder_names(line[1])[-1:])
         own_split = split_of_path(parts)
         hints = (*parts[:-1], path.name.partition(".")[0], own_split or "")
-        for number, key, text, split in self._lines(path):
+        for number, key, text, split in chain(sample, lines):
             if keys_have_folders and any(name not in self._by_name for name in _folder_names(key)[-1:]):
                 key = ""  # Its folder is absent, so a file of its name in another is not meant.
             clip = self._claim(path, number, key, text, hints)
@@ -149,11 +149,13 @@ class TranscriptIndex:
     def _lines(self, path: Path) -> Iterator[_Line]:
         """The rows of a table with a header, or else each line in whichever form gives the name of a clip."""
         file = self._context.file(path)
+        head = file.head()
+        delimiters = [delimiter for delimiter in DELIMITERS if delimiter in head]
 
         def rows_by(delimiter: str) -> Iterator[Row]:
             return delimited_rows(file.lines(), delimiter, self._names_clip)
 
-        for delimiter in DELIMITERS:
+        for delimiter in delimiters:
             rows = rows_by(delimiter)
             for _, header in islice(rows, _MAX_TITLE_ROWS):
                 roles = find_roles(header, self._context.columns)
@@ -164,7 +166,7 @@ class TranscriptIndex:
                     key, text, split = (cells[at[0]].strip() if at and at[0] < len(cells) else "" for at in places)
                     yield number, key, text, split
                 return
-        for delimiter in "\t|":
+        for delimiter in (each for each in delimiters if each in "\t|"):
             sample = [cells for _, cells in islice(rows_by(delimiter), _LINES_SAMPLED)]
             if set(map(len, sample)) == {3} and (place := text_column(sample, 0)):
                 for number, cells in rows_by(delimiter):
