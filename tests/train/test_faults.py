@@ -256,8 +256,12 @@ def test_a_resume_of_another_run_is_refused_and_changes_nothing(tmp_path, stage)
         f"--manifest-dir {other}": "other cuts",
         "--encoder-dim 16,32": "--encoder-dim (was 16,24, is now 16,32)",
         "--seed 7": "--seed (was 42, is now 7)",
-        f"--init {job.result['checkpoint']}": "--init (was none",
-        **({f"--label-dir {manifests}/other": "other labels"} if stage == "pretrain" else {"--tokens bpe": "--tokens"}),
+        f"--init {job.result['checkpoint']}": "--init weights, by checksum (was none",
+        **(
+            {f"--label-dir {manifests}/other": "other codebook"}
+            if stage == "pretrain"
+            else {"--tokens bpe": "--tokens"}
+        ),
     }
     for flags, words in differences.items():
         assert words in train(stage, manifests, job.folder, f"--num-updates 4 {flags}", 2).stderr

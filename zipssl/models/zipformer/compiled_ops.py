@@ -21,7 +21,7 @@ class SharedAttention(NamedTuple):
         if not is_compiled:
             return cls(weights, [])
         weights, *slots = _SharedGrad.apply(weights, round_up(value_dim, TENSOR_CORE_STEP))
-        return cls(weights, slots)
+        return cls(weights, list(slots))  # torch 2.9 traces `slots` as a tuple
 
     def mix(self, values: Tensor) -> Tensor:
         """(B, H, T, size) -> (B, H, T, size)"""

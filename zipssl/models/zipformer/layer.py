@@ -4,6 +4,7 @@ Tensors are (B, T, D): utterances, frames at the stack's rate, channels. H is th
 """
 
 import math
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
@@ -20,7 +21,8 @@ PADDED_KEY_SCORE = -30000.0  # Finite, in fp16 too, so that an utterance with no
 NORM_FLOOR = 1e-20
 
 
-class Swoosh(NamedTuple):
+@dataclass(frozen=True)
+class Swoosh:
     shift: float
     offset: float
 
