@@ -23,9 +23,13 @@ def losses(job):
 def test_a_compiled_run_follows_the_default_one_and_resumes_with_the_same_bits(tunes, tmp_path, device):
     """This one really compiles, which takes minutes unless the cache has the code."""
     flags = f"{SMALL_MODEL} --device {device} --deterministic 1 --batch-duration 20 --num-updates 8 --save-every-n 3"
-    whole = Job("finetune", tunes, tmp_path / "whole", f"{flags} --compile 1").wait(timeout_s=1200)
-    train("finetune", tunes, tmp_path / "run", f"{flags} --compile 1", -signal.SIGKILL, signal_at=(5, signal.SIGKILL))
-    resumed = train("finetune", tunes, tmp_path / "run", f"{flags} --compile 1")
+
+    def compiled_run(name, status=0, **faults):
+        return Job("finetune", tunes, tmp_path / name, f"{flags} --compile 1", **faults).wait(status, timeout_s=1200)
+
+    whole = compiled_run("whole")
+    compiled_run("run", -signal.SIGKILL, signal_at=(5, signal.SIGKILL))
+    resumed = compiled_run("run")
     assert resumed.result["path"] == whole.result["path"] == "compiled", whole.stderr
     assert torch.equal(resumed.weights(), whole.weights())
     default = train("finetune", tunes, tmp_path / "default", f"{flags} --compile 0")
