@@ -2,12 +2,14 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
 
 from zipssl.asr.config import Head
 from zipssl.asr.text import WORD_START
 from zipssl.errors import UserError
-from zipssl.models.config import EncoderConfig
+
+if TYPE_CHECKING:  # it imports torch, which `--help` must not
+    from zipssl.models.config import EncoderConfig
 
 Precision = Literal["fp32", "int8"]
 SUFFIXES: dict[Precision, str] = {"fp32": ".onnx", "int8": ".int8.onnx"}
@@ -32,7 +34,7 @@ WAVEFORM_CTC = Bundle("ctc", "from_omnilingual_asr_ctc", ("model",), 50)
 TRANSDUCER = Bundle("transducer", "from_transducer", ("encoder", "decoder", "joiner"), 25)
 
 
-def plan_export(config: EncoderConfig, heads: Sequence[Head]) -> tuple[list[Bundle], list[str]]:
+def plan_export(config: "EncoderConfig", heads: Sequence[Head]) -> tuple[list[Bundle], list[str]]:
     """The bundles to write, and what the user should know about them and about the heads left out."""
     obstacles = {head: reason for head in heads if (reason := _obstacle(config, head))}
     if len(obstacles) == len(heads):
@@ -54,7 +56,7 @@ def plan_export(config: EncoderConfig, heads: Sequence[Head]) -> tuple[list[Bund
     return bundles, notes
 
 
-def _obstacle(config: EncoderConfig, head: Head) -> str | None:
+def _obstacle(config: "EncoderConfig", head: Head) -> str | None:
     if head == "attention":
         return "sherpa-onnx has no search for an attention decoder of this kind"
     if config.input_spec.takes_fbank:
