@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from zipssl.asr.text import Normalisation
-from zipssl.data.corpus import Corpus, cuts_path_of
+from zipssl.data.corpus import Corpus, cuts_path_of, find_test_sets
 from zipssl.data.epoch_order import IntArray
 from zipssl.data.read_ahead import read_ahead
 from zipssl.data.text_files import TextFile
@@ -22,7 +22,7 @@ def cut_hashes(corpus: Corpus, rows: IntArray | list[int]) -> list[int]:
 
 def held_out_corpora(manifest_dir: Path) -> list[Corpus]:
     """Dev and then every test set, less those with no transcript."""
-    paths = [cuts_path_of(manifest_dir, "dev"), *sorted(manifest_dir.glob("cuts_test*.jsonl.gz"))]
+    paths = [cuts_path_of(manifest_dir, "dev"), *find_test_sets(manifest_dir).values()]
     corpora = [Corpus.open(path) for path in paths if path.is_file() and any(TextFile(path).lines())]
     if not corpora:
         raise UserError(

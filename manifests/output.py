@@ -12,6 +12,7 @@ from io import BufferedWriter
 from pathlib import Path
 from typing import IO
 
+from zipssl.data.corpus import find_test_sets
 from zipssl.files import atomic_write, file_lock
 from zipssl.messages import warn
 
@@ -61,8 +62,8 @@ def install(files: list[Path], manifest_dir: Path) -> None:
     replaced = [targets[file] for file in changed if targets[file].exists()]
     with suppress(OSError, ValueError, KeyError):  # An earlier run's other test sets may be in train now.
         earlier = json.loads((manifest_dir / RECORD_FILE).read_bytes())["test_sets"]
-        stale = (path for path in manifest_dir.glob("cuts_test*.jsonl.gz") if path not in targets.values())
-        replaced += [path for path in stale if path.name.removeprefix("cuts_").removesuffix(".jsonl.gz") in earlier]
+        tests = find_test_sets(manifest_dir).items()
+        replaced += [path for split, path in tests if split in earlier and path not in targets.values()]
     # All the old ones go first: a kill in between must not leave a new train set beside an old dev set.
     for target in replaced:
         (manifest_dir / PREVIOUS_FOLDER).mkdir(exist_ok=True)

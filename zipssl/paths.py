@@ -14,3 +14,9 @@ LOG_NAME = "log.txt"
 
 def labels_in(manifest_dir: Path) -> Path:
     return manifest_dir / "labels"
+
+
+def split_named_source(word: str) -> tuple[str | None, str]:
+    """The two parts of `--test [NAME=]SOURCE`. A path that exists has no name, even if it holds "="."""
+    name, equals, source = word.partition("=")
+    return (name, source) if equals and not Path(word).exists() else (None, word)

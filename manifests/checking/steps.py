@@ -17,7 +17,7 @@ from manifests.output import cuts_writer
 from manifests.results import CheckResult, SplitSize, count_cut, empty_split
 from manifests.settings import CheckSettings
 from manifests.threads import map_in_threads
-from zipssl.data.corpus import Corpus, cuts_path_of
+from zipssl.data.corpus import Corpus, cuts_path_of, find_test_sets
 from zipssl.data.cut import CommandRefused, Cut, where
 from zipssl.data.json_files import entries
 from zipssl.data.labels.store import LabelStore
@@ -49,10 +49,10 @@ class Checker:
 
     def run(self) -> CheckResult:
         settings = self._settings
-        tests = sorted(settings.manifest_dir.glob("cuts_test*.jsonl.gz"))
+        tests = find_test_sets(settings.manifest_dir)
         paths = {split: cuts_path_of(settings.manifest_dir, split) for split in SPLITS}
         paths = {} if tests and not any(path.exists() for path in paths.values()) else paths
-        paths |= {path.name.removeprefix("cuts_").removesuffix(".jsonl.gz"): path for path in tests}
+        paths |= tests
         paths = {"cuts": settings.cuts} if settings.cuts else paths
         if not any(path.is_file() for path in paths.values()):
             raise UserError(

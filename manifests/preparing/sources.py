@@ -19,6 +19,7 @@ from zipssl.data.cut import Cut, has_audio_suffix, where
 from zipssl.errors import AudioError, UserError
 from zipssl.limits import LONGEST_TRANSCRIBED_S
 from zipssl.messages import progress
+from zipssl.paths import split_named_source
 
 _GIVE_UP_CUTS = 2048  # If this many fail before any works, the audio is elsewhere, and reading on would take hours.
 _TOO_LONG = "transcribed, so kept whole, but long enough for training to drop it (give start and end times)"
@@ -55,12 +56,10 @@ def _distinct_words(parts: tuple[str, ...], paths: set[tuple[str, ...]]) -> list
 
 
 def _parse_test(word: str) -> tuple[str, Path]:
-    name, equals, source = word.partition("=")
-    if not equals or Path(word).exists():
-        return "", Path(word).expanduser()
-    if not (re.fullmatch(r"\w[\w.-]{0,99}", name) and source):
+    name, source = split_named_source(word)
+    if name is not None and not (re.fullmatch(r"\w[\w.-]{0,99}", name) and source):
         raise UserError(f"--test cannot be {word!r}.", "Give SOURCE, or NAME=SOURCE with a one-word name.")
-    return name, Path(source).expanduser()
+    return name or "", Path(source).expanduser()
 
 
 def read_argument(number: int, argument: Argument, context: ReadContext, spool: Spool, skipped: IO[str]) -> int:

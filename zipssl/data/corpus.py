@@ -23,6 +23,12 @@ def cuts_path_of(manifest_dir: Path | str, split: str) -> Path:
     return Path(manifest_dir) / f"cuts_{split}.jsonl.gz"
 
 
+def find_test_sets(manifest_dir: Path) -> dict[str, Path]:
+    """The cuts file of each test set, in order, by its split: "test" or "test_NAME"."""
+    paths = sorted(manifest_dir.glob("cuts_test*.jsonl.gz"))
+    return {path.name.removeprefix("cuts_").removesuffix(".jsonl.gz"): path for path in paths}
+
+
 class Corpus:
     """Rows are sorted by (length, hash of id), so the order of the manifest changes nothing."""
 

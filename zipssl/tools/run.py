@@ -13,7 +13,7 @@ from zipssl.errors import UserError
 from zipssl.files import check_version, write_json
 from zipssl.messages import say
 from zipssl.models.settings import ModelSize
-from zipssl.paths import CHECKPOINTS_NAME, labels_in
+from zipssl.paths import CHECKPOINTS_NAME, labels_in, split_named_source
 from zipssl.tools.stages import StageResult, run_stage
 
 _FORMAT_VERSION = 1
@@ -113,9 +113,10 @@ def _prepare(settings: PipelineSettings) -> StageResult:
 
 
 def _absolute_test_source(word: str) -> str:
-    """So that a repeat from another folder is known as the same. An existing path may hold "=" and have no name."""
-    name, equals, source = ("", "", word) if "=" not in word or Path(word).exists() else word.partition("=")
-    return f"{name}{equals}{Path(source).expanduser().resolve() if source else ''}"
+    """So that a repeat from another folder is known as the same."""
+    name, source = split_named_source(word)
+    path = str(Path(source).expanduser().resolve()) if source else ""
+    return path if name is None else f"{name}={path}"
 
 
 def _run_and_print(command: str, *words: object) -> StageResult:

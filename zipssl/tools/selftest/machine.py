@@ -22,7 +22,7 @@ from zipssl.tools.selftest.results import CheckFailed, CheckSkipped, Figures
 from zipssl.train.checkpointing import ExpDir
 
 _OLDEST_TORCH = "2.9"
-# What the commands from prepare to decode import.
+# What the commands from prepare to transcribe import.
 _LIBRARIES = (
     *("numpy", "scipy", "soundfile", "soxr", "faiss", "sklearn", "threadpoolctl"),
     *("sentencepiece", "kaldialign", "tensorboard", "msgspec", "regex"),

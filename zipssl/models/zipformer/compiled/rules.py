@@ -7,13 +7,11 @@ decide whether to launch any kernel.
 
 import math
 from dataclasses import dataclass
-from functools import lru_cache
 from typing import NamedTuple, cast
 
 import torch
 from torch import Tensor
 
-from zipssl.devices import upload
 from zipssl.models.autograd import AutogradContext, custom_op
 from zipssl.models.regularisers import Balancer, FiredRules, FramePairPenalty, Limit, Regularisation, Rule
 from zipssl.models.zipformer.compiled import statistics
@@ -42,13 +40,7 @@ class FiringTable(NamedTuple):
                 on_host[:2] = fired.now.clock, fired.now.loss_scale
                 on_host[_HEADER_SIZE + place] = sum(acts << bit for bit, acts in enumerate(fired.acts))
                 on_device[place] = _elementwise_settings(fired)
-        return cls(torch.tensor(on_host, dtype=torch.float64), _uploaded(tuple(on_device), device))
-
-
-@lru_cache(maxsize=64)
-def _uploaded(rows: tuple[tuple[float, float], ...], device: torch.device) -> Tensor:
-    """Cached, since the stacks' combiners have only two different tables in an update."""
-    return upload(torch.tensor(rows), device)
+        return cls(torch.tensor(on_host, dtype=torch.float64), statistics.upload_settings(tuple(on_device), device))
 
 
 def _elementwise_settings(fired: FiredRules) -> tuple[float, float]:

@@ -17,17 +17,19 @@ def balancer_line(rule: Balancer, x: Tensor, weights: Tensor, now: Regularisatio
     """(2, channels): the offsets and the slopes."""
     with torch.autocast(x.device.type, enabled=False):
         # `data` hides which tensor each is a view of. Otherwise the compiler would recompile for each.
-        return compiled(_line, all_sizes_vary=True)(x.data, weights.data, _on_device(rule.limits(now), weights.device))
+        return compiled(_line, all_sizes_vary=True)(
+            x.data, weights.data, upload_settings(rule.limits(now), weights.device)
+        )
 
 
 def adjust_in_place(rule: Rule, x: Tensor, grad: Tensor, weights: Tensor, now: Regularisation) -> None:
     with torch.autocast(x.device.type, enabled=False):
         if isinstance(rule, Whiten):
-            settings = _on_device((now.value(rule.limit), rule.strength), x.device)
+            settings = upload_settings((now.value(rule.limit), rule.strength), x.device)
             compiled(_whiten_, all_sizes_vary=True)(x.data, grad.data, weights.data, settings, rule.groups)
         else:
             assert isinstance(rule, Balancer)
-            limits = _on_device(rule.limits(now), x.device)
+            limits = upload_settings(rule.limits(now), x.device)
             compiled(_balance_, all_sizes_vary=True)(x.data, grad.data, weights.data, limits)
 
 
@@ -64,7 +66,7 @@ def _whiten_(x: Tensor, grad: Tensor, weights: Tensor, settings: Tensor, groups:
     grad.copy_(grad + direction * (strength * (metric[0, 0, 0] >= limit) * grad_norm / norm.clamp(min=TINY)))
 
 
-@lru_cache(maxsize=256)
-def _on_device(settings: tuple[float, ...], device: torch.device) -> Tensor:
+@lru_cache(maxsize=4096)
+def upload_settings(settings: tuple[float | tuple[float, float], ...], device: torch.device) -> Tensor:
     """The layers share their rules, so one upload serves them all, and none is needed once the schedules settle."""
     return upload(torch.tensor(settings), device)
