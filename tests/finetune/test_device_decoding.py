@@ -40,7 +40,7 @@ def test_the_greedy_transducer_search_reads_nothing_back_from_a_device():
     """The meta device has no values, so any read raises."""
     search = TransducerSearch(tones.untrained().transducer.to("meta"), 1)
     frames, lengths = torch.empty(2, 5, 32, device="meta"), torch.tensor([5, 3], device="meta")
-    assert search.greedy_emissions(frames, lengths).shape == (2, 5)
+    assert search.greedy_emissions(search.start().prefixes * 2, frames, lengths)[0].shape == (2, 5)
 
 
 @torch.no_grad()

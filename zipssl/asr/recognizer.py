@@ -9,14 +9,17 @@ import torch
 from torch import Tensor
 
 from zipssl.asr.loading import SavedModel
-from zipssl.asr.search import attention, ctc
+from zipssl.asr.search import attention
+from zipssl.asr.search.ctc import CtcSearch
 from zipssl.asr.search.fusion import read_fusion
+from zipssl.asr.search.guide import Guides
+from zipssl.asr.search.hot_words import HotWords, Phrase, parse_phrases, read_phrases
 from zipssl.asr.search.hypothesis import Hypothesis
 from zipssl.asr.search.lm_fit import LmFit
 from zipssl.asr.search.settings import SearchSettings
+from zipssl.asr.search.state import FrameSearch, SearchState
 from zipssl.asr.search.transducer import TransducerSearch
 from zipssl.asr.segmentation import pieces
-from zipssl.asr.tokens import BLANK_ID
 from zipssl.asr.transcript import Transcript, Word, join_texts, timed_words
 from zipssl.audio.io import resample, stream_audio
 from zipssl.audio.rates import SAMPLE_RATE
@@ -51,6 +54,29 @@ class Recognizer:
         self._fusion = read_fusion(Path(search.lm), self.tokenizer, text_rule, scale, bonus) if search.lm else None
         self._lm_fit = LmFit(Path(search.lm), self._fusion) if search.lm and self._fusion else None
         self._has_references = False
+        self._normalisation = text_rule
+        self._phrases = read_phrases(Path(search.hotwords_file)) if search.hotwords_file else []
+        self._guides = self._guides_for(self._phrases)
+
+    def frame_search(self, greedy: bool = False) -> FrameSearch:
+        """The search of the CTC or the transducer head, which takes frames in chunks."""
+        search = self._search
+        beam_size = None if greedy or search.decoding_method == "greedy_search" else search.beam_size
+        if self.head == "ctc":
+            return CtcSearch(self.model.ctc, search.blank_penalty, beam_size)
+        unknown_id = self.tokenizer.unknown_id
+        return TransducerSearch(self.model.transducer, unknown_id, search.blank_penalty, beam_size, not search.lm)
+
+    def guides(self, hotwords: Iterable[str] = ()) -> Guides:
+        """The language model and the hot words: those of the file, and these."""
+        if not (phrases := parse_phrases(hotwords)):
+            return self._guides
+        self._search.require_beam("A hot word")
+        return self._guides_for(self._phrases + phrases)
+
+    def _guides_for(self, phrases: list[Phrase]) -> Guides:
+        score = self._search.hotwords_score
+        return Guides(self._fusion, HotWords(phrases, self.tokenizer, self._normalisation, score) if phrases else None)
 
     def check_lm(self, references: Iterable[str], source: Path) -> None:
         """Check the language model's vocabulary against the references, which replaces the check on hypotheses."""
@@ -58,23 +84,27 @@ class Recognizer:
         if self._lm_fit:
             self._lm_fit.check_references(references, source)
 
-    def transcribe(self, audio: Audio, sample_rate: int = SAMPLE_RATE) -> str:
-        """The text of a file, or of samples at `sample_rate`."""
-        return self.recognize(audio, sample_rate).text
+    def transcribe(self, audio: Audio, sample_rate: int = SAMPLE_RATE, *, hotwords: Iterable[str] = ()) -> str:
+        """The text of a file, or of samples at `sample_rate`. A beam search favours the phrases in `hotwords`."""
+        return self.recognize(audio, sample_rate, hotwords=hotwords).text
 
-    def recognize(self, audio: Audio, sample_rate: int = SAMPLE_RATE) -> Transcript:
+    def recognize(self, audio: Audio, sample_rate: int = SAMPLE_RATE, *, hotwords: Iterable[str] = ()) -> Transcript:
         """The text and its word times. A file is read a block at a time, so its length does not matter."""
         blocks = stream_audio(Path(audio)) if isinstance(audio, str | os.PathLike) else [_mono(audio, sample_rate)]
-        return next(self.recognize_all([blocks]))
+        return next(self.recognize_all([blocks], hotwords=hotwords))
 
-    def recognize_all(self, recordings: Iterable[Iterable[np.ndarray]]) -> Iterator[Transcript]:
+    def recognize_all(
+        self, recordings: Iterable[Iterable[np.ndarray]], *, hotwords: Iterable[str] = ()
+    ) -> Iterator[Transcript]:
         """A transcript for each recording, which comes as consecutive 16 kHz blocks. Recordings share batches."""
         typical_s, has_words = self._typical_duration_s, self.tokenizer.has_word_tokens
         every_piece = (piece for blocks in recordings for piece in pieces(blocks, typical_s, has_words))
+        guides = self.guides(hotwords)
         texts: list[str] = []
         words: list[Word] = []
         for batch in batches(every_piece, self.max_duration_s):
-            for ((start, is_last), samples), best in zip(batch, self.search([each for _, each in batch]), strict=True):
+            found = self.search([samples for _, samples in batch], guides)
+            for ((start, is_last), samples), best in zip(batch, found, strict=True):
                 texts.append(self.tokenizer.decode(best.tokens))
                 start_s, end_s = start / SAMPLE_RATE, (start + len(samples)) / SAMPLE_RATE
                 words += timed_words(best, self.tokenizer, self._frame_s, start_s, end_s)
@@ -83,7 +113,7 @@ class Recognizer:
                     texts, words = [], []
 
     @torch.inference_mode()
-    def search(self, waveforms: Sequence[np.ndarray]) -> list[Hypothesis]:
+    def search(self, waveforms: Sequence[np.ndarray], guides: Guides | None = None) -> list[Hypothesis]:
         """The best hypothesis for each 16 kHz waveform of one batch."""
         rows = [row for row, samples in enumerate(waveforms) if len(samples) >= MIN_SPEECH_SAMPLES]
         if not rows:
@@ -91,42 +121,29 @@ class Recognizer:
         spec = self.model.encoder.config.input_spec
         with true_fp32(self.device):  # with TF32, a text would depend on its batch and differ from an export's
             encoded = self.model.encoder(*encoder_inputs([waveforms[row] for row in rows], spec, self.device))
-            found = dict(zip(rows, self._search_frames(encoded.frames, encoded.lengths), strict=True))
+            best = self.search_frames(encoded.frames, encoded.lengths, guides or self._guides)
+        found = dict(zip(rows, best, strict=True))
         return [found.get(row, Hypothesis()) for row in range(len(waveforms))]
 
-    def _search_frames(self, frames: Tensor, lengths: Tensor) -> list[Hypothesis]:
+    def search_frames(self, frames: Tensor, lengths: Tensor, guides: Guides) -> list[Hypothesis]:
+        """The best hypothesis for each row of the encoder's output."""
         model, search = self.model, self._search
-        is_greedy = search.decoding_method == "greedy_search"
-        rows = [row[:length] for row, length in zip(frames, lengths.tolist(), strict=True)]
         if self.head == "attention":
-            per_frame = _MOST_TOKENS_PER_S * self._frame_s
-            return attention.greedy_batch(model.attention, frames, lengths, [round(per_frame * len(r)) for r in rows])
-        if self.head == "transducer":
-            transducer = TransducerSearch(model.transducer, self.tokenizer.unknown_id, search.blank_penalty)
-            if is_greedy:
-                return transducer.greedy(frames, lengths)
-            beams = transducer.modified_beam(frames, lengths, search.beam_size)
-        elif is_greedy:
-            return [ctc.greedy_search(scores) for scores in self._ctc_scores(rows)]
-        else:
-            beams = self._ctc_beams(self._ctc_scores(rows))
-        if search.decoding_method == "attention_rescoring":
-            pairs = zip(rows, beams, strict=True)
-            return [attention.rescore(model.attention, row, beam, search.attention_scale) for row, beam in pairs]
-        return [beam[0] for beam in beams]
-
-    def _ctc_beams(self, scores: list[np.ndarray]) -> list[list[Hypothesis]]:
-        beams = [ctc.prefix_beam_search(each, self._search.beam_size, self._fusion) for each in scores]
+            most = [round(_MOST_TOKENS_PER_S * self._frame_s * length) for length in lengths.tolist()]
+            return attention.greedy_batch(model.attention, frames, lengths, most)
+        states = self.frame_search().search(frames, lengths, guides)
         if self._lm_fit and not self._has_references:
-            heard = (self.tokenizer.decode(ctc.greedy_search(each).tokens) for each in scores)
-            self._lm_fit.check_hypotheses(heard, (self.tokenizer.decode(beam[0].tokens) for beam in beams))
-        return beams
+            heard = self.frame_search(greedy=True).search(frames, lengths)
+            self._lm_fit.check_hypotheses(self._texts(heard), self._texts(states))
+        if search.decoding_method == "attention_rescoring":
+            return [
+                attention.rescore(model.attention, row[:length], list(state.ranked()), search.attention_scale)
+                for row, length, state in zip(frames, lengths.tolist(), states, strict=True)
+            ]
+        return [state.best(final=True) for state in states]
 
-    def _ctc_scores(self, rows: list[Tensor]) -> list[np.ndarray]:
-        """Each row's log-probabilities, copied from the device in one transfer."""
-        scores = self.model.ctc(torch.cat(rows)).cpu().numpy()
-        scores[:, BLANK_ID] -= self._search.blank_penalty
-        return np.split(scores, np.cumsum([len(row) for row in rows[:-1]], dtype=np.intp))
+    def _texts(self, states: list[SearchState]) -> list[str]:
+        return [self.tokenizer.decode(state.best(final=True).tokens) for state in states]
 
 
 def _mono(audio: np.ndarray | Tensor, sample_rate: int) -> np.ndarray:

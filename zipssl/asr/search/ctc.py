@@ -1,75 +1,118 @@
-"""Greedy and prefix beam search over one utterance's CTC log-probabilities, (frames, vocabulary)."""
+"""Greedy and prefix beam search over CTC log-probabilities, (frames, vocabulary)."""
 
 import heapq
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
+import torch
+from torch import Tensor
 
-from zipssl.asr.search.fusion import Fusion, LmState
+from zipssl.asr.heads.ctc import CtcHead
+from zipssl.asr.search.guide import GUIDED_CANDIDATES, GUIDED_MARGIN, NO_GUIDES, Guides
 from zipssl.asr.search.hypothesis import Hypothesis, log_add
+from zipssl.asr.search.state import FrameSearch, Prefix, SearchState
 from zipssl.asr.tokens import BLANK_ID
 
-# A language model can favour an unlikely token, so more are tried: this many, within this margin of the best.
-_FUSED_CANDIDATES = 16
-_FUSED_MARGIN = 12.0
+
+@dataclass(frozen=True)
+class CtcSearch(FrameSearch):
+    head: CtcHead
+    blank_penalty: float = 0.0
+    beam_size: int | None = None  # None is the greedy search
+
+    def start(self, guides: Guides = NO_GUIDES) -> SearchState:
+        return SearchState(guides, context_size=1)
+
+    def advance(self, states: Sequence[SearchState], frames: Tensor, lengths: Tensor) -> None:
+        for state, log_probs in zip(states, self.log_probs(frames, lengths), strict=True):
+            if self.beam_size is None:
+                _advance_greedy(state, log_probs)
+            else:
+                _advance_beam(state, log_probs, self.beam_size)
+
+    def log_probs(self, frames: Tensor, lengths: Tensor) -> list[np.ndarray]:
+        """Each row's, copied from the device in one transfer."""
+        ends = lengths.tolist()
+        scores = self.head(torch.cat([row[:end] for row, end in zip(frames, ends, strict=True)])).numpy(force=True)
+        scores[:, BLANK_ID] -= self.blank_penalty
+        return np.split(scores, np.cumsum(ends[:-1], dtype=np.intp))
 
 
 def greedy_search(log_probs: np.ndarray) -> Hypothesis:
-    best = log_probs.argmax(axis=1)
-    frames = np.flatnonzero((best != BLANK_ID) & (np.diff(best, prepend=BLANK_ID) != 0))
-    return Hypothesis(tuple(best[frames].tolist()), tuple(frames.tolist()))
+    _advance_greedy(state := SearchState(NO_GUIDES, context_size=1), log_probs)
+    return state.best()
 
 
-@dataclass(slots=True)
-class _Prefix:
-    """The alignments of one token sequence so far, split by whether they end in a blank."""
-
-    frames: tuple[int, ...]
-    lm_state: LmState
-    lm_score: float
-    in_blank: float = -math.inf
-    in_token: float = -math.inf
-
-    @property
-    def acoustic(self) -> float:
-        return log_add(self.in_blank, self.in_token)
+def prefix_beam_search(log_probs: np.ndarray, beam_size: int, guides: Guides = NO_GUIDES) -> list[Hypothesis]:
+    """The likeliest sequences, best first. A score sums over alignments, and includes the guides'."""
+    _advance_beam(state := SearchState(guides, context_size=1), log_probs, beam_size)
+    return list(state.ranked())
 
 
-def prefix_beam_search(log_probs: np.ndarray, beam_size: int, fusion: Fusion | None = None) -> list[Hypothesis]:
-    """The likeliest sequences, best first. A score sums over alignments, and includes the language model's."""
-    beam: dict[tuple[int, ...], _Prefix] = {(): _Prefix((), LmState(), 0.0, in_blank=0.0)}
-    for frame, scores in enumerate(log_probs):
-        grown = {}
-        for tokens, old in beam.items():
-            repeat = old.in_token + float(scores[tokens[-1]]) if tokens else -math.inf
-            blank = old.acoustic + float(scores[BLANK_ID])
-            grown[tokens] = _Prefix(old.frames, old.lm_state, old.lm_score, blank, repeat)
-        candidates = _candidates(scores, beam_size, fusion is not None)
-        for tokens, old in beam.items():
-            acoustic = old.acoustic
-            for token, score in candidates:
-                score += old.in_blank if tokens and token == tokens[-1] else acoustic
-                if score == -math.inf:
-                    continue
-                if known := grown.get(longer := (*tokens, token)):
-                    if score > known.acoustic:  # The token's time is that of the likelier alignments.
-                        known.frames = (*old.frames, frame)
-                    known.in_token = log_add(known.in_token, score)
-                else:
-                    lm_state, lm_score = fusion.advance(old.lm_state, token) if fusion else (old.lm_state, 0.0)
-                    grown[longer] = _Prefix((*old.frames, frame), lm_state, old.lm_score + lm_score, in_token=score)
-        beam = dict(heapq.nlargest(beam_size, grown.items(), key=lambda item: item[1].acoustic + item[1].lm_score))
-    finished = [
-        Hypothesis(tokens, end.frames, end.acoustic + end.lm_score + (fusion.finish(end.lm_state) if fusion else 0.0))
-        for tokens, end in beam.items()
-    ]
-    return sorted(finished, key=lambda hypothesis: -hypothesis.score)
+def _advance_greedy(state: SearchState, log_probs: np.ndarray) -> None:
+    if not len(log_probs):
+        return
+    (prefix,), best = state.prefixes, log_probs.argmax(axis=1)
+    before = np.concatenate([[prefix.last.token if prefix.in_token == 0 else BLANK_ID], best[:-1]])
+    heard = np.flatnonzero(best != BLANK_ID)
+    for frame, token, log_prob in zip(
+        heard.tolist(), best[heard].tolist(), log_probs[heard].max(1).tolist(), strict=True
+    ):
+        if token != before[frame]:
+            prefix.last = prefix.last.then(token, state.num_frames + frame, log_prob)
+        elif log_prob > prefix.last.log_prob:
+            prefix.last = prefix.last._replace(log_prob=log_prob)
+    prefix.in_blank, prefix.in_token = (0.0, -math.inf) if best[-1] == BLANK_ID else (-math.inf, 0.0)
+    state.num_frames += len(log_probs)
 
 
-def _candidates(scores: np.ndarray, beam_size: int, is_fused: bool) -> list[tuple[int, float]]:
-    count = min(max(beam_size, _FUSED_CANDIDATES * is_fused), len(scores) - 1)
-    tokens = 1 + np.argpartition(-scores[1:], count - 1)[:count]
-    tokens = tokens[np.argsort(-scores[tokens], kind="stable")]
-    tokens = tokens[(np.arange(count) < beam_size) | (scores[tokens] > scores.max() - _FUSED_MARGIN)]
-    return list(zip(tokens.tolist(), scores[tokens].tolist(), strict=True))
+def _advance_beam(state: SearchState, log_probs: np.ndarray, beam_size: int) -> None:
+    for scores, candidates in zip(log_probs, _candidates(log_probs, beam_size, bool(state.guides)), strict=True):
+        state.prefixes = _step(state, scores, candidates, beam_size)
+        state.num_frames += 1
+
+
+def _step(state: SearchState, scores: np.ndarray, candidates: list[tuple[int, float]], beam_size: int) -> list[Prefix]:
+    blank, frame, advance = scores.item(BLANK_ID), state.num_frames, state.guides.advance
+    grown: dict[int, Prefix] = {}
+    for old in state.prefixes:
+        last, repeat = old.last, scores.item(old.last.token)
+        in_blank, in_token = old.acoustic + blank, old.in_token + repeat
+        if repeat > last.log_prob and in_token > in_blank:
+            last = last._replace(log_prob=repeat)
+        grown[last.key] = Prefix(
+            last, old.guide_state, old.guide_score, log_add(in_blank, in_token), in_blank, in_token
+        )
+    # A new sequence that is worse than all of a full beam cannot enter it.
+    floor = min(map(_total, grown.values())) if len(grown) == beam_size else -math.inf
+    for old in state.prefixes:
+        last = old.last
+        for token, log_prob in candidates:
+            score = log_prob + (old.in_blank if token == last.token else old.acoustic)
+            if known := grown.get(hash((last.key, token))):
+                if score > known.acoustic:  # The token's time is that of the likelier alignments.
+                    known.last = last.then(token, frame, log_prob)
+                known.in_token, known.acoustic = log_add(known.in_token, score), log_add(known.acoustic, score)
+                continue
+            guide_state, guide_score = advance(old.guide_state, token)
+            if score + (guide_score := guide_score + old.guide_score) > floor:
+                longer = last.then(token, frame, log_prob)
+                grown[longer.key] = Prefix(longer, guide_state, guide_score, score, -math.inf, score)
+    return heapq.nlargest(beam_size, grown.values(), key=_total)
+
+
+def _total(prefix: Prefix) -> float:
+    return prefix.acoustic + prefix.guide_score
+
+
+def _candidates(log_probs: np.ndarray, beam_size: int, is_guided: bool) -> list[list[tuple[int, float]]]:
+    """Each frame's likeliest tokens with their log-probabilities, best first."""
+    count = min(max(beam_size, GUIDED_CANDIDATES * is_guided), log_probs.shape[1] - 1)
+    tokens = 1 + np.argpartition(-log_probs[:, 1:], count - 1)[:, :count]
+    order = np.argsort(-np.take_along_axis(log_probs, tokens, 1), kind="stable")
+    scores = np.take_along_axis(log_probs, tokens := np.take_along_axis(tokens, order, 1), 1)
+    counts = np.maximum(beam_size, (scores > log_probs.max(1, keepdims=True) - GUIDED_MARGIN).sum(1))
+    rows = zip(tokens.tolist(), scores.tolist(), counts.tolist(), strict=True)
+    return [list(zip(row_tokens[:kept], row_scores, strict=False)) for row_tokens, row_scores, kept in rows]

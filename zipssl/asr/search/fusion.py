@@ -32,6 +32,7 @@ class Fusion(ABC):
     tokenizer: Tokenizer
     scale: float
     bonus: float
+    start = LmState()
 
     @abstractmethod
     def units(self, text: str) -> list[str]:

@@ -26,9 +26,11 @@ class SearchSettings:
     head: Head | None = option(None, "the head of a joint model to search (default: the first that suits)", _GROUP)
     beam_size: int = option(4, "hypotheses that a beam search keeps", _GROUP, at_least=1)
     blank_penalty: float = option(0.0, "taken off the blank's logit; raise it against deletions", _GROUP)
-    lm: Path | None = option(None, "an ARPA model of words or of tokens, for the CTC beam", _GROUP)
+    lm: Path | None = option(None, "an ARPA model of words or of tokens, for a beam search", _GROUP)
     lm_scale: float = option(0.5, "weight of that model", _GROUP, at_least=0)
     lm_bonus: float = option(1.0, "added for each word or token that it scores, against deletions", _GROUP)
+    hotwords_file: Path | None = option(None, "phrases for a beam search to favour, one a line", _GROUP)
+    hotwords_score: float = option(1.5, "added for each token of such a phrase", _GROUP)
     attention_scale: float = option(1.0, "weight of the attention decoder in rescoring", _GROUP, at_least=0)
 
     def __post_init__(self) -> None:
@@ -37,11 +39,16 @@ class SearchSettings:
             raise UserError(f"There is no method {self.decoding_method!r}.", f"Give {' or '.join(get_args(Method))}.")
         if self.beam_size < 1:
             raise UserError(f"The beam size cannot be {self.beam_size}.", "Give 1 or more.")
-        if self.lm and (self.decoding_method in ("greedy_search", "modified_beam_search") or self.head == "transducer"):
-            raise UserError("--lm applies only to a CTC beam search.", "Give --decoding-method prefix_beam_search.")
+        if self.lm or self.hotwords_file:
+            self.require_beam("--lm" if self.lm else "--hotwords-file")
+
+    def require_beam(self, user: str) -> None:
+        if self.decoding_method == "greedy_search":
+            remedy = "Give --decoding-method prefix_beam_search for CTC, or modified_beam_search for a transducer."
+            raise UserError(f"{user} applies only to a beam search.", remedy)
 
     def choose_head(self, available: tuple[Head, ...]) -> Head:
-        suitable: tuple[Head, ...] = ("ctc",) if self.lm else _HEADS_OF_METHOD[self.decoding_method]
+        suitable = _HEADS_OF_METHOD[self.decoding_method]
         if self.head and self.head not in suitable:
             raise UserError(
                 f"{self.decoding_method} does not search the {self.head} head.",
