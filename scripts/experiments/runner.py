@@ -30,6 +30,7 @@ class Result(TypedDict):
     total_minutes: float  # with all the stages that led to it
     checkpoint: str
     updates: int
+    rollbacks: int
     valid_loss: float
     wer: float
     cer: float

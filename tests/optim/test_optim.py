@@ -8,6 +8,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from tests.reference import stored
 from zipssl.optim.build import build_optimizer
 from zipssl.optim.flat import FlatParameters
+from zipssl.optim.muon import Muon
+from zipssl.optim.rubik import Rubik
 from zipssl.optim.schedules import eden_factor
 
 
@@ -65,11 +67,11 @@ def train(model, flat, optimizer, steps):
         flat.grads.zero_()
         loss = (model["layers"](inputs) - inputs[:, :1]).square().mean()
         loss.backward()
-        optimizer.step(0.01)
+        optimizer.step(0.1 if isinstance(optimizer, Rubik) else 0.01)
     return loss.item()
 
 
-@pytest.mark.parametrize("name", ["scaled-adam", "adamw", "muon"])
+@pytest.mark.parametrize("name", ["scaled-adam", "rubik", "adamw", "muon"])
 def test_each_optimiser_learns_and_resumes_exactly(name, device):
     whole = network(device)
     flat, optimizer = flatten(whole.named_parameters(), name)
@@ -100,3 +102,23 @@ def test_muon_multiplies_in_fp32_on_a_cpu():
     with Products():
         optimizer.step(0.01)
     assert dtypes == {torch.float32}
+
+
+def test_muon_takes_torchs_steps_to_the_bit_and_goes_on_from_its_state(device, monkeypatch):
+    if device == "cpu":
+        monkeypatch.setattr(torch.Tensor, "bfloat16", torch.Tensor.clone)
+    torch.manual_seed(0)
+    ours = [nn.Parameter(torch.randn(shape, device=device)) for shape in [(24, 40), (40, 24), (16, 16)]]
+    theirs = copy.deepcopy(ours)
+    reference = torch.optim.Muon(theirs, 0.013, weight_decay=0.0, adjust_lr_fn="match_rms_adamw")
+    optimizer = Muon(ours)
+    optimizer.param_groups[0]["lr"] = 0.013
+    for step in range(6):
+        if step == 3:
+            optimizer = Muon(ours)
+            optimizer.load_state_dict(copy.deepcopy(reference.state_dict()))
+        for our, their in zip(ours, theirs, strict=True):
+            our.grad = their.grad = torch.randn_like(our)
+        optimizer.step()
+        reference.step()
+        assert all(map(torch.equal, ours, theirs))

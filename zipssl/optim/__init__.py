@@ -1,1 +1,1 @@
-"""Optimisers over flat parameter buffers, and their schedule."""
+"""Optimisers over flat parameter buffers, and their schedules."""

@@ -1,15 +1,16 @@
 """The optimisers on offer, behind one small interface."""
 
-from collections.abc import Callable
-from typing import Literal, Protocol
+from typing import Protocol
 
 import torch
 from torch import Tensor
 from torch.nn import Parameter
-from torch.overrides import TorchFunctionMode
 
-from zipssl.optim.flat import FlatGroup
-from zipssl.optim.scaled_adam import BETA1, BETA2, OptimizerState, ScaledAdam
+from zipssl.optim.flat import FlatGroup, OptimizerState
+from zipssl.optim.muon import Muon
+from zipssl.optim.rubik import Rubik
+from zipssl.optim.scaled_adam import BETA1, BETA2, ScaledAdam
+from zipssl.optim.schedules import OptimizerName
 
 
 class Optimizer(Protocol):
@@ -25,9 +26,18 @@ class Optimizer(Protocol):
 
 
 def build_optimizer(
-    name: Literal["scaled-adam", "adamw", "muon"], group: FlatGroup, is_compiled: bool = False
+    name: OptimizerName,
+    group: FlatGroup,
+    is_compiled: bool = False,
+    dtype: torch.dtype = torch.float32,
+    takes_over: bool = False,
 ) -> Optimizer:
-    """ScaledAdam's rate is relative to each tensor's size. The others' is absolute, and must be far smaller."""
+    """`dtype` is the run's precision, and `takes_over` says that another optimiser has trained these weights.
+
+    The rates of ScaledAdam and Rubik are relative to each tensor's size. The others' are absolute, and far smaller.
+    """
+    if name == "rubik":  # fp16 lacks the range of a gradient
+        return Rubik(group, torch.float32 if dtype == torch.float16 else dtype, keeps_sizes=takes_over)
     if name == "scaled-adam":
         return ScaledAdam(group, is_compiled)
     hidden: list[Parameter] = []
@@ -39,18 +49,9 @@ def build_optimizer(
     parts: dict[str, torch.optim.Optimizer] = {}
     if others:
         parts["adamw"] = torch.optim.AdamW(others, betas=(BETA1, BETA2), weight_decay=0.0, fused=True)
-    if hidden:  # Scaled to AdamW's step size, so that one rate serves both.
-        parts["muon"] = torch.optim.Muon(hidden, weight_decay=0.0, adjust_lr_fn="match_rms_adamw")
+    if hidden:
+        parts["muon"] = Muon(hidden)
     return _TorchOptimizers(parts, group.grads)
-
-
-class _NoBf16OnCpu(TorchFunctionMode):
-    """torch's Muon always multiplies in bf16. On a CPU that must emulate it, that makes training 9 times slower."""
-
-    def __torch_function__(self, func: Callable, types: object, args: tuple = (), kwargs: dict | None = None) -> object:
-        if func is torch.Tensor.bfloat16 and args[0].is_cpu:
-            return args[0].clone()
-        return func(*args, **kwargs or {})
 
 
 class _TorchOptimizers:
@@ -63,8 +64,7 @@ class _TorchOptimizers:
     def step(self, lr: float, grad_norm: float | None = None) -> None:
         for optimizer in self.parts.values():
             optimizer.param_groups[0]["lr"] = lr
-            with _NoBf16OnCpu():
-                optimizer.step()
+            optimizer.step()
 
     def state_dict(self) -> OptimizerState:
         return {name: optimizer.state_dict() for name, optimizer in self.parts.items()}

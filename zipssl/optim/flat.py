@@ -1,10 +1,14 @@
 """Parameters and gradients as views of two flat buffers: one all-reduce, and an optimiser step of a few kernels."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any  # noqa: TID251
 
 import torch
 from torch import Tensor
 from torch.nn import Parameter
+
+OptimizerState = Mapping[str, Any]  # untyped, as torch's optimisers give it
 
 # Each tensor starts on a multiple of this, so a buffer is also a matrix whose every row belongs to one tensor.
 ROW_SIZE = 256
@@ -22,6 +26,26 @@ class FlatGroup:
     parameters: list[Parameter]
     values: Tensor
     grads: Tensor
+
+
+class RowOwners:
+    """Which of a group's parameters each row of its buffers belongs to."""
+
+    def __init__(self, group: FlatGroup) -> None:
+        device = group.values.device
+        sizes = torch.tensor([parameter.numel() for parameter in group.parameters])
+        row_counts = torch.tensor([rows_needed(parameter) for parameter in group.parameters])
+        self._sizes, self._row_counts = sizes.to(device), row_counts.to(device)
+        self.is_scalar = (sizes == 1).to(device)
+        self.of_rows = torch.repeat_interleave(row_counts)[:, None].to(device)
+        self.scalar_rows = (row_counts.cumsum(0) - 1)[sizes == 1].to(device)
+
+    def sum(self, row_values: Tensor) -> Tensor:
+        """Each tensor's sum of a number per row. Unlike index_add, this adds in a fixed order on a GPU too."""
+        return torch.segment_reduce(row_values.double(), "sum", lengths=self._row_counts, unsafe=True).float()
+
+    def rms(self, rows: Tensor) -> Tensor:
+        return (self.sum(torch.linalg.vector_norm(rows, dim=1).square()) / self._sizes).sqrt()
 
 
 class FlatParameters:

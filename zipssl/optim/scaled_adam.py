@@ -1,17 +1,13 @@
 """ScaledAdam: Adam whose steps are proportional to each tensor's size, and which learns that size as well."""
 
 import math
-from collections.abc import Mapping
-from typing import Any  # noqa: TID251
 
 import torch
 from torch import Tensor
 
 from zipssl.compiling import compiled, varying
 from zipssl.devices import upload
-from zipssl.optim.flat import ROW_SIZE, FlatGroup, rows_needed
-
-OptimizerState = Mapping[str, Any]  # untyped, as torch's optimisers give it
+from zipssl.optim.flat import ROW_SIZE, FlatGroup, OptimizerState, RowOwners
 
 BETA1, BETA2, EPSILON = 0.9, 0.98, 1e-8
 SCALAR_RATE, SCALAR_BOUND = 0.1, 10.0
@@ -44,17 +40,13 @@ class GradClipper:
 
 
 class ScaledAdam:
-    """Views a group's flat buffers as matrices. `row_owners` says which parameter each row belongs to."""
+    """Views a group's flat buffers as matrices."""
 
     def __init__(self, group: FlatGroup, is_compiled: bool = False) -> None:
         self.is_compiled = is_compiled
         device = group.values.device
         self.values, self.grads = group.values.view(-1, ROW_SIZE), group.grads.view(-1, ROW_SIZE)
-        sizes = torch.tensor([parameter.numel() for parameter in group.parameters])
-        row_counts = torch.tensor([rows_needed(parameter) for parameter in group.parameters])
-        self.sizes, self.row_counts, self.is_scalar = sizes.to(device), row_counts.to(device), (sizes == 1).to(device)
-        self.row_owners = torch.repeat_interleave(row_counts)[:, None].to(device)
-        self.scalar_rows = (row_counts.cumsum(0) - 1)[sizes == 1].to(device)
+        self.owners = RowOwners(group)
         self.block_rows = _CPU_BLOCK_ROWS if device.type == "cpu" else len(self.values)
 
         self.steps = 0
@@ -87,7 +79,8 @@ class ScaledAdam:
             self._update(lr, self._size_steps(lr))
         else:
             self._update(lr, None)
-        self.values[self.scalar_rows] = self.values[self.scalar_rows].clamp(-SCALAR_BOUND, SCALAR_BOUND)
+        scalar_rows = self.owners.scalar_rows
+        self.values[scalar_rows] = self.values[scalar_rows].clamp(-SCALAR_BOUND, SCALAR_BOUND)
         self.steps += 1
 
     def state_dict(self) -> OptimizerState:
@@ -103,25 +96,20 @@ class ScaledAdam:
     def _blocks(self, *matrices: Tensor) -> "zip[tuple[Tensor, ...]]":
         return zip(*(matrix.split(self.block_rows) for matrix in matrices), strict=True)
 
-    def _sum_by_tensor(self, row_values: Tensor) -> Tensor:
-        # Unlike index_add, this adds in a fixed order on a GPU too.
-        return torch.segment_reduce(row_values.double(), "sum", lengths=self.row_counts, unsafe=True).float()
-
     def _measure_rms(self) -> Tensor:
         """Each tensor's root mean square. A scalar has a fixed rate in its place."""
-        squares = self._sum_by_tensor(torch.linalg.vector_norm(self.values, dim=1).square())
-        return (squares / self.sizes).sqrt().masked_fill(self.is_scalar, SCALAR_RATE)
+        return self.owners.rms(self.values).masked_fill(self.owners.is_scalar, SCALAR_RATE)
 
     def _measure_grads(self) -> tuple[Tensor, Tensor]:
         """Each tensor's sum of grad^2, and of grad * value, which is the gradient of its log size."""
         if self.is_compiled:
             squares, products = compiled(_row_sums)(*_rows_varying(self.values, self.grads))
-            return self._sum_by_tensor(squares), self._sum_by_tensor(products)
+            return self.owners.sum(squares), self.owners.sum(products)
         norms, products = self.values.new_empty(2, len(self.values))
         for values, grads, block_norms, block_products in self._blocks(self.values, self.grads, norms, products):
             torch.sum(values * grads, dim=1, out=block_products)
             torch.linalg.vector_norm(grads, dim=1, out=block_norms)
-        return self._sum_by_tensor(norms.square()), self._sum_by_tensor(products)
+        return self.owners.sum(norms.square()), self.owners.sum(products)
 
     def _size_steps(self, lr: float) -> Tensor:
         """The share by which each tensor should grow."""
@@ -129,8 +117,8 @@ class ScaledAdam:
         self.size_grad_power.lerp_(self.size_grads.square().mean(dim=0), 1 - beta)
         rate = SCALAR_RATE * lr * math.sqrt(1 - beta ** ((self.steps + 1) // SIZE_PERIOD))
         growth = -rate * self.size_grads.sum(dim=0) / (self.size_grad_power.sqrt() + EPSILON)
-        growth = growth.masked_fill(self.is_scalar | (self.rms < MIN_RMS), 0.0).clamp(-MAX_SIZE_STEP, MAX_SIZE_STEP)
-        return torch.minimum(growth, (MAX_RMS - self.rms) / self.rms)
+        growth = growth.masked_fill(self.owners.is_scalar | (self.rms < MIN_RMS), 0.0)
+        return torch.minimum(growth.clamp(-MAX_SIZE_STEP, MAX_SIZE_STEP), (MAX_RMS - self.rms) / self.rms)
 
     def _update(self, lr: float, growth: Tensor | None) -> None:
         correction = 1 - BETA2 ** (self.steps + 1)
@@ -139,11 +127,11 @@ class ScaledAdam:
         power_rate, epsilon = (1 - BETA2) * self.clip_factor**2, EPSILON * root_correction
         if self.is_compiled:
             size_rates = torch.zeros_like(rates) if growth is None else (1 - BETA1) * growth
-            buffers = _rows_varying(self.values, self.grads, self.grad_power, self.momentum, self.row_owners)
+            buffers = _rows_varying(self.values, self.grads, self.grad_power, self.momentum, self.owners.of_rows)
             scalars = upload(torch.tensor([power_rate, epsilon]), rates.device)
             compiled(_update_rows)(*buffers, *_rows_varying(rates, size_rates), scalars)
             return
-        per_row = torch.stack([rates] if growth is None else [rates, (1 - BETA1) * growth])[:, self.row_owners]
+        per_row = torch.stack([rates] if growth is None else [rates, (1 - BETA1) * growth])[:, self.owners.of_rows]
         for values, grads, power, momentum, rate, *size_rate in self._blocks(
             self.values, self.grads, self.grad_power, self.momentum, *per_row
         ):

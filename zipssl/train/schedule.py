@@ -7,11 +7,11 @@ from zipssl.data.microbatches import MicroBatcher
 from zipssl.data.sampler import REAL_SHARE, SamplerState
 from zipssl.errors import UserError
 from zipssl.messages import format_count
-from zipssl.optim.schedules import eden_factor
-from zipssl.train.settings import OptimizerName, TrainingSettings
+from zipssl.optim.schedules import OptimizerName, eden_factor, rubik_factor
+from zipssl.train.settings import TrainingSettings
 
 # Each optimiser's learning rate relative to ScaledAdam's, and the power of the batch size that it grows with.
-_RATE_FACTORS = {"scaled-adam": 1.0, "adamw": 0.04, "muon": 0.05}
+_RATE_FACTORS = {"scaled-adam": 1.0, "rubik": 0.5, "adamw": 0.04, "muon": 0.05}
 _RATE_EXPONENT = 0.5
 PUBLISHED_LR = 0.045  # for a batch of 4,800 s; nothing higher is known to be safe for a large model
 _PUBLISHED_REF_DURATION_S = 600.0
@@ -24,6 +24,7 @@ _REGULARISER_SHARE = 0.25
 _LOSS_WARMUP_SHARE = 0.25
 _REWARM_UPDATES = 50
 _LOW_END_RATE_SHARE = 0.2
+_SETS_RUBIKS_END = ("optimizer", "num_epochs", "num_updates", "batch_s")
 
 
 @dataclass(frozen=True)
@@ -67,6 +68,7 @@ class Schedule:
     given_batch_s: float | None
     given_base_lr: float | None
     rewarm_from_s: float | None = None
+    anneal_s: float = 0.0  # where Rubik's schedule ends. Unlike Eden's lengths, it follows the run's.
 
     @property
     def real_batch_s(self) -> float:
@@ -82,9 +84,11 @@ class Schedule:
 
     def lr(self, audio_s: float) -> float:
         warmed = audio_s / self.warmup_s if self.warmup_s else 1.0
-        rate = self.base_lr * eden_factor(
-            audio_s / self.decay_s[0], audio_s / self.decay_s[1], warmed, self.warmup_start
-        )
+        if self.optimizer == "rubik":  # Of Eden it takes only the warm-up, which it has none of by default.
+            share = rubik_factor(audio_s / self.anneal_s) * eden_factor(0, 0, warmed, self.warmup_start)
+        else:
+            share = eden_factor(audio_s / self.decay_s[0], audio_s / self.decay_s[1], warmed, self.warmup_start)
+        rate = self.base_lr * share
         if self.rewarm_from_s is None:
             return rate
         return rate * min(1.0, (audio_s - self.rewarm_from_s) / (_REWARM_UPDATES * self.real_batch_s))
@@ -115,10 +119,10 @@ def new_schedule(settings: TrainingSettings, defaults: ScheduleDefaults, world_s
     def length_s(given: float | None, unit_s: float, default_s: float, share: float) -> float:
         return min(default_s, share * total_s) if given is None else given * unit_s
 
-    # A smaller batch warms up over more updates but less audio, as its rate is lower.
-    warmup_s = defaults.warmup_updates * math.sqrt(update_s * default_update_s)
-    second_decay = (settings.lr_hours, 3600 * REAL_SHARE) if settings.lr_hours else (settings.lr_epochs, epoch_s)
     optimizer = settings.optimizer or "scaled-adam"
+    # A smaller batch warms up over more updates but less audio, as its rate is lower.
+    warmup_s = 0 if optimizer == "rubik" else defaults.warmup_updates * math.sqrt(update_s * default_update_s)
+    second_decay = (settings.lr_hours, 3600 * REAL_SHARE) if settings.lr_hours else (settings.lr_epochs, epoch_s)
     return Schedule(
         batch_s=batch_s,
         base_lr=settings.base_lr or defaults.lr_for(batch_s, optimizer),
@@ -143,6 +147,7 @@ def new_schedule(settings: TrainingSettings, defaults: ScheduleDefaults, world_s
         planned_updates=max(1, round(total_s / update_s)),
         given_batch_s=settings.batch_duration,
         given_base_lr=settings.base_lr,
+        anneal_s=total_s,
     )
 
 
@@ -173,14 +178,28 @@ def resumed_schedule(
         notes.append(f"the learning rate changes from {saved.base_lr:.3g} to {schedule.base_lr:.3g}")
     if settings.num_epochs or settings.num_updates:
         schedule = replace(schedule, num_epochs=settings.num_epochs, num_updates=settings.num_updates)
+    if schedule.optimizer == "rubik":
+        schedule = _annealed_to_end(schedule, saved, position, notes)
     if (total_updates := schedule.total_updates(position)) > 2 * saved.planned_updates:
         schedule = replace(schedule, planned_updates=total_updates)
-        if (end_share := schedule.lr(schedule.total_s(position)) / schedule.base_lr) < _LOW_END_RATE_SHARE:
+        end_share = schedule.lr(schedule.total_s(position)) / schedule.base_lr
+        if end_share < _LOW_END_RATE_SHARE and schedule.optimizer != "rubik":
             notes.append(
                 f"warning: the learning rate's decay was fixed for a shorter run, and ends at {end_share:.1%} of it; "
                 "for a new schedule, give these weights as --init with another --exp-dir"
             )
     return schedule, notes
+
+
+def _annealed_to_end(schedule: Schedule, saved: Schedule, position: SamplerState, notes: list[str]) -> Schedule:
+    """Rubik's rate falls to almost nothing, so its schedule must end with the run, wherever that now is."""
+    if all(getattr(schedule, name) == getattr(saved, name) for name in _SETS_RUBIKS_END):
+        return schedule
+    schedule = replace(schedule, anneal_s=schedule.total_s(position))
+    if saved.optimizer == "rubik" and schedule.anneal_s > saved.anneal_s + schedule.real_batch_s:
+        notes.append(f"the rate's decay now spans the longer run, after {_REWARM_UPDATES} updates of warm-up")
+        return replace(schedule, rewarm_from_s=position.audio_s)
+    return schedule
 
 
 def choose_batcher(

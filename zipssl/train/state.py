@@ -18,8 +18,15 @@ _AVERAGE_POWER = 8
 class TrainState:
     """`tail_size` is the count of numbers that are all-reduced together with the gradients."""
 
-    def __init__(self, model: EncoderModel, progress: Progress, tail_size: int, is_compiled: bool = False) -> None:
-        self.model, self.progress, self.is_compiled = model, progress, is_compiled
+    def __init__(
+        self,
+        model: EncoderModel,
+        progress: Progress,
+        tail_size: int,
+        is_compiled: bool = False,
+        dtype: torch.dtype = torch.float32,
+    ) -> None:
+        self.model, self.progress, self.is_compiled, self._dtype = model, progress, is_compiled, dtype
         groups: dict[str, list[tuple[str, nn.Parameter]]] = {"encoder": [], "head": []}
         for name, weight in model.named_parameters():
             groups["encoder" if name.startswith("encoder.") else "head"].append((name, weight))
@@ -66,9 +73,10 @@ class TrainState:
 
     def _rebuild_optimizers(self, states: Mapping[str, Mapping[str, object]]) -> None:
         for name in self._optimizers:
-            self._optimizers[name] = self._new_optimizer(name)
+            self._optimizers[name] = self._new_optimizer(name, takes_over=not states)
             if states:
                 self._optimizers[name].load_state_dict(states[name])
 
-    def _new_optimizer(self, group: str) -> Optimizer:
-        return build_optimizer(self.progress.schedule.optimizer, self.flat.groups[group], self.is_compiled)
+    def _new_optimizer(self, group: str, takes_over: bool = False) -> Optimizer:
+        name = self.progress.schedule.optimizer
+        return build_optimizer(name, self.flat.groups[group], self.is_compiled, self._dtype, takes_over)
