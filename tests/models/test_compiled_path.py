@@ -16,6 +16,7 @@ from zipssl.train.parity import compare_optimizers
 ONE_SHAPE = {"downsampling_factor": (2, 2), "num_encoder_layers": (1, 2), "encoder_dim": (16, 16)}
 ONE_SHAPE |= {"encoder_unmasked_dim": (12, 16), "feedforward_dim": (32, 32), "num_heads": (2, 2)}
 ONE_SHAPE |= {"cnn_module_kernel": (5, 5)}
+CAUSAL = {"causal": True, "chunk_size": (4, 12, -1), "left_context_frames": (8, -1)}
 
 
 @pytest.fixture
@@ -70,7 +71,9 @@ class Pair:
     ids=str,
 )
 @pytest.mark.parametrize(
-    "sizes", [{}, {"output_downsampling_factor": 2, "num_heads": (1, 1, 1), "downsampling_factor": (1, 3, 8)}], ids=str
+    "sizes",
+    [{}, {"output_downsampling_factor": 2, "num_heads": (1, 1, 1), "downsampling_factor": (1, 3, 8)}, CAUSAL],
+    ids=str,
 )
 def test_its_forms_equal_the_plain_ones_with_the_same_draws(uncompiled, sizes, now):
     pair = Pair(dropout_input=0.1, **sizes)
@@ -106,7 +109,8 @@ def test_low_precision_costs_it_about_as_much_as_the_plain_path(uncompiled, dtyp
     assert errors(True).median() < 2 * errors(False).median() and errors(True).quantile(0.9) < 0.1
 
 
-def test_after_the_first_batch_no_shape_draw_or_clock_compiles_anything(compiling_with, device):
+@pytest.mark.parametrize("variant", [{}, CAUSAL], ids=["non-causal", "causal"])
+def test_after_the_first_batch_no_shape_draw_or_clock_compiles_anything(compiling_with, device, variant):
     graphs, compile_really = [], torch.compile
 
     def backend(graph, inputs, options):
@@ -114,7 +118,7 @@ def test_after_the_first_batch_no_shape_draw_or_clock_compiles_anything(compilin
         return aot_eager(graph, inputs) if device == "cpu" else torch._inductor.compile(graph, inputs, options)
 
     compiling_with(lambda function, **options: compile_really(function, backend=backend, **options))
-    pair = Pair(device, **ONE_SHAPE)
+    pair = Pair(device, **ONE_SHAPE, **variant)
     pair.assert_paths_agree(Regularisation(3000, 0, every_rule_fires=True), [52345, 9000, 2500])
     warmed_up = len(graphs)
     for seed, num_samples in enumerate([[7000, 6000], [30000] * 5, [4000] * 17, [20480, 400], [163840, 81920]]):

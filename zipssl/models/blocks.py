@@ -1,7 +1,26 @@
-"""Small pieces that encoders and heads share."""
+"""Small pieces that encoders, front ends and heads share."""
+
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
+
+SWOOSH_SLOPE = 0.08
+NORM_FLOOR = 1e-20
+
+
+@dataclass(frozen=True)
+class Swoosh:
+    shift: float
+    offset: float
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return functional.softplus(x - self.shift) - SWOOSH_SLOPE * x - self.offset
+
+
+SWOOSH_L = Swoosh(shift=4.0, offset=0.035)
+SWOOSH_R = Swoosh(shift=1.0, offset=0.313261687)
 
 
 def scaled_linear(in_dim: int, out_dim: int, scale: float, bias: bool = True) -> nn.Linear:

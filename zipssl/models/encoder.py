@@ -1,7 +1,8 @@
 """The interface of an encoder. Code outside `zipssl.models` uses only this, and never asks for the family."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from functools import partial
 from typing import ClassVar, Literal
 
@@ -10,10 +11,12 @@ from torch import Tensor, nn
 
 from zipssl.devices import upload
 from zipssl.errors import UserError
+from zipssl.models.chunking import Chunking
 from zipssl.models.config import EncoderConfig
 from zipssl.models.frontends import FRONTENDS
 from zipssl.models.frontends.base import EncoderOutput
 from zipssl.models.regularisers import Regularisation
+from zipssl.models.steps import EncoderSteps
 
 PathName = Literal["plain", "hand-written", "compiled"]
 
@@ -24,6 +27,9 @@ class Encoder(nn.Module, ABC):
     A family implements `encode`. If it has a fast path, it also overrides `path_name` and the methods after it.
     Set `fast_path` to False to run the plain modules, which fire forward hooks. Export always runs them.
     Set `activation_checkpointing` to keep only each layer's input, and run the layer again in the backward pass.
+
+    `chunking` is None unless the encoder is causal. It then limits what a pass without regularisation sees, by
+    default to the most that training showed it. A pass with regularisation draws its own.
     """
 
     presets: ClassVar[Mapping[str, EncoderConfig]]  # by the values of --model
@@ -34,6 +40,7 @@ class Encoder(nn.Module, ABC):
         self.config = config
         self.fast_path = True
         self.activation_checkpointing = False
+        self.chunking: Chunking | None = None
         self.frontend = FRONTENDS[config.frontend](config, config.input_dim)
         self.mask_emb = nn.Parameter(torch.rand(config.input_dim))
 
@@ -63,7 +70,8 @@ class Encoder(nn.Module, ABC):
             raise UserError(
                 f"This encoder has no layer {layer}.", f"Choose from 0 (the front end) to {self.config.num_layers}."
             )
-        x, lengths, penalty = self.frontend(inputs, upload(input_lengths, inputs.device), self._is_fast())
+        input_lengths = upload(input_lengths, inputs.device)
+        x, lengths, penalty = self.frontend.embed(inputs, input_lengths, self._is_fast(), frame_mask, regularisation)
         if torch.is_autocast_enabled(x.device.type):
             x = x.to(torch.get_autocast_dtype(x.device.type))
         apply_masks = partial(self._apply_masks, frame_mask, channel_mask)
@@ -79,6 +87,35 @@ class Encoder(nn.Module, ABC):
         layer: int | None,
     ) -> tuple[Tensor, Tensor]:
         """From the front end's frames and lengths to the output's: input dropout, `apply_masks`, then the layers."""
+
+    def choose_chunking(self, size: int | None = None, left_context: int | None = None) -> Chunking:
+        """Check a user's chunking, and fill in what they left out from that of validation."""
+        raise UserError(
+            "This model is not causal: it needs a whole utterance at once, so it cannot run in chunks.",
+            "Fine-tune a Zipformer with --causal 1; --init can be a non-causal one.",
+        )
+
+    def in_steps(self, chunking: Chunking) -> EncoderSteps:
+        """`chunking` comes from `choose_chunking`."""
+        raise NotImplementedError
+
+    @contextmanager
+    def chunked(self, chunking: Chunking | None) -> Iterator[None]:
+        """Use this chunking for a while. None changes nothing."""
+        before, self.chunking = self.chunking, chunking or self.chunking
+        try:
+            yield
+        finally:
+            self.chunking = before
+
+    @property
+    def valid_chunking(self) -> Chunking | None:
+        """The one setting at which a causal encoder is validated."""
+        return self.chunking and self.choose_chunking()
+
+    def converted_state(self, state: Mapping[str, Tensor]) -> Mapping[str, Tensor]:
+        """The weights of `--init` in this encoder's form, where `config.can_start_from` let the two differ."""
+        return state
 
     @property
     def path_name(self) -> PathName:

@@ -100,6 +100,8 @@ def _difference(session: onnxruntime.InferenceSession, case: Case) -> float:
     if lengths is not None:
         valid = length_mask(lengths, wanted.shape[1])
         found, wanted = found[valid], wanted[valid]
+    if not wanted.numel():  # a clip too short for a front end with context
+        return 0.0
     return float((found - wanted).square().mean().sqrt() / wanted.std().clamp(min=1e-6))
 
 

@@ -7,6 +7,7 @@ from typing import ClassVar, Literal, NamedTuple
 from torch import Tensor, nn
 
 from zipssl.audio.input_spec import InputSpec
+from zipssl.models.regularisers import Regularisation
 
 
 class EncoderOutput(NamedTuple):
@@ -29,6 +30,9 @@ class FrontendConfig:
 
 class Frontend(nn.Module, ABC):
     spec: ClassVar[InputSpec]
+    # For streaming: how many frames past a chunk a step reads, and the shape of what one stream keeps between steps.
+    lookahead_frames: ClassVar[int] = 0
+    cache_shape: ClassVar[tuple[int, ...]] = (0,)
 
     def __init__(self, config: FrontendConfig, output_dim: int) -> None:
         super().__init__()
@@ -36,6 +40,19 @@ class Frontend(nn.Module, ABC):
     @abstractmethod
     def forward(self, inputs: Tensor, lengths: Tensor, fast: bool) -> EncoderOutput:
         """`fast` allows the fast path's operations, which skip forward hooks and cannot be exported."""
+
+    def embed(
+        self, inputs: Tensor, lengths: Tensor, fast: bool, frame_mask: Tensor | None, now: Regularisation | None
+    ) -> EncoderOutput:
+        """What the encoder calls. Override it to regularise, or to hide masked audio from neighbouring frames."""
+        return self(inputs, lengths, fast)
+
+    def step(self, inputs: Tensor, lengths: Tensor, cache: Tensor) -> tuple[Tensor, Tensor]:
+        """A chunk's frames (B, C, D) and the next cache, from the inputs for C + `lookahead_frames` frames.
+
+        lengths: (B,) or (1,). They fall short of the inputs only at a stream's end. The first cache is zeros.
+        """
+        return self(inputs, lengths, False).frames, cache
 
     def fit(self, fbank_frames: Tensor) -> None:
         """Set the input normalisation from (N, 80) frames of the corpus, if there is one to set."""

@@ -8,6 +8,7 @@ from torch.nn import functional
 
 from zipssl.models.autograd import AutogradContext, custom_op
 from zipssl.models.shapes import TENSOR_CORE_STEP, round_up
+from zipssl.models.zipformer.chunks import convolve_in_chunks, join_chunks, split_chunks
 
 
 class SharedAttention(NamedTuple):
@@ -91,29 +92,41 @@ class PositionScores(torch.autograd.Function):
 
 
 class DepthwiseConv(torch.autograd.Function):
-    """Hides the convolution from the compiler, which would recompile whenever the sizes select another kernel."""
+    """Hides the convolution from the compiler, which would recompile whenever the sizes select another kernel.
+
+    With `chunk_size`, a number on the host, each chunk is convolved alone.
+    """
 
     @staticmethod
-    def forward(ctx: AutogradContext, x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
-        ctx.save_for_backward(x, weight)
-        return torch.ops.zipssl.depthwise(x, weight, bias)
+    def forward(ctx: AutogradContext, x: Tensor, weight: Tensor, bias: Tensor, chunk_size: Tensor | None) -> Tensor:
+        ctx.save_for_backward(x, weight, *([] if chunk_size is None else [chunk_size]))
+        return torch.ops.zipssl.depthwise(x, weight, bias, chunk_size)
 
     @staticmethod
-    def backward(ctx: AutogradContext, grad: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        return torch.ops.zipssl.depthwise_backward(grad.contiguous(), *ctx.saved_tensors)
+    def backward(ctx: AutogradContext, grad: Tensor) -> tuple[Tensor | None, ...]:
+        return *torch.ops.zipssl.depthwise_backward(grad.contiguous(), *ctx.saved_tensors), None
 
 
-@custom_op("(Tensor x, Tensor weight, Tensor bias) -> Tensor", lambda x, *_: x.new_empty(x.shape))
-def depthwise(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+@custom_op("(Tensor x, Tensor weight, Tensor bias, Tensor? chunk_size) -> Tensor", lambda x, *_: x.new_empty(x.shape))
+def depthwise(x: Tensor, weight: Tensor, bias: Tensor, chunk_size: Tensor | None) -> Tensor:
+    if chunk_size is not None:
+        return convolve_in_chunks(x, weight, bias, int(chunk_size)).contiguous()
     return functional.conv1d(x, weight, bias, padding=weight.shape[2] // 2, groups=len(weight)).contiguous()
 
 
 @custom_op(
-    "(Tensor grad, Tensor x, Tensor weight) -> (Tensor, Tensor, Tensor)",
-    lambda _, x, weight: (x.new_empty(x.shape), weight.new_empty(weight.shape), weight.new_empty(weight.shape[0])),
+    "(Tensor grad, Tensor x, Tensor weight, Tensor? chunk_size=None) -> (Tensor, Tensor, Tensor)",
+    lambda _, x, weight, *__: (x.new_empty(x.shape), weight.new_empty(weight.shape), weight.new_empty(weight.shape[0])),
 )
-def depthwise_backward(grad: Tensor, x: Tensor, weight: Tensor) -> tuple[Tensor, ...]:
-    grads = torch.ops.aten.convolution_backward.default(
-        grad, x, weight, [len(weight)], [1], [weight.shape[2] // 2], [1], False, [0], len(weight), [True] * 3
+def depthwise_backward(grad: Tensor, x: Tensor, weight: Tensor, chunk_size: Tensor | None = None) -> tuple[Tensor, ...]:
+    num_frames, padding = x.shape[2], [weight.shape[2] // 2]
+    if chunk_size is not None:
+        grad, x = (split_chunks(each, int(chunk_size), 2) for each in (grad, x))
+        weight, padding = weight[:, :, None], [0, *padding]
+    ones, zeros = [1] * len(padding), [0] * len(padding)
+    x_grad, weight_grad, bias_grad = torch.ops.aten.convolution_backward.default(
+        grad, x, weight, [len(weight)], ones, padding, ones, False, zeros, len(weight), [True] * 3
     )
-    return tuple(each.contiguous() for each in grads)
+    if chunk_size is not None:
+        x_grad, weight_grad = join_chunks(x_grad, num_frames, 2), weight_grad[:, :, 0]
+    return x_grad.contiguous(), weight_grad.contiguous(), bias_grad.contiguous()

@@ -1,10 +1,16 @@
 """The Zipformer's sizes and presets."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, fields
 from typing import Literal, Self
 
+from zipssl.config import flag
+from zipssl.errors import UserError
+from zipssl.models.chunking import UNLIMITED, Chunking
 from zipssl.models.config import EncoderConfig, is_size
+
+_CHUNK_LISTS = ("chunk_size", "left_context_frames")
 
 
 @dataclass(frozen=True)
@@ -12,7 +18,7 @@ class ZipformerConfig(EncoderConfig):
     """Under icefall's names. The defaults are k2SSL's Base."""
 
     family = "zipformer"
-    training_only = (*EncoderConfig.training_only, "encoder_unmasked_dim", "first_weights")
+    training_only = (*EncoderConfig.training_only, "encoder_unmasked_dim", "first_weights", *_CHUNK_LISTS)
 
     # One entry per stack.
     downsampling_factor: tuple[int, ...] = (1, 2, 4, 8, 4, 2)
@@ -30,10 +36,17 @@ class ZipformerConfig(EncoderConfig):
 
     first_weights: Literal["published", "quick"] = "published"
 
+    causal: bool = False
+    # Each micro-batch of a causal encoder draws one value from each list. They count the front end's frames.
+    chunk_size: tuple[int, ...] = (16, 32, 64, UNLIMITED)
+    left_context_frames: tuple[int, ...] = (64, 128, 256, UNLIMITED)
+
     def __post_init__(self) -> None:
         super().__post_init__()
         self._require_one_of("first_weights", "published", "quick")
-        for name in (field.name for field in fields(self) if isinstance(field.default, tuple)):
+        for name in (
+            each.name for each in fields(self) if isinstance(each.default, tuple) and each.name not in _CHUNK_LISTS
+        ):
             sizes = getattr(self, name)
             self._require(name, isinstance(sizes, tuple) and len(sizes) > 0, "one size per stack")
             self._require(name, all(is_size(size) for size in sizes), "positive whole numbers")
@@ -47,6 +60,38 @@ class ZipformerConfig(EncoderConfig):
         self._require("feedforward_dim", min(self.feedforward_dim) >= 2, "sizes of at least 2")
         self._require("cnn_module_kernel", all(kernel % 2 for kernel in self.cnn_module_kernel), "odd sizes")
         self._require("pos_dim", self.pos_dim % 2 == 0, "an even size")
+        if self.causal:
+            self._check_causal()
+
+    def _check_causal(self) -> None:
+        step, sizes, left_contexts = self.chunk_step, self.chunk_size, self.left_context_frames
+        fit = len(sizes) > 0 and all(size == UNLIMITED or (is_size(size) and size % step == 0) for size in sizes)
+        self._require("chunk_size", fit, f"multiples of {step}, which every stack can divide, or -1 for no chunks")
+        fit = len(left_contexts) > 0 and min(left_contexts) >= UNLIMITED
+        self._require("left_context_frames", fit, "numbers of frames, or -1 for no limit")
+        if self.frontend == "waveform" and (self.extractor_mode == "default" or self.do_normalize):
+            raise UserError(
+                "This waveform front end normalises over the whole utterance, so the encoder cannot be causal.",
+                "Use --frontend fbank, or --extractor-mode layer_norm with --do-normalize 0.",
+            )
+
+    @property
+    def chunk_step(self) -> int:
+        """Chunks are multiples of this, so that no downsampled frame straddles two. The output may be halved."""
+        return math.lcm(2, *self.downsampling_factor)
+
+    def sizes(self) -> dict[str, object]:
+        return {name: value for name, value in super().sizes().items() if name not in _CHUNK_LISTS}
+
+    def can_start_from(self, name: str, saved: object) -> bool:
+        return name == "causal" and not saved
+
+    def remarks(self) -> list[str]:
+        if not self.causal:
+            return []
+        validation = Chunking.first(self.chunk_size, self.left_context_frames).describe(self.input_spec.rate_hz)
+        lists = " ".join(f"{flag(name)} {','.join(map(str, getattr(self, name)))}" for name in _CHUNK_LISTS)
+        return [f"causal ({lists}), validated on {validation}"]
 
     @property
     def input_dim(self) -> int:
@@ -73,7 +118,9 @@ class ZipformerConfig(EncoderConfig):
         )
 
     def with_flags(self, given: Mapping[str, object]) -> Self:
-        sizes = {name: value for name, value in given.items() if isinstance(value, tuple)}
+        if not given.get("causal", self.causal) and (lists := [name for name in _CHUNK_LISTS if name in given]):
+            raise UserError(f"{flag(lists[0])} acts only on a causal encoder.", "Add --causal 1, or drop it.")
+        sizes = {name: value for name, value in given.items() if isinstance(value, tuple) and name not in _CHUNK_LISTS}
         num_stacks = len(sizes.get("downsampling_factor", self.downsampling_factor))
         # As in icefall, one number stands for every stack.
         sizes |= {name: value * num_stacks for name, value in sizes.items() if len(value) == 1}

@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 from zipssl.models.frontends.fbank import FbankFrontend
+from zipssl.models.zipformer.causal import ChunkCausalConv, split_filter
 from zipssl.models.zipformer.layer import Bypass, Convolution, FeedForward, NonlinAttention, SelfAttention
 
 _INPUT_GAINS = {FeedForward: 4.0, Convolution: 2.0}
@@ -28,8 +29,16 @@ def apply_quick_init(encoder: nn.Module) -> None:
         elif isinstance(module, Bypass):
             module.bypass_scale.fill_(_BYPASS_SCALE)
         elif isinstance(module, Convolution):
-            # The nearest frames say most about a sound, so the filters start narrow.
-            filters = module.depthwise_conv.weight
-            distances = (torch.arange(filters.shape[2]) - filters.shape[2] // 2).abs()
-            filters.normal_().mul_(torch.exp(-distances / _FILTER_REACH_FRAMES))
-            filters.mul_(_FILTER_NORM / filters.norm(dim=2, keepdim=True))
+            conv = module.depthwise_conv
+            if isinstance(conv, ChunkCausalConv):
+                filters = _draw_narrow(torch.empty_like(conv.chunkwise_conv.weight))
+                conv.load_state_dict(split_filter(filters, conv.get_parameter("causal_conv.bias")))
+            else:
+                _draw_narrow(conv.weight)
+
+
+def _draw_narrow(filters: torch.Tensor) -> torch.Tensor:
+    """In place. The nearest frames say most about a sound, so the filters start narrow."""
+    distances = (torch.arange(filters.shape[2]) - filters.shape[2] // 2).abs()
+    filters.normal_().mul_(torch.exp(-distances / _FILTER_REACH_FRAMES))
+    return filters.mul_(_FILTER_NORM / filters.norm(dim=2, keepdim=True))

@@ -1,22 +1,27 @@
 """The Zipformer2 encoder."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from dataclasses import replace
 from typing import cast
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from zipssl.errors import UserError
+from zipssl.models.chunking import UNLIMITED, Chunking
 from zipssl.models.encoder import Encoder, PathName
 from zipssl.models.regularisers import Regularisation
 from zipssl.models.shapes import round_up_frames
+from zipssl.models.zipformer.causal import causal_state
 from zipssl.models.zipformer.compiled.path import CompiledPath
 from zipssl.models.zipformer.config import PRESETS, ZipformerConfig
 from zipssl.models.zipformer.draws import RandomDraws
 from zipssl.models.zipformer.fast.layer import HandWrittenPath
 from zipssl.models.zipformer.init import apply_quick_init
 from zipssl.models.zipformer.stack import Downsample, LayerPath, Stack
+from zipssl.models.zipformer.steps import ZipformerSteps
 
 
 class Zipformer(Encoder):
@@ -27,7 +32,7 @@ class Zipformer(Encoder):
 
     config: ZipformerConfig
     presets = PRESETS
-    offset_names = ("bias", "log_scale")
+    offset_names = ("bias", "log_scale", "chunkwise_conv_scale")
 
     def __init__(self, config: ZipformerConfig) -> None:
         super().__init__(config)
@@ -38,6 +43,27 @@ class Zipformer(Encoder):
         # On the meta device this arithmetic would import torch._dynamo, which takes seconds.
         if config.first_weights == "quick" and not self.mask_emb.is_meta:
             apply_quick_init(self)
+        if config.causal:
+            self.chunking = Chunking.widest(config.chunk_size, config.left_context_frames)
+
+    def choose_chunking(self, size: int | None = None, left_context: int | None = None) -> Chunking:
+        if not self.config.causal:
+            return super().choose_chunking(size, left_context)
+        sizes = self.config.chunk_size if size is None else (size,)
+        left_contexts = self.config.left_context_frames if left_context is None else (left_context,)
+        replace(self.config, chunk_size=sizes, left_context_frames=left_contexts)  # raises if they do not fit
+        return Chunking.first(sizes, left_contexts)
+
+    def in_steps(self, chunking: Chunking) -> ZipformerSteps:
+        if UNLIMITED in chunking:
+            raise UserError(
+                f"A stream cannot be decoded on {chunking.describe(self.frontend.spec.rate_hz)}: its state would grow.",
+                "Give a --chunk-size and --left-context-frames other than -1, such as 32 and 128.",
+            )
+        return ZipformerSteps(self, Chunking(chunking.size, chunking.past_frames))
+
+    def converted_state(self, state: Mapping[str, Tensor]) -> Mapping[str, Tensor]:
+        return causal_state(state) if self.config.causal else state
 
     @property
     def path_name(self) -> PathName:
@@ -73,6 +99,11 @@ class Zipformer(Encoder):
         x = apply_masks(x)
         return (x, lengths) if layer == 0 else self.run_stacks(x, lengths, rng, layer)
 
+    def _draw_chunking(self, now: Regularisation) -> Chunking:
+        lists = self.config.chunk_size, self.config.left_context_frames
+        # The start-up checks must meet the code for chunks.
+        return Chunking.first(*lists) if now.every_rule_fires else Chunking.draw(*lists, now.stream("chunks"))
+
     def run_stacks(
         self, x: Tensor, lengths: Tensor, rng: RandomDraws | None = None, layer: int | None = None
     ) -> tuple[Tensor, Tensor]:
@@ -81,25 +112,27 @@ class Zipformer(Encoder):
         x = functional.pad(x, (0, 0, 0, self._padded_length(num_frames) - num_frames))
         layers_left = layer or self.config.num_layers
         path, recompute = self._choose_path(x), self.activation_checkpointing and torch.is_grad_enabled()
+        chunking = self._draw_chunking(rng.now) if rng and self.config.causal else self.chunking
         outputs = []
         for stack, num_layers in zip(self.stacks, self.config.num_encoder_layers, strict=True):
-            x = stack(x, lengths, rng, path, layers_left, recompute)
+            x = stack(x, lengths, rng, path, layers_left, recompute, chunking)
             outputs.append(x)
             layers_left -= num_layers
             if layer and layers_left <= 0:
                 return x[:, :num_frames], lengths
+        x, lengths = self.join_outputs(outputs, lengths)
+        factor = self.config.output_downsampling_factor
+        return x[:, : (num_frames + factor - 1) // factor], lengths
 
-        # Each channel comes from the last stack that has it.
+    def join_outputs(self, outputs: list[Tensor], lengths: Tensor) -> tuple[Tensor, Tensor]:
+        """Take each channel from the last stack that has it, and downsample to the output's rate."""
         pieces, width = [], 0
         for output in reversed(outputs):
             if output.shape[2] > width:
                 pieces.append(output[:, :, width:])
                 width = output.shape[2]
-        x = torch.cat(pieces, dim=2) if len(pieces) > 1 else x
-        factor = self.config.output_downsampling_factor
-        if factor > 1:
-            x, lengths = self.downsample_output(x, lengths)
-        return x[:, : (num_frames + factor - 1) // factor], lengths
+        x = torch.cat(pieces, dim=2) if len(pieces) > 1 else outputs[-1]
+        return self.downsample_output(x, lengths) if self.config.output_downsampling_factor > 1 else (x, lengths)
 
     def _padded_length(self, num_frames: int) -> int:
         """A length that every stack can divide exactly."""

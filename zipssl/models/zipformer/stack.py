@@ -9,10 +9,12 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
+from zipssl.models.chunking import Chunking
 from zipssl.models.shapes import valid_frames
+from zipssl.models.zipformer.chunks import HIDDEN_KEY_SCORE, ChunkInfo
 from zipssl.models.zipformer.config import ZipformerConfig
 from zipssl.models.zipformer.draws import NO_DRAWS, LayerDraws, ModuleDraws, RandomDraws, layer_skip_schedule
-from zipssl.models.zipformer.layer import PADDED_KEY_SCORE, Bypass, FrameInfo, Layer, encode_positions
+from zipssl.models.zipformer.layer import Bypass, FrameInfo, Layer, encode_positions
 
 
 class LayerPath:
@@ -60,7 +62,7 @@ class Stack(nn.Module):
         super().__init__()
         self.dim, self.unmasked_dim = config.encoder_dim[index], config.encoder_unmasked_dim[index]
         self.factor, self.num_heads = config.downsampling_factor[index], config.num_heads[index]
-        self.pos_dim = config.pos_dim
+        self.pos_dim, self.kernel_size = config.pos_dim, config.cnn_module_kernel[index]
         num_layers, num_stacks = config.num_encoder_layers[index], len(config.encoder_dim)
         self.layer_skips = [
             layer_skip_schedule(index, num_stacks, layer, num_layers, self.factor) for layer in range(num_layers)
@@ -78,7 +80,14 @@ class Stack(nn.Module):
         return x if x.shape[2] == self.dim else functional.pad(x, (0, self.dim - x.shape[2]))
 
     def forward(
-        self, src: Tensor, lengths: Tensor, rng: RandomDraws | None, path: LayerPath, num_layers: int, recompute: bool
+        self,
+        src: Tensor,
+        lengths: Tensor,
+        rng: RandomDraws | None,
+        path: LayerPath,
+        num_layers: int,
+        recompute: bool,
+        chunking: Chunking | None = None,
     ) -> Tensor:
         """Map full-rate frames of any width to this stack's output, through at most `num_layers` of its layers."""
         x, lengths = path.downsample(self, src, lengths) if self.factor > 1 else (self.convert_channels(src), lengths)
@@ -90,8 +99,11 @@ class Stack(nn.Module):
             channel_mask = rng.channel_mask(self.dim, self.unmasked_dim)
         x, positions = path.pad(self, x, positions)
         valid = valid_frames(lengths, x.shape[1])
-        key_bias = x.new_full(valid.shape, PADDED_KEY_SCORE).masked_fill_(valid, 0.0).transpose(1, 2)[:, None]
-        frame_info = FrameInfo(valid, key_bias, key_bias[:, 0].softmax(dim=2, dtype=x.dtype).mT, positions)
+        key_bias = x.new_full(valid.shape, HIDDEN_KEY_SCORE).masked_fill_(valid, 0.0).transpose(1, 2)[:, None]
+        chunks = ChunkInfo.of(chunking, self.factor, self.kernel_size, key_bias, lengths) if chunking else None
+        frame_info = FrameInfo(
+            valid, key_bias, key_bias[:, 0].softmax(dim=2, dtype=x.dtype).mT, positions, chunks=chunks
+        )
 
         run: Callable[..., Tensor] = path.layer
         if recompute:

@@ -14,6 +14,7 @@ from torch.nn import functional
 from zipssl.compiling import compiled, varying
 from zipssl.devices import upload
 from zipssl.models.shapes import TENSOR_CORE_STEP, round_up
+from zipssl.models.zipformer.chunks import ChunkInfo
 from zipssl.models.zipformer.compiled.rules import CompiledDraws, FiringTable
 from zipssl.models.zipformer.compiled.weights import WorkingLayers
 from zipssl.models.zipformer.draws import NEUTRAL_SWITCHES, NO_DRAWS, DrawnLayer, LayerDraws, ModuleDraws, set_masks
@@ -65,6 +66,7 @@ class CompiledPath(LayerPath):
                 varying(hidden_scale.data, 0),
                 varying(_ones(len(x), x.shape[2], x.dtype, x.device) if mask is None else mask, 0),
                 FiringTable.of(draws, layer.self_attn_weights.num_heads, x.device),
+                None if frame_info.chunks is None else _grouped_chunks(frame_info.chunks, step),
             )
 
     def combine(self, stack: Stack, x: Tensor, downsampled: Tensor, draws: ModuleDraws) -> Tensor:
@@ -95,6 +97,13 @@ def _grouped(x: Tensor, step: int) -> Tensor:
     return varying(x.contiguous().view(len(x), -1, step, x.shape[2]), 0, 1)
 
 
+def _grouped_chunks(chunks: ChunkInfo, step: int) -> ChunkInfo:
+    batch_size, num_frames, _ = chunks.edges.shape
+    shape = (batch_size, num_frames // step, step, num_frames // step, step)
+    key_bias, mean_weights = (varying(each.view(shape), 0, 1, 3) for each in (chunks.key_bias, chunks.mean_weights))
+    return ChunkInfo(key_bias, mean_weights, _grouped(chunks.edges, step), torch.tensor([chunks.size]))
+
+
 def _downsample(stack: Stack, x: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:
     return _PLAIN.downsample(stack, x.flatten(1, 2), lengths)
 
@@ -111,10 +120,14 @@ def _layer(
     hidden_scale: Tensor,
     mask: Tensor,
     firing: FiringTable,
+    chunks: ChunkInfo | None,
 ) -> Tensor:
     torch._check(positions.shape[0] == x.shape[1])
+    if chunks is not None:
+        chunk_bias, chunk_means = (each.flatten(3).flatten(1, 2) for each in (chunks.key_bias, chunks.mean_weights))
+        chunks = ChunkInfo(chunk_bias[:, None], chunk_means, chunks.edges.flatten(1, 2), chunks.size)
     valid, key_bias = valid.flatten(1, 2), key_bias.flatten(1)[:, None, None]
-    frame_info = FrameInfo(valid, key_bias, mean_weights.flatten(1, 2), positions.flatten(0, 1), is_compiled=True)
+    frame_info = FrameInfo(valid, key_bias, mean_weights.flatten(1, 2), positions.flatten(0, 1), True, chunks)
     draws = {name: CompiledDraws({}, name=name, firing=firing, weights=weights.flatten(1, 2)) for name in _MODULES}
     set_masks(draws, switches.unbind(), hidden_scale.split(layer.hidden_dims, dim=2))
     return _PLAIN.layer(layer, x.flatten(1, 2), frame_info, draws, mask)

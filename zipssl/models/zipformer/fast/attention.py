@@ -35,14 +35,19 @@ def attention_weights(tape: ModuleTape, x: Tensor, num_heads: int) -> Tensor:
     tape.save_if_fired("keys", keys)
     queries, keys = _split_heads(queries, num_heads, dtype), _split_heads(keys, num_heads, dtype)
 
-    scores, key_bias = queries.new_empty(num_heads, batch_size, num_frames, num_frames), tape.frame_info.key_bias
+    scores, info = queries.new_empty(num_heads, batch_size, num_frames, num_frames), tape.frame_info
+    # The penalty also acts on the scores that chunks hide, so it must see them as they were.
+    hides_late = info.chunks is not None and tape.fires("scores")
+    key_bias = info.key_bias if hides_late else info.score_bias()
     if tape.draws.ignore_positions:
         scores.copy_(key_bias[:, 0])
     else:
         by_key = _position_scores(tape, position_queries.to(dtype), num_heads)
+        key_bias = key_bias if key_bias.shape[2] == 1 else key_bias.view(by_key.shape[1:])
         torch.add(by_key, key_bias, out=scores.view(by_key.shape))
     tape.save_if_fired("scores", scores.transpose(0, 1))
-    weights = scores.flatten(0, 1).baddbmm_(queries, keys.mT).softmax(dim=2)
+    scores.flatten(0, 1).baddbmm_(queries, keys.mT)
+    weights = (scores + info.score_bias()[:, 0] if hides_late else scores).flatten(0, 1).softmax(dim=2)
     tape.saved.update(head_queries=queries, head_keys=keys, weights=weights)
     return weights
 
@@ -90,7 +95,9 @@ def nonlin_attention(tape: ModuleTape, x: Tensor, weights: Tensor) -> Tensor:
         tape.saved["gate"] = gate
     else:  # Reuse the gate's memory, which the saved values keep alive anyway.
         squashed = gate.copy_(squashed)
-    if tape.draws.uniform_attention:
+    if tape.draws.uniform_attention and tape.frame_info.chunks:
+        mixed = tape.frame_info.chunks.mean_weights.bmm(values * squashed)
+    elif tape.draws.uniform_attention:
         mixed = (values * squashed * tape.frame_info.mean_weights).sum(dim=1, keepdim=True)
     else:
         mixed = weights[: x.shape[0]].bmm((values * squashed).to(weights.dtype)).to(x.dtype)
@@ -105,7 +112,9 @@ def nonlin_attention_backward(tape: ModuleTape, grad: Tensor, weights: Tensor) -
     tape.saved["out_proj"] = tape.rows.matrix(tape.saved["mixed"] * tape.saved["output_gate"])
     hidden_grad = tape.out_proj_backward(grad)
     mixed_grad, factors = hidden_grad * tape.saved["output_gate"], None
-    if tape.draws.uniform_attention:
+    if tape.draws.uniform_attention and tape.frame_info.chunks:
+        gated_grad = tape.frame_info.chunks.mean_weights.mT.bmm(mixed_grad)
+    elif tape.draws.uniform_attention:
         gated_grad = tape.frame_info.mean_weights * mixed_grad.sum(dim=1, keepdim=True)
     else:
         factors = GradFactors(mixed_grad.to(weights.dtype), (values * squashed).to(weights.dtype))

@@ -9,8 +9,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from zipssl.models.blocks import NORM_FLOOR, SWOOSH_L, SWOOSH_R, SWOOSH_SLOPE, Swoosh
+from zipssl.models.zipformer.fast.depthwise import depthwise_backward, subtract_depthwise
 from zipssl.models.zipformer.fast.tape import ModuleTape
-from zipssl.models.zipformer.layer import NORM_FLOOR, SWOOSH_L, SWOOSH_R, SWOOSH_SLOPE, Swoosh
 
 
 def feed_forward(tape: ModuleTape, x: Tensor) -> Tensor:
@@ -26,16 +27,13 @@ def convolution(tape: ModuleTape, x: Tensor) -> Tensor:
     tape.save_if_fired("gate", gate)
     gate_sigmoid = tape.saved["gate_sigmoid"] = gate.sigmoid().mul_(tape.frame_info.valid)
     gated = tape.saved["gated"] = values * gate_sigmoid
-    weight, bias = tape.parameters["depthwise_conv.weight"], tape.parameters["depthwise_conv.bias"]
-    return tape.add_branch(_swoosh(tape, SWOOSH_R, _depthwise(gated, -weight, SWOOSH_R.shift - bias)), x)
+    return tape.add_branch(_swoosh(tape, SWOOSH_R, subtract_depthwise(tape, gated, SWOOSH_R.shift)), x)
 
 
 def convolution_backward(tape: ModuleTape, grad: Tensor) -> None:
-    weight, gated, sigmoid = tape.parameters["depthwise_conv.weight"], tape.saved["gated"], tape.saved["gate_sigmoid"]
+    gated, sigmoid = tape.saved["gated"], tape.saved["gate_sigmoid"]
     hidden_grad = _swoosh_backward(tape, SWOOSH_R, tape.out_proj_backward(grad))
-    tape.grads["depthwise_conv.weight"] = _depthwise_weight_grad(gated, hidden_grad, weight)
-    tape.grads["depthwise_conv.bias"] = hidden_grad.sum(dim=(0, 1))
-    gated_grad = _depthwise(hidden_grad, weight.flip(2))
+    gated_grad = depthwise_backward(tape, gated, hidden_grad)
     gate_grad, values_grad = gated_grad * gated, gated_grad * sigmoid
     gate_grad.addcmul_(gate_grad, sigmoid, value=-1)
     tape.in_proj_backward(tape.rows.join(values_grad, tape.adjust("gate", gate_grad)), grad)
@@ -101,24 +99,3 @@ def _swoosh_backward(tape: ModuleTape, swoosh: Swoosh, grad: Tensor) -> Tensor:
 
 def _dropout_scale(tape: ModuleTape, hidden: Tensor) -> Tensor:
     return hidden.new_ones(1, 1, hidden.shape[2]) if tape.draws.hidden_scale is None else tape.draws.hidden_scale
-
-
-def _depthwise(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """Convolve each channel of (B, T, D) with its own row of the (D, 1, K) weights, keeping the length."""
-    kernel = weight.to(x.dtype)[:, :, None]
-    bias = None if bias is None else bias.to(x.dtype)
-    image = x[:, None].permute(0, 3, 1, 2)
-    output = functional.conv2d(image, kernel, bias, padding=(0, weight.shape[2] // 2), groups=len(weight))
-    return output[:, :, 0].mT
-
-
-def _depthwise_weight_grad(x: Tensor, grad: Tensor, weight: Tensor) -> Tensor:
-    shortfall = weight.shape[2] - x.shape[1]
-    if shortfall > 0:  # oneDNN is 30 times slower on an input shorter than the filter.
-        grad, x = (functional.pad(frames, (0, 0, 0, shortfall)) for frames in (grad, x))
-    # Time is the image's height here: oneDNN's kernel for this gradient refuses wide filters, but takes tall ones.
-    grad, x = (frames[:, :, None].permute(0, 3, 1, 2) for frames in (grad, x))
-    padding = (weight.shape[2] // 2, 0)
-    return torch.ops.aten.convolution_backward.default(
-        grad, x, weight.to(x.dtype)[..., None], None, (1, 1), padding, (1, 1), False, (0, 0), len(weight), (0, 1, 0)
-    )[1][..., 0]
