@@ -135,6 +135,9 @@ class Encoder(nn.Module, ABC):
     def backward_finished(self) -> None:
         """Called after each backward pass, for a path that must add its gradients to the flat buffer."""
 
+    def constrain_grads(self) -> None:
+        """Called once for each update, on the gradient of all ranks, for rules that are not linear in it."""
+
     def _apply_masks(self, frame_mask: Tensor | None, channel_mask: Tensor | None, x: Tensor) -> Tensor:
         if frame_mask is not None:
             x = torch.where(frame_mask[:, :, None], self.mask_emb.to(x.dtype), x)
