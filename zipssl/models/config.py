@@ -75,6 +75,14 @@ class EncoderConfig(FrontendConfig, ABC):
         """The fields that the weights depend on."""
         return {name: value for name, value in vars(self).items() if name not in self.training_only}
 
+    def can_start_from(self, name: str, saved: object) -> bool:
+        """Whether `Encoder.converted_state` converts weights that were saved with this other value of a field."""
+        return False
+
+    def remarks(self) -> list[str]:
+        """What the plan says of this encoder, besides its size and front end."""
+        return []
+
     def with_flags(self, given: Mapping[str, object]) -> Self:
         if unknown := sorted(given.keys() - vars(self).keys()):
             raise UserError(f"A {self.family} encoder has no setting {unknown[0]}.", "Drop that flag.")

@@ -7,11 +7,15 @@ from torch import Tensor, nn
 
 from zipssl.errors import UserError
 from zipssl.messages import format_count, say
+from zipssl.models.encoder import EncoderModel
 from zipssl.models.pretrained import SavedEncoder
 
 
-def init_from_checkpoint(model: nn.Module, init: SavedEncoder, keep_heads: bool) -> None:
-    state = {f"encoder.{name}": tensor for name, tensor in init.state.items()} | (init.head_state if keep_heads else {})
+def init_from_checkpoint(model: EncoderModel, init: SavedEncoder, keep_heads: bool) -> None:
+    encoder_state = model.encoder.converted_state(init.state)
+    state = {f"encoder.{name}": tensor for name, tensor in encoder_state.items()} | (
+        init.head_state if keep_heads else {}
+    )
     if bad := [name for name, tensor in state.items() if not tensor.isfinite().all()]:
         raise UserError(f"{init.path} holds NaN or infinity in {bad[0]}", "Give --init an earlier checkpoint")
     loaded, new = load_matching_weights(model, state)

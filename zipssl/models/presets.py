@@ -34,17 +34,25 @@ def choose_encoder(
         reason = "from the checkpoint"
         if not is_resume:  # a resume compares its whole identity later
             _check_weights_fit(config, saved)
+        elif given.get("causal") and not vars(saved)["causal"]:  # which an older release saved without this field
+            raise UserError(
+                "--causal 1 cannot resume a run that is not causal", "Give another --exp-dir, and its model as --init"
+            )
     # Chosen by cost alone, so that a resume, which knows only the sizes, gets the same training defaults.
     flops = config.layer_flops_per_frame()
     name = min(presets, key=lambda each: abs(math.log(presets[each].layer_flops_per_frame() / flops)))
     shown = name if config.sizes() == presets[name].sizes() else f"sizes of its own, with the settings of {name}"
-    return EncoderChoice(config, name, f"model: {shown} ({reason}), {config.frontend} front end")
+    return EncoderChoice(
+        config,
+        name,
+        f"model: {shown} ({reason}), {config.frontend} front end" + "".join(f", {each}" for each in config.remarks()),
+    )
 
 
 def _check_weights_fit(config: EncoderConfig, init: EncoderConfig) -> None:
     saved = init.identity()
     for name, value in config.identity().items():
-        if value != saved[name]:
+        if value != saved[name] and not config.can_start_from(name, saved[name]):
             raise UserError(
                 f"the checkpoint given to --init has {flag(name)} {saved[name]}, and the flags ask for {value}",
                 "Drop --model and the encoder's flags: --init brings its own sizes",

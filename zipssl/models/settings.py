@@ -25,6 +25,13 @@ class EncoderSettings:
     value_head_dim: int | None = option(None, "value size per head", _GROUP, at_least=1)
     pos_head_dim: int | None = option(None, "position query size per head", _GROUP, at_least=1)
     pos_dim: int | None = option(None, "size of the position encoding", _GROUP, at_least=2)
+    causal: bool | None = option(None, "see only the past and the present chunk, so that the model can stream", _GROUP)
+    chunk_size: tuple[int, ...] | None = option(
+        None, "with --causal: 50 Hz frames in a chunk, drawn for each batch; -1 for all (default: 16,32,64,-1)", _GROUP
+    )
+    left_context_frames: tuple[int, ...] | None = option(
+        None, "with --causal: frames seen before a chunk, drawn likewise (default: 64,128,256,-1)", _GROUP
+    )
     extractor_mode: Literal["default", "layer_norm"] | None = option(None, "norms of the waveform front end", _GROUP)
     conv_bias: bool | None = option(None, "biases in the waveform front end", _GROUP)
     do_normalize: bool | None = option(None, "standardise each waveform", _GROUP)
