@@ -15,6 +15,7 @@ class PrepareSettings:
     dev: tuple[Path, ...] = option((), "a dev source; may be repeated. By default some is held out", repeatable=True)
     test: tuple[str, ...] = option((), "[NAME=]SOURCE, for cuts_test[_NAME].jsonl.gz; may be repeated", repeatable=True)
     recipe: str | None = option(None, "read the sources with this lhotse recipe, as in aishell or 'mls --flac'")
+    language: str | None = option(None, "the language of the cuts for which the corpus gives none")
     manifest_dir: Path = option(MANIFEST_DIR, "where to write the cuts")
     dev_fraction: float = option(
         0.05,

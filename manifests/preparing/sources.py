@@ -71,6 +71,8 @@ def read_argument(number: int, argument: Argument, context: ReadContext, spool: 
     groups = groupby(progress(items, f"Reading {path.name}"), lambda item: item[1].audio)
 
     def measure(recording: list[tuple[Origin, Cut]]) -> list[tuple[Origin, Cut, list[Cut] | AudioError]]:
+        for _, cut in recording:
+            cut.language = cut.language or settings.language
         return [(source, cut, measurer.measure(cut)) for source, cut in recording]
 
     num_read, num_skipped, num_bad, first_error = 0, 0, 0, None

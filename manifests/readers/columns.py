@@ -18,6 +18,7 @@ _NAMES = {
     "rawtranscription texttn rawtext wrd words txt tgttext utterance caption label "
     + " ".join(map("".join, product(["text", "txt", "transcript", "transcription"], ["filepath", "path", "file"]))),
     "speaker": "speaker speakerid clientid spkid spk speakername talker reader",
+    "language": "language lang locale languageid langid",
     "id": "id uttid utteranceid cutid segmentid key utt audioid fileid",
     "start": "start starttime begin begintime offset onset from tmin",
     "end": "end endtime stop stoptime to tmax",

@@ -60,7 +60,7 @@ def read_json_rows(path: Path, context: ReadContext) -> Iterator[Cut]:
         names = names_of(tuple(fields))
         cells = {key: item for key, item in fields.items() if isinstance(item, str)}
         for role, key in names.items():
-            if isinstance(value := fields[key], list | dict) and role not in ("channel", "split"):
+            if isinstance(value := fields[key], list | dict) and role not in ("channel", "split", "language"):
                 raise file.error(line, f"{key} holds several values.", "Give one, or choose a key with --columns.")
             cells[key] = f"{value:.8f}" if isinstance(value, float) else str(value)
         return Entry(line, cells, names)

@@ -91,6 +91,7 @@ class _RowReader:
         if name := row.get("id", "").strip():
             cut.id, cut.id_is_given = name, True
         cut.speaker, cut.line = clean_text(row.get("speaker")), line
+        cut.language = clean_text(row.get("language"))
         if names.keys() & {"text", "start", "end"}:  # Otherwise a text file beside the audio may serve.
             self._add_text(cut, row.get("text", "").strip())
         split, column = row.get("split", "").strip(), normalise_name(names.get("split", ""))

@@ -4,15 +4,19 @@ import json
 import os
 import shutil
 import weakref
+from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
+import msgspec
 import numpy as np
 
 from zipssl.audio.io import read_audio
 from zipssl.data.cut import Cut, hash_text
 from zipssl.data.index import COLUMNS, FORMAT_VERSION, HEADER_FILE, RECORDS_FILE, build_index, read_record
+from zipssl.data.json_files import decode, entries
 from zipssl.data.locate import Relocation
+from zipssl.data.text_files import TextFile
 from zipssl.errors import UserError
 from zipssl.files import file_lock
 
@@ -100,6 +104,15 @@ class Corpus:
 
     def audio_path(self, row: int) -> Path:
         return Path(self._relocation.path_of(self.cut(row).audio))
+
+    def entries(self) -> Iterator[tuple[str, dict[str, object]]]:
+        """Each cut's id and whole lhotse entry, in the file's order, with paths that are valid from any folder."""
+        file = TextFile(self.cuts_path)
+        for line, text in entries(file):
+            entry = decode(msgspec.json.Decoder(), text, file, line)
+            for source in entry["recording"]["sources"]:
+                source["source"] = os.path.abspath(self._relocation.path_of(source["source"]))
+            yield str(entry["id"]), entry
 
     def load_audio(self, row: int, *, keep_int16: bool = False) -> np.ndarray:
         """Exactly `num_samples[row]` float32 samples at 16 kHz. For `keep_int16`, see `read_audio`."""

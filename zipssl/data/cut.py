@@ -30,12 +30,14 @@ class Cut(msgspec.Struct, array_like=True, omit_defaults=True, gc=False):
     line: int = 0  # In the file that describes the cut; 0 if none does.
     id_is_given: bool = True  # False: made from the file name, so it may be changed to keep ids apart.
     is_command: bool = False  # `audio` is a shell command that prints the audio.
-    # The rest serves only `manifests.prepare`.
+    # The next five serve only `manifests.prepare`.
     split: str | None = None  # As the corpus names it.
     text_source: str | None = None  # Where the transcript stands, or would. None: a text file may still give one.
     mix: tuple[tuple[str, int], ...] = ()  # (file, channel) pairs whose mean is the audio.
     original: str | None = None  # The file or command of which `audio` is a stored copy.
     command_inputs: tuple[str, ...] = ()  # The audio files that its command names.
+    language: str | None = None
+    model_labelled: str | None = None  # The model that wrote `text`. Such a text is never a reference.
 
     def files(self) -> list[str]:
         """The audio files of the corpus that the cut comes from."""

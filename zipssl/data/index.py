@@ -19,7 +19,7 @@ from zipssl.errors import UserError
 from zipssl.files import atomic_write, write_json
 from zipssl.messages import progress
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 HEADER_FILE = "index.json"
 RECORDS_FILE = "records.bin"
 COLUMNS = {

@@ -25,6 +25,11 @@ def count_frames(num_samples: IntArray, spec: InputSpec, speed: float | NDArray[
     return (num_samples / speed // spec.hop_samples).astype(np.int64)
 
 
+def cache_bytes_needed(corpus: Corpus, rows: RowIndices, speeds: Sequence[float] = (1.0,)) -> int:
+    fbank_frames = total_duration_s(corpus, rows) * SAMPLE_RATE / FBANK_HOP_SAMPLES
+    return sum(cache_size_bytes(len(rows), int(fbank_frames / speed)) for speed in speeds)
+
+
 class InputReader:
     def __init__(
         self,
@@ -38,8 +43,7 @@ class InputReader:
     ) -> None:
         self.corpus, self._rows, self.spec = corpus, rows, spec
         self._caches: dict[float, FeatureCache] = {}
-        fbank_frames = total_duration_s(corpus, rows) * SAMPLE_RATE / FBANK_HOP_SAMPLES
-        size_bytes = sum(cache_size_bytes(len(rows), int(fbank_frames / speed)) for speed in speeds)
+        size_bytes = cache_bytes_needed(corpus, rows, speeds)
         # The device's filterbank needs 15 ms more of each excerpt, sent as one extra frame, which 10 ms cannot hold.
         on_device = on_gpu_path and spec.takes_fbank and spec.fbank_per_frame % 2 == 0
         where = " by the training device" if on_device else ""

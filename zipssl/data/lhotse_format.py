@@ -36,9 +36,10 @@ class Recording(msgspec.Struct, omit_defaults=True, gc=False):
     transforms: list[AudioTransform] | None = None
 
 
-class CustomFields(msgspec.Struct, gc=False):
+class CustomFields(msgspec.Struct, omit_defaults=True, gc=False):
     kmeans: str | list[int] | None = None
     split: object = None
+    model_labelled: str | None = None
 
 
 class Supervision(msgspec.Struct, omit_defaults=True, gc=False):
@@ -49,6 +50,7 @@ class Supervision(msgspec.Struct, omit_defaults=True, gc=False):
     channel: int | list[int] | None = None
     text: str | None = None
     speaker: str | int | None = None
+    language: str | None = None
     custom: CustomFields | None = None
 
     def lies_inside(self, duration_s: float) -> bool:
@@ -130,7 +132,11 @@ def to_cut(entry: LhotseCut, file: TextFile, line: int, allow_commands: bool = F
     if isinstance(labels, list):
         labels = " ".join(map(str, labels))
     name = None if speaker is None else str(speaker) or None
-    return Cut(str(entry.id), audio, start_s, duration_s, channel, text, name, info, labels, line, True, is_command)
+    cut = Cut(str(entry.id), audio, start_s, duration_s, channel, text, name, info, labels, line, True, is_command)
+    cut.language = next((each.language for each in supervisions if each.language), None)
+    marks = (each.custom.model_labelled for each in supervisions if each.custom)
+    cut.model_labelled = next(filter(None, marks), None)
+    return cut
 
 
 def encode_cut(cut: Cut, file_names_clash: bool = False) -> bytes:
@@ -147,8 +153,10 @@ def encode_cut(cut: Cut, file_names_clash: bool = False) -> bytes:
     sources = [AudioSource("file", channels, cut.audio)]
     recording = Recording(name, sources, rate, num_samples, num_samples / rate, channels)
     supervisions = []
-    if cut.text or cut.speaker:
-        supervisions.append(Supervision(cut.id, name, 0.0, cut.duration_s, channel, cut.text, cut.speaker))
+    if cut.text or cut.speaker or cut.language:
+        custom = CustomFields(model_labelled=cut.model_labelled) if cut.model_labelled else None
+        said = cut.text, cut.speaker, cut.language, custom
+        supervisions.append(Supervision(cut.id, name, 0.0, cut.duration_s, channel, *said))
     kind = "MultiCut" if is_multi else "MonoCut"
     entry = LhotseCut(cut.id, cut.start_s, cut.duration_s, channel, supervisions, recording, type=kind)
     return msgspec.json.encode(entry) + b"\n"
