@@ -93,7 +93,8 @@ class LoopTask(ABC):
             model.encoder.frontend.fit(torch.from_numpy(frames))
 
     def encode(self, model: EncoderModel, tensors: Mapping[str, Tensor], step: StepContext) -> EncoderOutput:
-        with torch.set_grad_enabled(torch.is_grad_enabled() and not step.freeze_encoder):
+        is_learning = torch.is_grad_enabled() and not step.freeze_encoder
+        with torch.set_grad_enabled(is_learning), model.encoder.chunked(model.encoder.valid_chunking):
             return model.encoder(
                 self.datasets["train"].make_inputs(tensors),
                 tensors["input_lengths"],
