@@ -20,6 +20,11 @@ def cut_hashes(corpus: Corpus, rows: IntArray | list[int]) -> list[int]:
     return sorted((corpus.id_hashes[rows] ^ corpus.num_samples[rows].astype("u8")).tolist())
 
 
+def reference_rows(corpus: Corpus) -> IntArray:
+    """The cuts whose transcript no model wrote."""
+    return np.array([row for row in np.flatnonzero(corpus.has_text) if not corpus.cut(row).model_labelled], np.int64)
+
+
 def held_out_corpora(manifest_dir: Path) -> list[Corpus]:
     """Dev and then every test set, less those with no transcript."""
     paths = [cuts_path_of(manifest_dir, "dev"), *find_test_sets(manifest_dir).values()]
@@ -29,7 +34,7 @@ def held_out_corpora(manifest_dir: Path) -> list[Corpus]:
             f"There are no dev or test cuts in {manifest_dir}.",
             "Run `python -m manifests.prepare` first, point --manifest-dir at its output, or give --cuts.",
         )
-    transcribed = [corpus for corpus in corpora if corpus.has_text.any()] or corpora[:1]  # References refuses that one
+    transcribed = [corpus for corpus in corpora if len(reference_rows(corpus))] or corpora[:1]  # References refuses it
     for corpus in corpora:
         if corpus not in transcribed:
             warn(f"{corpus.cuts_path} has no transcripts, and is not scored")
@@ -39,7 +44,7 @@ def held_out_corpora(manifest_dir: Path) -> list[Corpus]:
 class References:
     def __init__(self, corpus: Corpus, normalisation: Normalisation) -> None:
         self.corpus = corpus
-        self.rows: list[int] = corpus.has_text.nonzero()[0].tolist()
+        self.rows: list[int] = reference_rows(corpus).tolist()
         self.name = re.sub(r"^cuts_|(\.jsonl?)?(\.gz)?$", "", corpus.cuts_path.name)
         raw_texts = [corpus.text(row) or "" for row in self.rows]
         self.texts = [normalisation(text) for text in raw_texts]
@@ -47,8 +52,9 @@ class References:
             say(f"{self.name}: {markup}")
         self.unreadable: dict[int, AudioError] = {}
         if not any(self.texts):
+            labelled = ", as a model's own do not count" if len(self.rows) < corpus.has_text.sum() else ""
             raise UserError(
-                f"No cut in {corpus.cuts_path} has a transcript to score against.",
+                f"No cut in {corpus.cuts_path} has a transcript to score against{labelled}.",
                 "Give --cuts with transcribed cuts, or use `python -m finetune.transcribe` for the text alone.",
             )
 
