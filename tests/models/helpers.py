@@ -1,7 +1,8 @@
 import torch
 
+from zipssl.models.registry import build_encoder
+from zipssl.models.zapformer.config import ZapformerConfig
 from zipssl.models.zipformer.config import ZipformerConfig
-from zipssl.models.zipformer.model import Zipformer
 
 SMALL = {
     "downsampling_factor": (1, 4, 2),
@@ -18,10 +19,15 @@ SMALL = {
 }
 
 
-def small_encoder(**changes):
+def small_encoder(family="zipformer", **changes):
     """No parameter is left at a value, such as zero, that could hide a mistake."""
     torch.manual_seed(0)
-    encoder = Zipformer(ZipformerConfig(**SMALL | changes))
+    sizes = SMALL | changes
+    if family == "zapformer":
+        del sizes["encoder_unmasked_dim"]
+    encoder = build_encoder(
+        ZipformerConfig(**sizes) if family == "zipformer" else ZapformerConfig(residual_dim=20, **sizes)
+    )
     with torch.no_grad():
         for parameter in encoder.parameters():
             fan_in = parameter.shape[-1] if parameter.ndim == 2 else 1

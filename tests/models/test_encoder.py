@@ -15,11 +15,15 @@ VARIANTS = [
     {"frontend": "fbank", "output_downsampling_factor": 2},
     {"frontend": "waveform", "do_normalize": True},
     {"frontend": "waveform", "extractor_mode": "layer_norm", "conv_bias": True},
+    {"family": "zapformer"},
+    {"family": "zapformer", "frontend": "waveform", "output_downsampling_factor": 2, "downsampling_factor": (1, 3, 2)},
 ]
 
 
 @pytest.mark.parametrize("fast", [False, True])
-@pytest.mark.parametrize("variant", VARIANTS, ids=["tiny", "25 Hz", "waveform", "layer norm"])
+@pytest.mark.parametrize(
+    "variant", VARIANTS, ids=["tiny", "25 Hz", "waveform", "layer norm", "zapformer", "folded by 3"]
+)
 @torch.no_grad()
 def test_an_utterance_is_the_same_alone_and_in_a_batch(variant, fast, device):
     encoder = small_encoder(**variant).to(device)

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import ClassVar, Self
 
 from zipssl.audio.input_spec import Count, InputSpec
-from zipssl.config import from_dict
+from zipssl.config import flag, from_dict
 from zipssl.errors import UserError
 from zipssl.models.frontends import FRONTENDS
 from zipssl.models.frontends.base import FrontendConfig
@@ -85,7 +85,7 @@ class EncoderConfig(FrontendConfig, ABC):
 
     def with_flags(self, given: Mapping[str, object]) -> Self:
         if unknown := sorted(given.keys() - vars(self).keys()):
-            raise UserError(f"A {self.family} encoder has no setting {unknown[0]}.", "Drop that flag.")
+            raise UserError(f"A {self.family} encoder has no setting {flag(unknown[0])}.", "Drop that flag.")
         return from_dict(type(self), dataclasses.asdict(self) | dict(given))
 
     def sizes(self) -> dict[str, object]:
@@ -98,6 +98,57 @@ class EncoderConfig(FrontendConfig, ABC):
 
     def _require_one_of(self, name: str, *choices: object) -> None:
         self._require(name, getattr(self, name) in choices, " or ".join(map(str, choices)))
+
+
+@dataclass(frozen=True)
+class StackedConfig(EncoderConfig):
+    """Stacks of layers, each at its own rate and width, under icefall's names. A family gives the defaults."""
+
+    # One entry per stack.
+    downsampling_factor: tuple[int, ...] = ()
+    num_encoder_layers: tuple[int, ...] = ()
+    encoder_dim: tuple[int, ...] = ()
+    feedforward_dim: tuple[int, ...] = ()
+    num_heads: tuple[int, ...] = ()
+    cnn_module_kernel: tuple[int, ...] = ()
+
+    query_head_dim: int = 0
+    value_head_dim: int = 0
+    pos_head_dim: int = 0
+    pos_dim: int = 0
+
+    per_stack: ClassVar[tuple[str, ...]] = (
+        *("downsampling_factor", "num_encoder_layers", "encoder_dim"),
+        *("feedforward_dim", "num_heads", "cnn_module_kernel"),
+    )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        for name in self.per_stack:
+            sizes = getattr(self, name)
+            self._require(name, isinstance(sizes, tuple) and len(sizes) > 0, "one size per stack")
+            self._require(name, all(is_size(size) for size in sizes), "positive whole numbers")
+            stacks = len(self.downsampling_factor)
+            self._require(name, len(sizes) == stacks, f"one per entry of downsampling_factor, which has {stacks}")
+        for name in ("query_head_dim", "value_head_dim", "pos_head_dim", "pos_dim"):
+            self._require(name, is_size(getattr(self, name)), "a positive whole number")
+        self._require("encoder_dim", min(self.encoder_dim) >= 2, "sizes of at least 2")
+        self._require("feedforward_dim", min(self.feedforward_dim) >= 2, "sizes of at least 2")
+        self._require("cnn_module_kernel", all(kernel % 2 for kernel in self.cnn_module_kernel), "odd sizes")
+        self._require("pos_dim", self.pos_dim % 2 == 0, "an even size")
+
+    @property
+    def num_layers(self) -> int:
+        return sum(self.num_encoder_layers)
+
+    def sizes(self) -> dict[str, object]:
+        return {name: getattr(self, name) for name in self.per_stack}
+
+    def _for_each_stack(self, given: Mapping[str, object]) -> dict[str, object]:
+        """As in icefall, one number stands for every stack."""
+        sizes = {name: value for name, value in given.items() if isinstance(value, tuple) and name in self.per_stack}
+        num_stacks = len(sizes.get("downsampling_factor", self.downsampling_factor))
+        return {**given, **{name: value * num_stacks for name, value in sizes.items() if len(value) == 1}}
 
 
 def is_size(value: object) -> bool:

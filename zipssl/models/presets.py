@@ -23,8 +23,15 @@ def choose_encoder(
     flags: EncoderSettings, size: str | None, corpus_s: float, saved: EncoderConfig | None, is_resume: bool
 ) -> EncoderChoice:
     """`saved` is the encoder of the run being resumed, or of --init."""
-    presets = FAMILIES[saved.family if saved else DEFAULT_FAMILY].presets
-    given = {name: value for name, value in vars(flags).items() if value is not None}
+    family = saved.family if saved else flags.encoder or DEFAULT_FAMILY
+    if flags.encoder not in (None, family):
+        raise UserError(
+            f"{'the run' if is_resume else 'the checkpoint given to --init'} has --encoder {family}, "
+            f"and the flags ask for {flags.encoder}",
+            "Drop --encoder, or start a new run in another --exp-dir, without --init",
+        )
+    presets = FAMILIES[family].presets
+    given = {name: value for name, value in vars(flags).items() if value is not None and name != "encoder"}
     if saved is None:
         name = size or [name for name, hours in _PRESET_FROM_HOURS.items() if corpus_s / 3600 >= hours][-1]
         config = presets[name].with_flags(given)
@@ -42,11 +49,8 @@ def choose_encoder(
     flops = config.layer_flops_per_frame()
     name = min(presets, key=lambda each: abs(math.log(presets[each].layer_flops_per_frame() / flops)))
     shown = name if config.sizes() == presets[name].sizes() else f"sizes of its own, with the settings of {name}"
-    return EncoderChoice(
-        config,
-        name,
-        f"model: {shown} ({reason}), {config.frontend} front end" + "".join(f", {each}" for each in config.remarks()),
-    )
+    parts = [f"model: {shown} ({reason})", family, f"{config.frontend} front end", *config.remarks()]
+    return EncoderChoice(config, name, ", ".join(parts))
 
 
 def _check_weights_fit(config: EncoderConfig, init: EncoderConfig) -> None:

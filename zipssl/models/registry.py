@@ -6,9 +6,10 @@ from zipssl.config import from_dict
 from zipssl.errors import UserError
 from zipssl.models.config import EncoderConfig
 from zipssl.models.encoder import Encoder
+from zipssl.models.zapformer.model import Zapformer
 from zipssl.models.zipformer.model import Zipformer
 
-FAMILIES: dict[str, type[Encoder]] = {"zipformer": Zipformer}
+FAMILIES: dict[str, type[Encoder]] = {"zipformer": Zipformer, "zapformer": Zapformer}
 DEFAULT_FAMILY = "zipformer"
 
 

@@ -6,6 +6,7 @@ from typing import Literal
 from zipssl.config import option
 
 _GROUP = "encoder (default: the preset's, or the checkpoint's)"
+FamilyName = Literal["zipformer", "zapformer"]
 FrontendName = Literal["fbank", "waveform"]
 ModelSize = Literal["tiny", "small", "base", "large"]
 PerStack = tuple[int, ...] | None
@@ -13,10 +14,12 @@ PerStack = tuple[int, ...] | None
 
 @dataclass(frozen=True)
 class EncoderSettings:
+    encoder: FamilyName | None = option(None, "the family (default: zipformer)", _GROUP)
     frontend: FrontendName | None = option(None, "filterbanks, or k2SSL's convolutions", _GROUP)
     num_encoder_layers: PerStack = option(None, "layers per stack", _GROUP, at_least=1)
     downsampling_factor: PerStack = option(None, "downsampling per stack", _GROUP, at_least=1)
     encoder_dim: PerStack = option(None, "width per stack", _GROUP, at_least=1)
+    residual_dim: int | None = option(None, "width of a zapformer's residual stream", _GROUP, at_least=1)
     encoder_unmasked_dim: PerStack = option(None, "channels per stack that are never dropped", _GROUP, at_least=1)
     feedforward_dim: PerStack = option(None, "feed-forward width per stack", _GROUP, at_least=1)
     num_heads: PerStack = option(None, "attention heads per stack", _GROUP, at_least=1)

@@ -14,9 +14,9 @@ from torch.nn import functional
 from zipssl.compiling import compiled, varying
 from zipssl.devices import upload
 from zipssl.models.shapes import TENSOR_CORE_STEP, round_up
+from zipssl.models.working_layers import WorkingLayers
 from zipssl.models.zipformer.chunks import ChunkInfo
 from zipssl.models.zipformer.compiled.rules import CompiledDraws, FiringTable
-from zipssl.models.zipformer.compiled.weights import WorkingLayers
 from zipssl.models.zipformer.draws import NEUTRAL_SWITCHES, NO_DRAWS, DrawnLayer, LayerDraws, ModuleDraws, set_masks
 from zipssl.models.zipformer.layer import FrameInfo, Layer
 from zipssl.models.zipformer.stack import LayerPath, Stack

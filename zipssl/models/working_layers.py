@@ -2,16 +2,18 @@
 
 import copy
 from collections.abc import Iterable, Sequence
+from typing import Generic, TypeVar
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
 from zipssl.models.autograd import AutogradContext, custom_op
-from zipssl.models.zipformer.layer import Layer
+
+Layer = TypeVar("Layer", bound=nn.Module)
 
 
-class WorkingLayers:
+class WorkingLayers(Generic[Layer]):
     """`values` and `grads` are the flat buffers that the layers' parameters and their gradients are views of.
 
     As under autocast, only Linear and Conv1d parameters are cast ("narrow"). The others ("wide") are views of `values`.
