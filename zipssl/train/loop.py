@@ -229,7 +229,7 @@ class Trainer:
         validates = is_last or update % (settings.valid_interval or schedule.interval(5, at_most=3000)) == 0
         valid = self._validate() if validates else {}
         if valid:
-            self._keep_if_best(valid["valid_loss"])
+            self._keep_if_best(valid)
         if validates or update % (settings.log_interval or schedule.interval(100, at_most=50)) == 0:
             self._log_metrics(valid)
         self.checkpoints.raise_write_error()
@@ -245,10 +245,12 @@ class Trainer:
         self._gather_warnings(result)
         return metrics
 
-    def _keep_if_best(self, loss: float) -> None:
+    def _keep_if_best(self, valid: dict[str, float]) -> None:
+        """By WER plus CER if the task gives them, and then by the loss."""
+        loss, errors = valid["valid_loss"], valid.get("valid_wer", 0.0) + valid.get("valid_cer", 0.0)
         best, path = self.progress.best_valid, self.run.exp_dir.best_path
-        if math.isfinite(loss) and (best is None or loss <= best["loss"]):
-            self.progress.best_valid = {"loss": loss, "update": self.progress.position.update}
+        if math.isfinite(loss) and (best is None or (errors, loss) <= (best.get("errors", errors), best["loss"])):
+            self.progress.best_valid = {"loss": loss, "errors": errors, "update": self.progress.position.update}
             self.checkpoints.save_weights(path)
         elif best and not loss <= _WORSE_BY * best["loss"] + _WORSE_BY_NATS:
             text = f"the validation loss is {loss:.3f}, up from {best['loss']:.3f} at update {best['update']}"
