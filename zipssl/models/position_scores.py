@@ -7,10 +7,10 @@ from torch.nn import functional
 from zipssl.models.autograd import AutogradContext
 
 
-def scores_by_key(by_offset: Tensor) -> Tensor:
-    """(B, H, T, offsets from 1 - T) -> (B, H, T, T)"""
-    frames = torch.arange(by_offset.shape[2], device=by_offset.device)
-    offset_index = frames - frames[:, None] + (by_offset.shape[2] - 1)
+def scores_by_key(by_offset: Tensor, num_keys: int) -> Tensor:
+    """(B, H, T, offsets) -> (B, H, T, keys). The first offset is that of the first key from the last query."""
+    queries, keys = (torch.arange(count, device=by_offset.device) for count in (by_offset.shape[2], num_keys))
+    offset_index = keys - queries[:, None] + (by_offset.shape[2] - 1)
     return by_offset.gather(3, offset_index.expand(*by_offset.shape[:3], -1))
 
 

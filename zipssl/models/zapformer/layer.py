@@ -92,7 +92,7 @@ class RelativePositions(nn.Module):
         keys = keys.unflatten(0, self.weight.shape[:2])
         if frame_info.is_compiled:
             return PositionScores.apply(queries, keys.transpose(0, 1), None)
-        return scores_by_key(queries @ keys)
+        return scores_by_key(queries @ keys, queries.shape[2])
 
 
 class SelfAttention(nn.Module):
