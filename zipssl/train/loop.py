@@ -59,7 +59,8 @@ class Trainer:
             task.initialise(model)
         model.to(hardware.device)
         model.encoder.activation_checkpointing = run.settings.checkpoint_activations
-        self.state = TrainState(model, run.progress, len(task.sum_names) + len(_STATUS_NAMES), hardware.compiles)
+        tail_size = len(task.sum_names) + len(_STATUS_NAMES)
+        self.state = TrainState(model, run.progress, tail_size, hardware.compiles, hardware.dtype)
         if hardware.compiles:
             model.encoder.compile_layers(self.state.flat.values, self.state.flat.grads, hardware.dtype)
         self.accumulator = GradAccumulator(
@@ -164,6 +165,8 @@ class Trainer:
             flat.grads.div_(scale * flat.tail[names.index("frames")].clamp(min=1))
         elif scale != 1:
             flat.grads.div_(scale)
+        if self.run.settings.regularisers:
+            self.state.model.encoder.constrain_grads()
         keys = (*names, *_STATUS_NAMES)
         numbers = torch.cat([flat.tail, self.state.grad_norms()]).tolist()
         return dict(zip(keys, numbers, strict=False)), numbers[len(keys) :]
