@@ -3,21 +3,44 @@
 import re
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
 
-from zipssl.asr.config import HeadSettings, TokenKind
+from zipssl.asr.config import HeadSettings, IcefallSettings, TokenKind
 from zipssl.config import option
 from zipssl.errors import UserError
 from zipssl.models.settings import EncoderSettings
 from zipssl.train.settings import DurationSettings, FreezeSettings, MaskSettings, TrainingSettings
+
+if TYPE_CHECKING:
+    from zipssl.asr.loading import SavedModel
 
 MAX_DROPPED_SHARE = 0.05
 
 
 @dataclass(frozen=True)
 class ModelSource:
-    checkpoint: Path = option(Path("finetune.pt"), "a fine-tuned model; a bare name is also looked for in exp/finetune")
+    checkpoint: Path = option(
+        Path("finetune.pt"),
+        "a recogniser, ours or icefall's, or hf://OWNER/REPO/FILE; a bare name is also looked for in exp/finetune",
+    )
     avg: int = option(1, "average it with its run's checkpoints before it, this many in all", at_least=1)
+    icefall: IcefallSettings = field(default_factory=IcefallSettings)
+
+    def load(self) -> "SavedModel":
+        from zipssl.asr.loading import load_model  # it imports torch
+
+        return load_model(self.checkpoint, self.avg, self.icefall)
+
+
+@dataclass(frozen=True)
+class PublishSettings:
+    publish: bool = option(False, "also write safetensors, config.json, the tokenizer and a model card", "publishing")
+    onnx: bool = option(True, "0 publishes without ONNX files, which also suits a pretrained encoder", "publishing")
+    license: str | None = option(None, "for the model card, as the hub spells it, such as apache-2.0", "publishing")
+
+    def __post_init__(self) -> None:
+        if not self.publish and (self.license or not self.onnx):
+            raise UserError("--license and --onnx 0 are for a folder that is to be published", "Give --publish 1 too")
 
 
 @dataclass(frozen=True)
@@ -37,11 +60,19 @@ class TokenSettings:
             raise UserError(f"--language cannot be {self.language!r}", "Give its ISO 639 code, such as tr or en")
         if self.bpe_model and self.lang_dir:
             raise UserError("--bpe-model and --lang-dir both give the tokens", "Give one of them")
-        if (self.bpe_model or self.lang_dir) and (self.tokens != "auto" or self.vocab_size or self.byte_fallback):
+        if self.own_path and self.builds_tokens:
             raise UserError(
                 "--tokens, --vocab-size and --byte-fallback build new tokens, but you also give your own",
                 "Drop one or the other",
             )
+
+    @property
+    def own_path(self) -> Path | None:
+        return self.bpe_model or self.lang_dir
+
+    @property
+    def builds_tokens(self) -> bool:
+        return bool(self.tokens != "auto" or self.vocab_size or self.byte_fallback)
 
 
 @dataclass(frozen=True)

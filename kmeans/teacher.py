@@ -15,9 +15,11 @@ from torch import Tensor, nn
 from kmeans.config import FeatureConfig
 from kmeans.features import BatchFunction, FeatureExtractor, Frames, Waveform
 from kmeans.settings import KmeansSettings
+from zipssl import hub
+from zipssl.audio.fbank_torch import with_context
 from zipssl.audio.rates import FBANK_WINDOW_SAMPLES, SAMPLE_RATE
 from zipssl.data.waveforms import encoder_inputs
-from zipssl.devices import gpu_batch_s, true_fp32
+from zipssl.devices import gpu_batch_s, true_fp32, upload
 from zipssl.errors import UserError
 from zipssl.models.pretrained import read_encoder
 from zipssl.train.hardware import cpu_has_bf16
@@ -91,17 +93,21 @@ def checkpoint_extractor(path: Path, layer: int | None, settings: KmeansSettings
     encoder, config, spec = saved.build(), saved.config, saved.config.input_spec
     layer = config.num_layers if layer is None else layer
     check_layer(layer, 0, config.num_layers, saved.path)
-    teacher = Teacher(encoder, encoder.family, str(saved.path.resolve()), layer, settings)
+    name = hub.address(path) if hub.is_hub(path) else str(saved.path.resolve())
+    teacher = Teacher(encoder, encoder.family, name, layer, settings)
     # A label rate is a whole number, so frames at a rate such as 12.5 Hz are repeated, here to 25 Hz.
     rate_hz = SAMPLE_RATE // math.gcd(spec.hop_samples, SAMPLE_RATE)
     repeats = rate_hz * spec.hop_samples // SAMPLE_RATE
+    bare = replace(spec, extra_fbank_frames=0)  # how frames are counted once `with_context` has supplied those
+    shortest = spec.hop_samples if spec.extra_fbank_frames else spec.window_samples
 
     def encode(batch: Sequence[Waveform]) -> list[Tensor]:
         # A cut too short for one frame is padded, so that it gets a label.
-        batch = [x if spec.frames_of_samples(len(x)) else np.pad(x, (0, spec.window_samples - len(x))) for x in batch]
+        batch = [x if bare.frames_of_samples(len(x)) else np.pad(x, (0, shortest - len(x))) for x in batch]
         inputs, input_lengths = encoder_inputs(batch, spec, teacher.device)
+        inputs = with_context(inputs, upload(input_lengths, teacher.device), spec)
         with teacher.inference():
-            frames, lengths, _ = encoder(inputs, input_lengths, layer=layer)
+            frames, lengths, _ = encoder(inputs, input_lengths + spec.extra_fbank_frames, layer=layer)
         rows = [row[:length] for row, length in zip(frames, lengths.tolist(), strict=True)]
         if repeats == 1:
             return rows

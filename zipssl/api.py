@@ -1,12 +1,14 @@
 """zipssl in Python: features from any encoder, text from a fine-tuned model, and training with your own loss."""
 
 import os
+from collections.abc import Sequence
 from dataclasses import fields
 from pathlib import Path
 
 import torch
 from torch import Tensor, nn
 
+from zipssl.asr.config import IcefallSettings
 from zipssl.asr.loading import load_model
 from zipssl.asr.recognizer import Recognizer
 from zipssl.asr.search.settings import SearchSettings
@@ -67,15 +69,31 @@ class WaveformEncoder(nn.Module):
 
 
 def load_encoder(path: str | os.PathLike[str]) -> WaveformEncoder:
-    """The encoder of a pretrained, fine-tuned or k2SSL checkpoint, on the CPU and in eval mode."""
+    """The encoder of a pretrained, fine-tuned, k2SSL or icefall checkpoint, on the CPU and in eval mode."""
     return WaveformEncoder(read_encoder(Path(path).expanduser()).build()).eval()
 
 
 def load_recognizer(
-    path: str | os.PathLike[str], *, device: str | torch.device | None = None, avg: int = 1, **search: object
+    path: str | os.PathLike[str],
+    *,
+    device: str | torch.device | None = None,
+    avg: int = 1,
+    lang_dir: str | os.PathLike[str] | None = None,
+    num_heads: Sequence[int] | None = None,
+    attention_decoder_num_heads: int | None = None,
+    **search: object,
 ) -> Recognizer:
-    """A fine-tuned model, on a GPU if there is one. `search` takes the decoding flags, as in `beam_size=8`."""
+    """A fine-tuned model, on a GPU if there is one. `search` takes the decoding flags, as in `beam_size=8`.
+
+    `lang_dir` and the numbers of heads are for a checkpoint of icefall, and are usually found without being given.
+    """
     if unknown := search.keys() - (known := {field.name for field in fields(SearchSettings)}):
         raise UserError(f"There is no decoding setting {min(unknown)!r}.", f"Choose from {', '.join(sorted(known))}.")
     settings = from_dict(SearchSettings, search)
-    return Recognizer(load_model(Path(path).expanduser(), avg), settings, device)
+    tokens = Path(lang_dir).expanduser() if lang_dir else None
+    foreign = IcefallSettings(
+        lang_dir=tokens,
+        num_heads=tuple(num_heads or ()) or None,
+        attention_decoder_num_heads=attention_decoder_num_heads,
+    )
+    return Recognizer(load_model(Path(path).expanduser(), avg, foreign), settings, device)

@@ -1,6 +1,7 @@
 """The checkpoint: its content, and the one writer and reader of its file.
 
 The file is a `.pt` of plain data and tensors, written atomically, whose zip checksums are verified on every load.
+A model that was exported for publishing is a folder; see `zipssl.published`.
 """
 
 import pickle
@@ -14,6 +15,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from zipssl import hub, published
 from zipssl.config import from_dict
 from zipssl.errors import UserError
 from zipssl.files import Json, atomic_write, check_version
@@ -25,6 +27,8 @@ FORMAT_VERSION = 2
 FORMAT_ERRORS = (pickle.UnpicklingError, RuntimeError, ValueError, TypeError, LookupError, EOFError, ArithmeticError)
 _STAGE_DIRS = (Path("exp/finetune"), Path("exp/pretrain"))
 _REMEDY = "Give a .pt file that pretraining or fine-tuning wrote, such as exp/pretrain/pretrain.pt"
+_GRAPH_REMEDY = "Give the weights that it was exported from, which icefall calls pretrained.pt"
+_LFS_POINTER = b"version https://git-lfs"
 _announced: set[Path] = set()
 
 
@@ -62,7 +66,26 @@ class Checkpoint:
 
 
 def find_checkpoint(name: Path, excluded_dir: Path | None = None) -> Path:
+    return locate_checkpoint(name, excluded_dir)[1]
+
+
+def locate_checkpoint(name: Path, excluded_dir: Path | None = None) -> tuple[Path, Path]:
+    """The file's full name, and where it is on this machine. They differ only for a file on the hub."""
+    if not hub.is_hub(name):
+        return (path := _find_local(name, excluded_dir)), path
+    if len(name.parts) > 2 and (not hub.folders_above(name) or not name.suffix):  # a published folder
+        name /= published.WEIGHTS_NAME
+    path = hub.fetch(name)
+    if name.suffix == published.SUFFIX:
+        for companion in (published.CONFIG_NAME, published.SUBWORDS_NAME):
+            hub.find(hub.pinned(name, path).with_name(companion))
+    return name, path
+
+
+def _find_local(name: Path, excluded_dir: Path | None) -> Path:
     """A bare name that is not in the working directory is looked for in the stages' default folders."""
+    if (name / published.WEIGHTS_NAME).is_file():
+        return name / published.WEIGHTS_NAME
     folders = [folder for folder in _STAGE_DIRS if not excluded_dir or folder.resolve() != excluded_dir.resolve()]
     candidates = [name, *(folder / name for folder in folders if len(name.parts) == 1)]
     for path in candidates:
@@ -100,13 +123,9 @@ def load_checkpoint(path: Path) -> Checkpoint:
 
 def read_checkpoint_file(path: Path) -> Checkpoint | dict[str, object]:
     """One of ours, of any format version, or else the plain data in another toolkit's file. No code is run."""
-    _verify_checksums(path)
+    _refuse_other_kinds(path)
     try:
-        names = torch.serialization.get_unsafe_globals_in_checkpoint(path)
-        # icefall saves paths and other objects beside the weights, which `weights_only` would refuse.
-        stand_ins = [(_DictStandIn if name.lower().endswith("dict") else _StandIn, name) for name in names]
-        with torch.serialization.safe_globals([*stand_ins]):
-            content = dict(torch.load(path, map_location="cpu", weights_only=True))
+        content = published.read_published(path) if path.suffix == published.SUFFIX else _read_archive(path)
         if "format_version" not in content:
             return content
         check_version(version := content.pop("format_version"), FORMAT_VERSION, path)
@@ -115,13 +134,34 @@ def read_checkpoint_file(path: Path) -> Checkpoint | dict[str, object]:
         known = content.keys() & Checkpoint.__dataclass_fields__  # ignore keys that a user has added
         return from_dict(Checkpoint, {name: content[name] for name in known} | {"model": tensors_of(content["model"])})
     except FORMAT_ERRORS as error:
-        raise UserError(f"{path} is not a checkpoint of zipssl or k2SSL", _REMEDY) from error
+        raise UserError(f"{path} is not a checkpoint of zipssl, k2SSL or icefall", _REMEDY) from error
 
 
 def tensors_of(state: object) -> dict[str, Tensor]:
     if not isinstance(state, Mapping):
         raise TypeError("the weights are not a dictionary")
     return {key: value for key, value in state.items() if isinstance(key, str) and isinstance(value, Tensor)}
+
+
+def _refuse_other_kinds(path: Path) -> None:
+    """Files that are published beside checkpoints, or that stand in for them."""
+    with open(path, "rb") as file:
+        if file.read(len(_LFS_POINTER)) == _LFS_POINTER:
+            raise UserError(f"{path} is only Git LFS's pointer to a file", "Run `git lfs pull`, or give its hf:// name")
+    if path.suffix == ".onnx":
+        raise UserError(f"{path} is an ONNX graph, not a checkpoint", _GRAPH_REMEDY)
+
+
+def _read_archive(path: Path) -> dict[str, object]:
+    _verify_checksums(path)
+    with zipfile.ZipFile(path) as archive:
+        if any(name.endswith("/constants.pkl") for name in archive.namelist()):
+            raise UserError(f"{path} is a TorchScript program, not a checkpoint", _GRAPH_REMEDY)
+    names = torch.serialization.get_unsafe_globals_in_checkpoint(path)
+    # icefall saves paths and other objects beside the weights, which `weights_only` would refuse.
+    stand_ins = [(_DictStandIn if name.lower().endswith("dict") else _StandIn, name) for name in names]
+    with torch.serialization.safe_globals([*stand_ins]):
+        return dict(torch.load(path, map_location="cpu", weights_only=True))
 
 
 def _verify_checksums(path: Path) -> None:

@@ -1,16 +1,23 @@
-"""Read a fine-tuned checkpoint, alone or averaged with those before it."""
+"""Read a fine-tuned checkpoint, ours or icefall's, alone or averaged with those before it."""
 
+import hashlib
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
 from torch import Tensor
 
+from zipssl import hub
+from zipssl.asr import icefall
+from zipssl.asr.config import IcefallSettings
 from zipssl.asr.model import AsrModel
 from zipssl.asr.record import AsrRecord
 from zipssl.checkpoint import Checkpoint, load_checkpoint
+from zipssl.config import flag
 from zipssl.errors import UserError
 from zipssl.messages import format_count, say
-from zipssl.models.pretrained import read_encoder
+from zipssl.models.pretrained import SavedEncoder, foreign_encoder, read_encoder
+from zipssl.models.registry import config_from_dict
 from zipssl.train.checkpointing import ExpDir
 
 
@@ -19,17 +26,42 @@ class SavedModel:
     path: Path
     model: AsrModel  # on the CPU, in eval mode
     record: AsrRecord
+    hub_name: str | None = None  # if `path` is a copy from the hub
+
+    @property
+    def name(self) -> str:
+        return self.hub_name or str(self.path)
+
+    @property
+    def results_dir(self) -> Path:
+        """Where its scores go by default: beside it, but never into the hub's cache."""
+        return Path("exp/hub", *Path(self.hub_name).parts[1:-1]) if self.hub_name else self.path.parent
+
+    @cached_property
+    def weights_checksum(self) -> str:
+        digest = hashlib.sha256()
+        for _, tensor in sorted(self.model.state_dict().items()):
+            digest.update(tensor.cpu().contiguous().numpy().data)
+        return digest.hexdigest()[:16]
 
 
-def load_model(name: Path, avg: int = 1) -> SavedModel:
+def load_model(name: Path, avg: int = 1, foreign: IcefallSettings | None = None) -> SavedModel:
+    foreign = foreign or IcefallSettings()
+    return model_of(read_encoder(name, foreign.num_heads), avg, foreign)
+
+
+def model_of(saved: SavedEncoder, avg: int, foreign: IcefallSettings) -> SavedModel:
     if avg < 1:
         raise UserError(f"{avg} checkpoints cannot be averaged.", "Give 1 or more.")
-    saved = read_encoder(name)
+    if saved.toolkit == "icefall":
+        saved, avg = _from_icefall(saved, avg, foreign), 1
+    elif given := [setting for setting, value in vars(foreign).items() if value]:
+        raise UserError(f"{flag(given[0])} describes a checkpoint of icefall, and {saved.name} is not one.", "Drop it.")
     path, checkpoint = saved.path, saved.checkpoint
     if checkpoint is None or checkpoint.stage != "finetune":
         raise UserError(
-            f"{path} was not fine-tuned by zipssl, so it has no head and tokens to recognise speech with.",
-            f"Run `python -m finetune.train --init {name}`, and give the finetune.pt that it writes.",
+            f"{saved.name} was not fine-tuned by zipssl, so it has no head and tokens to recognise speech with.",
+            f"Run `python -m finetune.train --init {saved.name}`, and give the finetune.pt that it writes.",
         )
     weights = checkpoint.model if avg == 1 else _averaged(path, checkpoint, avg)
     try:
@@ -43,7 +75,21 @@ def load_model(name: Path, avg: int = 1) -> SavedModel:
         ) from error
     if not all(tensor.isfinite().all() for tensor in weights.values()):
         raise UserError(f"{path} holds weights that are NaN or infinite.", "Use an earlier checkpoint.")
-    return SavedModel(path, model.eval().requires_grad_(False), record)
+    hub_name = saved.name if hub.is_hub(saved.source) else None
+    return SavedModel(path, model.eval().requires_grad_(False), record, hub_name)
+
+
+def _from_icefall(saved: SavedEncoder, avg: int, given: IcefallSettings) -> SavedEncoder:
+    if given.lang_dir:
+        tokenizer = icefall.read_tokens(saved, given.lang_dir)
+    else:
+        tokenizer, path = icefall.find_tokens(saved)
+        say(f"The tokens are taken from {hub.address(path)}")
+    if avg > 1:
+        saved = foreign_encoder(
+            {**saved.flags, "model": icefall.averaged_weights(saved, avg)}, saved.path, saved.source
+        )
+    return icefall.with_heads(saved, tokenizer, given.attention_decoder_num_heads)
 
 
 def _averaged(path: Path, last: Checkpoint, count: int) -> dict[str, Tensor]:
@@ -60,8 +106,9 @@ def _averaged(path: Path, last: Checkpoint, count: int) -> dict[str, Tensor]:
     shapes = {key: tensor.shape for key, tensor in last.model.items()}
     for update in updates:
         earlier = load_checkpoint(folder.checkpoint_path(update))
-        is_same_kind = earlier.encoder == last.encoder and earlier.task.get("tokenizer") == last.task.get("tokenizer")
-        if not is_same_kind or {key: tensor.shape for key, tensor in earlier.model.items()} != shapes:
+        # Not the saved dictionaries: a run that a later release resumed has more keys in its later checkpoints.
+        kinds = [(config_from_dict(each.encoder).identity(), each.task.get("tokenizer")) for each in (earlier, last)]
+        if kinds[0] != kinds[1] or {key: tensor.shape for key, tensor in earlier.model.items()} != shapes:
             raise UserError(
                 f"{folder.checkpoint_path(update)} is of another model than {path}, so they cannot be averaged.",
                 "Keep each run in a folder of its own, or leave out --avg.",

@@ -11,6 +11,7 @@ from typing import Literal
 
 import sentencepiece
 
+from zipssl import hub
 from zipssl.asr.config import TokenKind
 from zipssl.asr.text import WORD_START, is_unspaced
 from zipssl.data.text_files import TextFile
@@ -19,6 +20,7 @@ from zipssl.errors import UserError
 BLANK_ID = 0
 BLANK, UNKNOWN = "<blk>", "<unk>"
 DEFAULT_SUBWORDS = 500
+TOKEN_FILES = ("bpe.model", "tokens.txt")  # in a language folder, the better one first
 
 _BLANK_NAMES = (BLANK, "<blank>", "<eps>", "<pad>")
 WORD_START_NAMES = ("|", "<space>")
@@ -26,6 +28,8 @@ _BYTE_SYMBOLS = {f"<0x{value:02X}>": bytes([value]) for value in range(256)}
 _SPECIAL = re.compile(r"<.+>|\[.+\]")
 _DISAMBIGUATION = re.compile(r"#\d+")
 _TABLE_REMEDY = "Write one symbol a line, with a whole-number id after every one or after none."
+_BYTES_REMEDY = "Fine-tune the encoder with new tokens: give --keep-heads 0."
+_MOST_EXTENDED_LATIN = 100
 
 _SUBWORDS_FROM_CHARACTERS = 600_000  # About 11 hours of English; with less, rare pieces are seen too seldom.
 _LARGEST_ALPHABET = 250  # Beyond it (Chinese, Japanese, Korean) a character is already a syllable.
@@ -192,17 +196,40 @@ def _train_sentencepiece(texts: list[str], alphabet: list[str], vocab_size: int,
 
 def read_tokenizer(path: Path | str) -> Tokenizer:
     """Read a SentencePiece model, a tokens.txt, or an icefall language folder that holds either."""
-    path = Path(path)
-    if path.is_dir():
-        path /= "bpe.model" if (path / "bpe.model").is_file() else "tokens.txt"
-    if not path.is_file():
-        raise UserError(f"There is no {path}.", "Give a SentencePiece model, or a folder with bpe.model or tokens.txt.")
+    path = find_token_file(Path(path))
     if path.suffix.lower() == ".txt":
         return Tokenizer(_usable_symbols(_read_table(path), path))
     try:
         return SentencePieceTokenizer(path.read_bytes())
     except (RuntimeError, OSError, IndexError, ValueError) as error:
         raise UserError(f"{path} is not a SentencePiece model.", "Give the .model file from its trainer.") from error
+
+
+def find_token_file(name: Path) -> Path:
+    is_folder = not name.suffix or not hub.folders_above(name) if hub.is_hub(name) else name.is_dir()
+    for candidate in [name / file for file in TOKEN_FILES] if is_folder else [name]:
+        if path := hub.find(candidate):
+            return path
+    remedy = "Give a SentencePiece model, or a folder with bpe.model or tokens.txt."
+    raise UserError(f"There is no {hub.address(candidate)}.", remedy)
+
+
+def read_model_tokens(path: Path) -> Tokenizer:
+    """The tokens of a trained model. Unlike in `read_tokenizer`, a table gains no symbol and keeps its ids."""
+    if path.suffix.lower() != ".txt":
+        tokenizer = read_tokenizer(path)
+    else:
+        symbols = _read_table(path)
+        if "#0" in symbols and all(map(_DISAMBIGUATION.fullmatch, symbols[symbols.index("#0") :])):
+            del symbols[symbols.index("#0") :]  # these belong to icefall's decoding graphs
+        if len(symbols) < 2 or symbols[BLANK_ID] not in _BLANK_NAMES:
+            raise UserError(f"{path} does not list {BLANK} as 0, and then the tokens.", "Give the model's own table.")
+        tokenizer = Tokenizer([BLANK, *symbols[1:]])
+    # icefall spells bytes with the letters up to U+01A3, and no language uses most of those.
+    letters = set("".join(tokenizer.symbols)) - {WORD_START}
+    if max(letters) < "\u01c0" and sum(letter >= "\u0100" for letter in letters) > _MOST_EXTENDED_LATIN:
+        raise UserError(f"{path} holds icefall's byte-level pieces (bbpe), which are not supported.", _BYTES_REMEDY)
+    return tokenizer
 
 
 def _read_table(path: Path) -> list[str]:

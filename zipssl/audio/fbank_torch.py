@@ -14,6 +14,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from zipssl.audio.fbank import EDGE_SAMPLES, POWER_FLOOR, mel_filters, spectra
+from zipssl.audio.input_spec import InputSpec
 from zipssl.audio.rates import FBANK_HOP_SAMPLES, FBANK_WINDOW_SAMPLES, NUM_MEL_BINS
 from zipssl.devices import upload, without_tf32
 
@@ -36,6 +37,18 @@ def batch_fbank(waveforms: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:
     features = strip_fbank(strip)[: batch * row_hops].unflatten(0, (batch, row_hops))[:, :num_frames]
     is_padding = torch.arange(num_frames, device=device) >= frame_ends
     return features.masked_fill(is_padding[:, :, None], 0.0), frame_lengths
+
+
+def with_context(fbank: Tensor, lengths: Tensor, spec: InputSpec) -> Tensor:
+    """Repeat each row's first and last frame for a front end that uses some up, so that its frames keep their times.
+
+    `lengths` are on the device, and grow by `spec.extra_fbank_frames`.
+    """
+    if not spec.extra_fbank_frames:
+        return fbank
+    sources = torch.arange(fbank.shape[1] + spec.extra_fbank_frames, device=fbank.device) - spec.leading_fbank_frames
+    sources = torch.minimum(sources, lengths[:, None] - 1).clamp(min=0)
+    return fbank.gather(1, sources[:, :, None].expand(-1, -1, fbank.shape[2]))
 
 
 def strip_samples(num_frames: int) -> int:

@@ -18,6 +18,7 @@ class InputSpec:
     takes_fbank: bool  # else samples
     hop_samples: int  # between frames; for filterbanks, a multiple of their hop
     window_samples: int  # the audio that one frame depends on
+    extra_fbank_frames: int = 0  # what unpadded convolutions use up, at both ends together
 
     @property
     def rate_hz(self) -> float:
@@ -28,6 +29,11 @@ class InputSpec:
         return self.hop_samples // FBANK_HOP_SAMPLES
 
     @property
+    def leading_fbank_frames(self) -> int:
+        """Those of the extra frames that come before the first frame's own."""
+        return self.extra_fbank_frames // 2
+
+    @property
     def frame_width(self) -> int:
         """Input values for each frame."""
         return self.fbank_per_frame * NUM_MEL_BINS if self.takes_fbank else self.hop_samples
@@ -35,11 +41,13 @@ class InputSpec:
     def input_length(self, num_frames: int) -> int:
         """Filterbank frames or samples that give so many frames."""
         if self.takes_fbank:
-            return num_frames * self.fbank_per_frame
+            return num_frames * self.fbank_per_frame + self.extra_fbank_frames
         return (num_frames - 1) * self.hop_samples + self.window_samples
 
     def frames_of_input(self, length: Count) -> Count:
         """The inverse of `input_length`."""
+        if extra := self.extra_fbank_frames:
+            return (length - extra) // self.fbank_per_frame * (length >= extra)
         if self.takes_fbank:
             return length // self.fbank_per_frame
         return (length + (self.hop_samples - self.window_samples)) // self.hop_samples * (length >= self.window_samples)

@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from zipssl.audio.fbank import POWER_FLOOR
-from zipssl.audio.fbank_torch import exact_products, strip_fbank, strip_samples
+from zipssl.audio.fbank_torch import exact_products, strip_fbank, strip_samples, with_context
 from zipssl.audio.input_spec import InputSpec
 from zipssl.audio.rates import NUM_MEL_BINS
 from zipssl.data.collation import INT16_STEP, NO_ROW
@@ -39,6 +39,8 @@ def make_inputs(tensors: Mapping[str, Tensor], spec: InputSpec) -> Tensor:
     if "band_mask" in tensors:
         frames = _flatten_bands(frames, tensors["band_mask"], is_padding)
     if is_fbank:
+        if spec.extra_fbank_frames:
+            return with_context(_unstack(frames), (~is_padding).sum(dim=(1, 2)) * spec.fbank_per_frame, spec)
         return _unstack(frames)
     # The last frame's window reaches a little past its hop.
     return functional.pad(frames.flatten(1), (0, spec.window_samples - spec.hop_samples))

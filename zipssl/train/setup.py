@@ -78,6 +78,7 @@ def set_up(stage_settings: Settings, build_task: TaskBuilder[Settings], exp_dir:
     _check_exp_dir(exp_dir, resumed, settings)
     saved = resumed.training if resumed else None
     task = build_task(stage_settings, resumed)
+    flags |= task.chosen_flags
     kept_flags = {"seed": settings.seed, "loss_reduction": settings.loss_reduction, **task.identity_flags}
     identity = RunIdentity(
         _as_json(kept_flags | task.encoder_config.identity()),

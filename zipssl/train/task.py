@@ -25,6 +25,7 @@ from zipssl.train.schedule import ScheduleDefaults
 from zipssl.train.settings import StageSettings
 
 PresetT = TypeVar("PresetT", bound=Preset)
+_SETTLED_CLOCK = 100_000.0  # past the end of every schedule
 
 
 @dataclass(frozen=True)
@@ -48,12 +49,18 @@ class LoopTask(ABC):
     # A resume must not change these. The encoder's settings are added to the flags.
     identity_flags: Mapping[str, Json]
     identity_data: Mapping[str, Json]
+    chosen_flags: Mapping[str, Json] = {}  # what flags that were left open became, to be saved in their place
 
     def __init__(self, settings: StageSettings, resumed: Checkpoint | None) -> None:
         init = settings.training.init
-        self.init = read_encoder(init) if init and not resumed else None
+        self.init = read_encoder(init, settings.encoder.num_heads) if init and not resumed else None
         self.is_pretrained = bool(resumed.training.identity.init_checksum if resumed and resumed.training else init)
         self.notes: list[str] = []  # what was chosen or dropped, which the plan prints
+
+    @property
+    def first_clock(self) -> float:
+        """Where the regularisers' schedules start. Their first stretch would undo much of a finished recogniser."""
+        return _SETTLED_CLOCK if self.is_pretrained and self.encoder_config.frontend == "conv2d" else 0.0
 
     @abstractmethod
     def build_model(self) -> EncoderModel: ...

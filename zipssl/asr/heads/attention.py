@@ -21,13 +21,13 @@ _SCORE_PENALTY = ScorePenalty(limit=50.0, probability=1.0)
 
 
 class MultiHeadAttention(nn.Module):
-    def __init__(self, dim: int, source_dim: int, num_heads: int) -> None:
+    def __init__(self, dim: int, source_dim: int, inner_dim: int, num_heads: int) -> None:
         super().__init__()
         self.num_heads = num_heads
-        self.query = nn.Linear(dim, dim)
-        self.key = nn.Linear(source_dim, dim, bias=False)  # Softmax would cancel a bias.
-        self.value = nn.Linear(source_dim, dim)
-        self.output = nn.Linear(dim, dim)
+        self.query = nn.Linear(dim, inner_dim)
+        self.key = nn.Linear(source_dim, inner_dim, bias=False)  # Softmax would cancel a bias.
+        self.value = nn.Linear(source_dim, inner_dim)
+        self.output = nn.Linear(inner_dim, dim)
 
     def forward(
         self, x: Tensor, source: Tensor, allowed: Tensor, real: Tensor, now: Regularisation | None, site: str
@@ -41,12 +41,14 @@ class MultiHeadAttention(nn.Module):
 
 
 class DecoderLayer(nn.Module):
-    def __init__(self, dim: int, encoder_dim: int, num_heads: int, feedforward_dim: int, name: str) -> None:
+    def __init__(
+        self, dim: int, encoder_dim: int, inner_dim: int, num_heads: int, feedforward_dim: int, name: str
+    ) -> None:
         super().__init__()
         self.name = name
         self.norms = nn.ModuleList(nn.LayerNorm(dim) for _ in range(3))
-        self.self_attention = MultiHeadAttention(dim, dim, num_heads)
-        self.cross_attention = MultiHeadAttention(dim, encoder_dim, num_heads)
+        self.self_attention = MultiHeadAttention(dim, dim, inner_dim, num_heads)
+        self.cross_attention = MultiHeadAttention(dim, encoder_dim, inner_dim, num_heads)
         self.expand = nn.Linear(dim, feedforward_dim)
         self.contract = nn.Linear(feedforward_dim, dim)
 
@@ -68,16 +70,17 @@ class AttentionHead(nn.Module):
         num_layers = settings.attention_decoder_num_layers or max(2, 6 * min(dim, FULL_WIDTH) // FULL_WIDTH)
         num_heads = settings.attention_decoder_num_heads or (8 if dim >= FULL_WIDTH else 4)
         feedforward_dim = settings.attention_decoder_feedforward_dim or 4 * dim
-        if dim % num_heads or dim % 2:
+        inner_dim = settings.attention_decoder_attention_dim or dim
+        if inner_dim % num_heads or dim % 2:
             raise UserError(
-                f"An attention decoder of width {dim} cannot have {num_heads} heads.",
+                f"An attention decoder of width {inner_dim} cannot have {num_heads} heads.",
                 "Give an even --attention-decoder-dim that --attention-decoder-num-heads divides.",
             )
         self.embedding = nn.Embedding(vocab_size, dim)
         # icefall starts at a std of 1. Times sqrt(dim), that dwarfs the position encoding for all of a short run.
         nn.init.normal_(self.embedding.weight, std=dim**-0.5)
         self.layers = nn.ModuleList(
-            DecoderLayer(dim, encoder_dim, num_heads, feedforward_dim, f"attention/{index}")
+            DecoderLayer(dim, encoder_dim, inner_dim, num_heads, feedforward_dim, f"attention/{index}")
             for index in range(num_layers)
         )
         self.output = nn.Linear(dim, vocab_size)
