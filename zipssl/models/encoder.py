@@ -1,10 +1,11 @@
 """The interface of an encoder. Code outside `zipssl.models` uses only this, and never asks for the family."""
 
+import copy
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
-from typing import ClassVar, Literal
+from typing import ClassVar, Literal, Self
 
 import torch
 from torch import Tensor, nn
@@ -98,6 +99,12 @@ class Encoder(nn.Module, ABC):
     def in_steps(self, chunking: Chunking) -> EncoderSteps:
         """`chunking` comes from `choose_chunking`."""
         raise NotImplementedError
+
+    def with_chunking(self, chunking: Chunking | None) -> Self:
+        """An encoder that shares these weights and has its own chunking."""
+        view = copy.copy(self)
+        view.chunking = chunking
+        return view
 
     @contextmanager
     def chunked(self, chunking: Chunking | None) -> Iterator[None]:

@@ -64,33 +64,6 @@ class _Mix(torch.autograd.Function):
         return None, weights.mT @ grad, grad, values
 
 
-class PositionScores(torch.autograd.Function):
-    """The position heads have size 4. Written as a sum, their scores fuse into the softmax with no T x 2T tensor.
-
-    `keys` are (size, H, 2T offsets). Autograd's own gradient of them would add in no fixed order on a GPU.
-    """
-
-    @staticmethod
-    def forward(ctx: AutogradContext, queries: Tensor, keys: Tensor, is_ignored: Tensor) -> Tensor:
-        num_frames = queries.shape[2]
-        keys = keys.as_strided((*keys.shape[:2], num_frames, num_frames), (*keys.stride()[:2], 1, 1))
-        keys = keys.flip(2).masked_fill(is_ignored[0], 0.0)  # (size, H, queries, keys)
-        ctx.save_for_backward(queries, keys, is_ignored)
-        terms = [query[..., None] * key for query, key in zip(queries.unbind(3), keys, strict=True)]
-        return sum(terms[1:], start=terms[0])
-
-    @staticmethod
-    def backward(ctx: AutogradContext, grad: Tensor) -> tuple[Tensor, Tensor, None]:
-        queries, keys, is_ignored = ctx.saved_tensors
-        queries_grad = torch.stack([(grad * key).sum(3) for key in keys], dim=3)
-        pairs_grad = (grad[:, :, None] * queries.mT[..., None]).sum(0)
-        # Pad the rows and view them one element shorter: each shifts by one more place, which aligns the offsets.
-        num_frames = grad.shape[2]
-        rows = functional.pad(pairs_grad.flip(2), (0, num_frames + 1)).flatten(2)[..., : 2 * num_frames**2]
-        keys_grad = rows.unflatten(2, (num_frames, 2 * num_frames)).sum(2).masked_fill(is_ignored[0], 0.0)
-        return queries_grad, keys_grad.transpose(0, 1), None
-
-
 class DepthwiseConv(torch.autograd.Function):
     """Hides the convolution from the compiler, which would recompile whenever the sizes select another kernel.
 

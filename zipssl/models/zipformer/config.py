@@ -2,23 +2,24 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from typing import Literal, Self
 
 from zipssl.config import flag
 from zipssl.errors import UserError
 from zipssl.models.chunking import UNLIMITED, Chunking
-from zipssl.models.config import EncoderConfig, is_size
+from zipssl.models.config import StackedConfig, is_size
 
 _CHUNK_LISTS = ("chunk_size", "left_context_frames")
 
 
 @dataclass(frozen=True)
-class ZipformerConfig(EncoderConfig):
+class ZipformerConfig(StackedConfig):
     """Under icefall's names. The defaults are k2SSL's Base."""
 
     family = "zipformer"
-    training_only = (*EncoderConfig.training_only, "encoder_unmasked_dim", "first_weights", *_CHUNK_LISTS)
+    per_stack = (*StackedConfig.per_stack, "encoder_unmasked_dim")
+    training_only = (*StackedConfig.training_only, "encoder_unmasked_dim", "first_weights", *_CHUNK_LISTS)
 
     # One entry per stack.
     downsampling_factor: tuple[int, ...] = (1, 2, 4, 8, 4, 2)
@@ -44,22 +45,8 @@ class ZipformerConfig(EncoderConfig):
     def __post_init__(self) -> None:
         super().__post_init__()
         self._require_one_of("first_weights", "published", "quick")
-        for name in (
-            each.name for each in fields(self) if isinstance(each.default, tuple) and each.name not in _CHUNK_LISTS
-        ):
-            sizes = getattr(self, name)
-            self._require(name, isinstance(sizes, tuple) and len(sizes) > 0, "one size per stack")
-            self._require(name, all(is_size(size) for size in sizes), "positive whole numbers")
-            stacks = len(self.downsampling_factor)
-            self._require(name, len(sizes) == stacks, f"one per entry of downsampling_factor, which has {stacks}")
-        for name in ("query_head_dim", "value_head_dim", "pos_head_dim", "pos_dim"):
-            self._require(name, is_size(getattr(self, name)), "a positive whole number")
         fits = all(kept <= width for kept, width in zip(self.encoder_unmasked_dim, self.encoder_dim, strict=True))
         self._require("encoder_unmasked_dim", fits, f"sizes no larger than encoder_dim {self.encoder_dim}")
-        self._require("encoder_dim", min(self.encoder_dim) >= 2, "sizes of at least 2")
-        self._require("feedforward_dim", min(self.feedforward_dim) >= 2, "sizes of at least 2")
-        self._require("cnn_module_kernel", all(kernel % 2 for kernel in self.cnn_module_kernel), "odd sizes")
-        self._require("pos_dim", self.pos_dim % 2 == 0, "an even size")
         if self.causal:
             self._check_causal()
 
@@ -80,9 +67,6 @@ class ZipformerConfig(EncoderConfig):
         """Chunks are multiples of this, so that no downsampled frame straddles two. The output may be halved."""
         return math.lcm(2, *self.downsampling_factor)
 
-    def sizes(self) -> dict[str, object]:
-        return {name: value for name, value in super().sizes().items() if name not in _CHUNK_LISTS}
-
     def can_start_from(self, name: str, saved: object) -> bool:
         return name == "causal" and not saved
 
@@ -101,10 +85,6 @@ class ZipformerConfig(EncoderConfig):
     def output_dim(self) -> int:
         return max(self.encoder_dim)
 
-    @property
-    def num_layers(self) -> int:
-        return sum(self.num_encoder_layers)
-
     def layer_dim(self, layer: int) -> int:
         stacks = zip(self.encoder_dim, self.num_encoder_layers, strict=True)
         return [self.input_dim, *(dim for dim, count in stacks for _ in range(count))][layer]
@@ -120,14 +100,11 @@ class ZipformerConfig(EncoderConfig):
     def with_flags(self, given: Mapping[str, object]) -> Self:
         if not given.get("causal", self.causal) and (lists := [name for name in _CHUNK_LISTS if name in given]):
             raise UserError(f"{flag(lists[0])} acts only on a causal encoder.", "Add --causal 1, or drop it.")
-        sizes = {name: value for name, value in given.items() if isinstance(value, tuple) and name not in _CHUNK_LISTS}
-        num_stacks = len(sizes.get("downsampling_factor", self.downsampling_factor))
-        # As in icefall, one number stands for every stack.
-        sizes |= {name: value * num_stacks for name, value in sizes.items() if len(value) == 1}
-        if "encoder_dim" in sizes and "encoder_unmasked_dim" not in sizes:
-            unmasked, dims = self.encoder_unmasked_dim, sizes["encoder_dim"]
-            sizes["encoder_unmasked_dim"] = tuple(map(min, unmasked, dims)) if len(unmasked) == len(dims) else dims
-        return super().with_flags({**given, **sizes})
+        flags = self._for_each_stack(given)
+        if isinstance(dims := flags.get("encoder_dim"), tuple) and "encoder_unmasked_dim" not in flags:
+            unmasked = self.encoder_unmasked_dim
+            flags["encoder_unmasked_dim"] = tuple(map(min, unmasked, dims)) if len(unmasked) == len(dims) else dims
+        return super().with_flags(flags)
 
 
 PRESETS = {

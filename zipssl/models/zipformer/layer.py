@@ -11,9 +11,10 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from zipssl.models.blocks import NORM_FLOOR, SWOOSH_L, SWOOSH_R, join_heads, scaled_linear, split_heads
+from zipssl.models.position_scores import PositionScores, scores_by_key
 from zipssl.models.zipformer.causal import Cache, ChunkCausalConv
 from zipssl.models.zipformer.chunks import ChunkInfo
-from zipssl.models.zipformer.compiled_ops import DepthwiseConv, PositionScores, SharedAttention
+from zipssl.models.zipformer.compiled_ops import DepthwiseConv, SharedAttention
 from zipssl.models.zipformer.config import ZipformerConfig
 from zipssl.models.zipformer.draws import LayerDraws, ModuleDraws
 
@@ -89,10 +90,7 @@ class AttentionWeights(nn.Module):
             keys = (self.linear_pos.weight @ positions.T).unflatten(0, (self.num_heads, -1)).transpose(0, 1)
             return PositionScores.apply(queries, keys, is_ignored)
         by_offset = queries @ self.linear_pos(positions).unflatten(1, (self.num_heads, -1)).permute(1, 2, 0)
-        frames = torch.arange(queries.shape[2], device=queries.device)
-        keys = torch.arange(positions.shape[0] + 1 - queries.shape[2], device=queries.device)  # with any cached ones
-        offset_index = keys - frames[:, None] + (queries.shape[2] - 1)
-        return by_offset.gather(3, offset_index.expand(*queries.shape[:3], -1))
+        return scores_by_key(by_offset, positions.shape[0] + 1 - queries.shape[2])  # with any cached keys
 
 
 class FeedForward(nn.Module):

@@ -1,9 +1,9 @@
 """The depthwise convolution of (B, T, D) frames, causal or not, and its backward pass."""
 
-import torch
 from torch import Tensor
 from torch.nn import functional
 
+from zipssl.models import depthwise
 from zipssl.models.zipformer.causal import two_sided
 from zipssl.models.zipformer.chunks import edge_gains, idle_taps, join_chunks, split_chunks
 from zipssl.models.zipformer.fast.tape import ModuleTape
@@ -16,9 +16,9 @@ def subtract_depthwise(tape: ModuleTape, x: Tensor, minuend: float) -> Tensor:
     """`minuend - depthwise_conv(x)`, without a pass over the output."""
     parameters, chunks = tape.parameters, tape.frame_info.chunks
     if chunks is None:
-        return _depthwise(x, -parameters[f"{_PLAIN}.weight"], minuend - parameters[f"{_PLAIN}.bias"])
-    past = _depthwise(x, -two_sided(parameters[f"{_CAUSAL}.weight"]), minuend - parameters[f"{_CAUSAL}.bias"])
-    local = _depthwise(_as_rows(tape, x), _chunkwise_taps(tape), parameters[f"{_CHUNKWISE}.bias"])
+        return depthwise.convolve(x, -parameters[f"{_PLAIN}.weight"], minuend - parameters[f"{_PLAIN}.bias"])
+    past = depthwise.convolve(x, -two_sided(parameters[f"{_CAUSAL}.weight"]), minuend - parameters[f"{_CAUSAL}.bias"])
+    local = depthwise.convolve(_as_rows(tape, x), _chunkwise_taps(tape), parameters[f"{_CHUNKWISE}.bias"])
     local = tape.saved["local"] = _from_rows(local, x)
     return past.addcmul_(local, _gains(tape), value=-1)
 
@@ -70,25 +70,4 @@ def _gains(tape: ModuleTape) -> Tensor:
 
 def _grads(x: Tensor, grad: Tensor, weight: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """Of the input, the weight and the bias."""
-    return _depthwise(grad, weight.flip(2)), _depthwise_weight_grad(x, grad, weight), grad.sum(dim=(0, 1))
-
-
-def _depthwise(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """Convolve each channel of (B, T, D) with its own row of the (D, 1, K) weights, keeping the length."""
-    kernel = weight.to(x.dtype)[:, :, None]
-    bias = None if bias is None else bias.to(x.dtype)
-    image = x[:, None].permute(0, 3, 1, 2)
-    output = functional.conv2d(image, kernel, bias, padding=(0, weight.shape[2] // 2), groups=len(weight))
-    return output[:, :, 0].mT
-
-
-def _depthwise_weight_grad(x: Tensor, grad: Tensor, weight: Tensor) -> Tensor:
-    shortfall = weight.shape[2] - x.shape[1]
-    if shortfall > 0:  # oneDNN is 30 times slower on an input shorter than the filter.
-        grad, x = (functional.pad(frames, (0, 0, 0, shortfall)) for frames in (grad, x))
-    # Time is the image's height here: oneDNN's kernel for this gradient refuses wide filters, but takes tall ones.
-    grad, x = (frames[:, :, None].permute(0, 3, 1, 2) for frames in (grad, x))
-    padding = (weight.shape[2] // 2, 0)
-    return torch.ops.aten.convolution_backward.default(
-        grad, x, weight.to(x.dtype)[..., None], None, (1, 1), padding, (1, 1), False, (0, 0), len(weight), (0, 1, 0)
-    )[1][..., 0]
+    return depthwise.convolve(grad, weight.flip(2)), depthwise.weight_grad(x, grad, weight), grad.sum(dim=(0, 1))
