@@ -44,6 +44,8 @@ class Publisher:
                 f"{out} holds {' and '.join(names)}, which publishing did not write, or which was changed since.",
                 "Give another --out, or move that away.",
             )
+        if not settings.onnx and any(out.glob("*.onnx")):
+            warn(f"{out} holds ONNX files from an earlier export, which may be of another model")
         self._settings, self._out, self._cuts = settings, out, cuts
         self._encoder = saved = read_encoder(source.checkpoint, source.icefall.num_heads)
         self.name = saved.name

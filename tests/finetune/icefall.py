@@ -1,17 +1,25 @@
 """Checkpoints in icefall's layout, from its reference vectors."""
 
 import io
+import re
 
 import sentencepiece
 import soundfile
 import torch
 
-SYMBOLS = ["<blk>", "<sos/eos>", "<unk>", "▁", "▁A", "B", "A", "▁C", "D", "C", "E", "F", "G"]
+SYMBOLS = ["<blk>", "<sos/eos>", "<unk>", "▁", "▁D", *"AEDFIMOR"]  # these spell the tunes
 TABLE = "".join(f"{symbol} {index}\n" for index, symbol in enumerate([*SYMBOLS, "#0", "#1"]))
 
 
 def weights_of(arrays):
     return {key.removeprefix("sd/"): tensor for key, tensor in arrays.items() if key.startswith("sd/")}
+
+
+def first_stack(arrays):
+    """The same model with only its first stack, which is far quicker to train and to trace."""
+    kept = {key: array for key, array in arrays.items() if not re.match(r"sd/encoder\.encoders\.[1-9]", key)}
+    reads_encoder = re.compile(r"(encoder_proj|am_proj|ctc_output\.1|src_attn\.linear_[kv])\.weight")
+    return {key: array[:, :16].clone() if reads_encoder.search(key) else array for key, array in kept.items()}
 
 
 def write_repo(folder, arrays, **flags):

@@ -6,13 +6,16 @@ from torch.nn import functional
 
 import zipssl
 from tests.finetune import icefall
+from zipssl.asr.config import HeadSettings
 from zipssl.asr.heads.pruned_loss import Targets
 from zipssl.asr.heads.transducer import NO_TOKEN
 from zipssl.asr.loading import load_model
+from zipssl.asr.model import AsrModel
 from zipssl.asr.search.transducer import TransducerSearch
 from zipssl.audio.fbank import fbank
 from zipssl.models.chunking import Chunking
 from zipssl.models.pretrained import read_encoder
+from zipssl.models.zipformer.config import ZipformerConfig
 
 FBANK_ROUNDING = 5e-3  # `x` is an input. In its quietest bins it is itself 2e-3 from a filterbank in float64.
 
@@ -37,8 +40,8 @@ def causal(vectors, tmp_path_factory):
     return loaded(vectors, tmp_path_factory, "icefall_streaming")
 
 
-def encode(model, x, **options):
-    return model.encoder(x[None], torch.tensor([len(x)]), **options).frames[0]
+def encode(model, x, chunking=None, **options):
+    return model.encoder.with_chunking(chunking)(x[None], torch.tensor([len(x)]), **options).frames[0]
 
 
 def test_the_sizes_are_read_from_the_weights(offline, causal):
@@ -99,10 +102,8 @@ def test_the_masked_pass_of_a_causal_model(causal):
     close(encode(model, arrays["x"], layer=0), arrays["embed_out"])
     close(encode(model, arrays["x"]), arrays["call_lall/masked"])
     for name, chunking in {"c16_l32": (16, 32), "c8_l24": (8, 24), "c16_l40": (16, 40), "c16_lall": (16, -1)}.items():
-        with model.encoder.chunked(Chunking(*chunking)):
-            close(encode(model, arrays["x"]), arrays[f"{name}/masked"])
-    with model.encoder.chunked(Chunking(16, 32)):
-        close(encode(model, arrays["x"][:29]), arrays["c16_l32/short"])
+        close(encode(model, arrays["x"], Chunking(*chunking)), arrays[f"{name}/masked"])
+    close(encode(model, arrays["x"][:29], Chunking(16, 32)), arrays["c16_l32/short"])
 
 
 @pytest.mark.parametrize(("size", "left"), [(16, 32), (8, 24)])
@@ -131,3 +132,13 @@ def test_the_flags_of_a_training_checkpoint_are_preferred(causal, tmp_path):
     assert (config.chunk_size, config.left_context_frames, config.pos_head_dim) == ((32, 64), (128, -1), 4)
     with pytest.raises(zipssl.UserError, match="another shape"):
         read_encoder(tmp_path / "epoch-3.pt")
+
+
+@pytest.mark.parametrize(("causal", "published"), [(False, 65_549_011), (True, 66_110_931)])
+def test_the_medium_model_has_the_published_number_of_parameters(causal, published):
+    widths = (192, 256, 384, 512, 384, 256)
+    config = ZipformerConfig(frontend="conv2d", encoder_dim=widths, output_downsampling_factor=2, causal=causal)
+    with torch.device("meta"):
+        model = AsrModel(config, HeadSettings(use_transducer=True), 500)
+    unused_scales = sum(width * layers for width, layers in zip(widths, config.num_encoder_layers, strict=True))
+    assert sum(each.numel() for each in model.parameters()) - len(model.encoder.mask_emb) + unused_scales == published

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from torch import Tensor
 
-from zipssl import hub
+from zipssl import hub, published
 from zipssl.asr import icefall
 from zipssl.asr.config import IcefallSettings
 from zipssl.asr.model import AsrModel
@@ -19,6 +19,8 @@ from zipssl.messages import format_count, say
 from zipssl.models.pretrained import SavedEncoder, foreign_encoder, read_encoder
 from zipssl.models.registry import config_from_dict
 from zipssl.train.checkpointing import ExpDir
+
+_RESULTS_DIR = Path("exp/decode")
 
 
 @dataclass(frozen=True)
@@ -34,8 +36,11 @@ class SavedModel:
 
     @property
     def results_dir(self) -> Path:
-        """Where its scores go by default: beside it, but never into the hub's cache."""
-        return Path("exp/hub", *Path(self.hub_name).parts[1:-1]) if self.hub_name else self.path.parent
+        """Where its scores go by default: beside it, but not into the hub's cache or a folder that may be uploaded."""
+        if self.hub_name:
+            return Path(_RESULTS_DIR, *Path(self.hub_name).parts[1:-1])
+        is_published = self.path.name == published.WEIGHTS_NAME
+        return _RESULTS_DIR / self.path.absolute().parent.name if is_published else self.path.parent
 
     @cached_property
     def weights_checksum(self) -> str:

@@ -101,8 +101,8 @@ class LoopTask(ABC):
 
     def encode(self, model: EncoderModel, tensors: Mapping[str, Tensor], step: StepContext) -> EncoderOutput:
         is_learning = torch.is_grad_enabled() and not step.freeze_encoder
-        with torch.set_grad_enabled(is_learning), model.encoder.chunked(model.encoder.valid_chunking):
-            return model.encoder(
+        with torch.set_grad_enabled(is_learning):
+            return model.encoder.with_chunking(model.encoder.valid_chunking)(
                 self.datasets["train"].make_inputs(tensors),
                 tensors["input_lengths"],
                 frame_mask=tensors["frame_mask"],
