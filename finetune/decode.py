@@ -15,6 +15,7 @@ from zipssl.asr.search.settings import SearchSettings
 from zipssl.audio.rates import SAMPLE_RATE
 from zipssl.command import Command
 from zipssl.config import option
+from zipssl.data.corpus import Corpus, cuts_path_of
 from zipssl.errors import UserError
 from zipssl.files import write_json, write_text
 from zipssl.messages import format_count, progress, warn
@@ -42,6 +43,11 @@ class DecodeSettings:
         None, "padded seconds in a batch; it changes memory, never the text (default: 60, or to suit the GPU)", above=0
     )
     search: SearchSettings = field(default_factory=SearchSettings)
+    tune_lm: bool = option(False, "first choose --lm-scale and --lm-bonus on the dev set of --manifest-dir", "search")
+
+    def __post_init__(self) -> None:
+        if self.tune_lm and not self.search.lm:
+            raise UserError("--tune-lm needs a language model.", "Give --lm too; `zipssl lm` builds one.")
 
 
 class SetResult(scoring.Scores):
@@ -54,6 +60,12 @@ class SetResult(scoring.Scores):
     cuts: str
     head: str
     decoding_method: str
+    lm: str | None
+    lm_scale: float
+    lm_bonus: float
+    lm_tuned_on: str | None  # a cuts file
+    hotwords_file: str | None
+    errors_by_confidence: scoring.ErrorsByConfidence | None
     commonest_errors: dict[str, int]
     results_file: str
     errors_file: str
@@ -84,7 +96,6 @@ def run(settings: DecodeSettings) -> DecodeResult:
     from finetune.references import References, held_out_corpora
     from zipssl.asr.loading import load_model
     from zipssl.asr.recognizer import Recognizer
-    from zipssl.data.corpus import Corpus
 
     saved = load_model(settings.source.checkpoint, settings.source.avg)
     recognizer = Recognizer(saved, settings.search, max_duration_s=settings.max_duration)
@@ -92,6 +103,10 @@ def run(settings: DecodeSettings) -> DecodeResult:
     sets = [References(corpus, saved.record.normalisation) for corpus in corpora]
     for references in sets:
         recognizer.check_lm(references.texts, references.corpus.cuts_path)
+    if settings.tune_lm:
+        from finetune.lm_tuning import tune_lm
+
+        tune_lm(recognizer, References(Corpus.of_split(settings.manifest_dir, "dev"), saved.record.normalisation))
     results = {references.name: _score_set(settings, saved, recognizer, references) for references in sets}
     return {**results[sets[0].name], "sets": results}
 
@@ -104,8 +119,10 @@ def _score_set(
         overlap = f"at least {len(seen):,} of these {format_count(len(rows), 'cut')}"
         warn(f"{split}: {saved.path} was trained on {overlap}, so it scores too well")
     folder = settings.out or saved.path.parent
-    options = "-lm" * bool(settings.search.lm) + f"-avg{settings.source.avg}" * (settings.source.avg > 1)
-    stem = folder / "decode" / f"{saved.path.stem}-{split}-{recognizer.head}-{settings.search.decoding_method}{options}"
+    search = recognizer.settings
+    options = "-lm" * bool(search.lm) + "-hotwords" * bool(search.hotwords_file)
+    options += f"-avg{settings.source.avg}" * (settings.source.avg > 1)
+    stem = folder / "decode" / f"{saved.path.stem}-{split}-{recognizer.head}-{search.decoding_method}{options}"
     try:  # fail before decoding, which may take hours
         stem.parent.mkdir(parents=True, exist_ok=True)
         tempfile.TemporaryFile(dir=stem.parent).close()
@@ -115,11 +132,16 @@ def _score_set(
     started = time.perf_counter()
     ahead_samples = 0 if recognizer.device.type == "cpu" else int(2 * recognizer.max_duration_s * SAMPLE_RATE)
     transcripts = recognizer.recognize_all([clip] for clip in references.clips(ahead_samples))
-    hypotheses = [transcript.text for transcript in progress(transcripts, f"Decoding {split}", len(rows))]
+    hypotheses, confidences = [], []
+    for transcript in progress(transcripts, f"Decoding {split}", len(rows)):
+        hypotheses.append(transcript.text)
+        confidences += [word.confidence for word in transcript.words]
     elapsed_s, audio_s = time.perf_counter() - started, int(corpus.num_samples[rows].sum()) / SAMPLE_RATE
 
     durations_s = (corpus.num_samples[rows] / SAMPLE_RATE).tolist()
-    scored = sorted(map(ScoredCut, map(corpus.cut_id, rows), durations_s, references.texts, hypotheses))
+    scored = list(map(ScoredCut, map(corpus.cut_id, rows), durations_s, references.texts, hypotheses))
+    by_confidence = scoring.errors_by_confidence((cut.alignment for cut in scored), confidences)
+    scored.sort()
     errors = Counter(scoring.show_pair(said, heard) for cut in scored for said, heard in cut.alignment if said != heard)
     commonest = sorted(errors.items(), key=lambda item: (-item[1], item[0]))
     result: SetResult = {
@@ -132,7 +154,13 @@ def _score_set(
         "checkpoint": str(saved.path),
         "cuts": str(corpus.cuts_path),
         "head": recognizer.head,
-        "decoding_method": settings.search.decoding_method,
+        "decoding_method": search.decoding_method,
+        "lm": str(search.lm) if search.lm else None,
+        "lm_scale": search.lm_scale,
+        "lm_bonus": search.lm_bonus,
+        "lm_tuned_on": str(cuts_path_of(settings.manifest_dir, "dev").absolute()) if settings.tune_lm else None,
+        "hotwords_file": str(search.hotwords_file) if search.hotwords_file else None,
+        "errors_by_confidence": by_confidence,
         "commonest_errors": dict(commonest[:_ERRORS_SHOWN]),
         "results_file": f"{stem}.jsonl",
         "errors_file": f"{stem}.errors.txt",
@@ -176,6 +204,12 @@ def _describe_set(name: str, result: SetResult) -> str:
     left_out += f"; {result['unreadable']} unreadable" if result["unreadable"] else ""
     count = format_count(result["utterances"], "utterance")
     lines = [*_rate_lines(result), f"{count} of {name}, {result['head']} head, {result['decoding_method']}{left_out}"]
+    if tuned_on := result["lm_tuned_on"]:
+        place = "this very set, which so scores a little too well" if tuned_on == result["cuts"] else "dev"
+        lines.append(f"--lm-scale {result['lm_scale']:g} --lm-bonus {result['lm_bonus']:g}, tuned on {place}")
+    if (wrong := result["errors_by_confidence"]) and result["mer"]:
+        fifth, rest = wrong["least_confident_fifth"], wrong["rest"]
+        lines.append(f"Wrong words: {fifth:.1f}% of the least confident fifth, and {rest:.1f}% of the rest")
     if commonest := result["commonest_errors"]:
         lines.append("Commonest errors: " + ", ".join(f"{error} x{count}" for error, count in commonest.items()))
     return "\n".join([*lines, f"Aligned errors: {result['errors_file']}"])

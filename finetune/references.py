@@ -1,8 +1,10 @@
 """The transcribed cuts of a corpus, to score a model against."""
 
+import copy
 import re
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Self
 
 import numpy as np
 
@@ -57,6 +59,11 @@ class References:
                 f"No cut in {corpus.cuts_path} has a transcript to score against{labelled}.",
                 "Give --cuts with transcribed cuts, or use `python -m finetune.transcribe` for the text alone.",
             )
+
+    def subset(self, part: slice) -> Self:
+        other = copy.copy(self)
+        other.rows, other.texts, other.unreadable = self.rows[part], self.texts[part], {}
+        return other
 
     def hashes(self) -> list[int]:
         return cut_hashes(self.corpus, self.rows)

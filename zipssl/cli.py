@@ -23,6 +23,7 @@ COMMANDS = {
     "kmeans": "make the labels",
     "pretrain": "pretrain the encoder",
     "finetune": "train a recogniser",
+    "lm": "build an n-gram language model from text",
     "decode": "score a recogniser",
     "transcribe": "turn audio files into text",
     "export": "write ONNX files for sherpa-onnx",

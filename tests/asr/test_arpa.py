@@ -59,7 +59,8 @@ def fused_log10(path, tokenizer, text):
     ],
 )
 def test_back_off(tmp_path, history, word, log10):
-    assert read_arpa(written(tmp_path, ARPA)).log_prob(history, word)[0] == pytest.approx(log10 * math.log(10))
+    model = read_arpa(written(tmp_path, ARPA)).respelled()
+    assert model.log_prob(history, word)[0] == pytest.approx(log10 * math.log(10))
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,5 @@
 import json
+import os
 import re
 import tracemalloc
 
@@ -6,6 +7,7 @@ import numpy as np
 import pytest
 import soundfile
 
+from finetune import decode
 from finetune.transcribe import COMMAND
 from tests.finetune import tones
 from zipssl.asr import scoring
@@ -17,7 +19,7 @@ from zipssl.asr.transcript import Word, join_texts, timed_words, to_srt
 
 def record(path, text, rate=16000, channels=1):
     samples, spans = tones.speak(text, rate)
-    path.parent.mkdir(exist_ok=True)
+    path.parent.mkdir(parents=True, exist_ok=True)
     soundfile.write(path, np.tile(samples[:, None], channels), rate)
     return spans
 
@@ -114,3 +116,37 @@ def test_subtitles_break_at_pauses_and_keep_to_two_short_lines():
     assert cues[-1] == ["4", "01:01:40,000 --> 01:01:40,200", "end"]
     assert all(len(cue) <= 4 and max(map(len, cue)) <= 42 for cue in cues)
     assert sum(line.count("syllables") for cue in cues for line in cue) == 20
+
+
+def test_folders_and_cuts_are_transcribed_in_order_and_written_below_out(checkpoint, tmp_path, result_of, refusal_of):
+    for name, text in {"talks/b.wav": "ba", "talks/a/1.FLAC": "c", "talks/._b.wav": "ab"}.items():
+        record(tmp_path / name, text)
+    (tmp_path / "talks/a/loop").symlink_to(tmp_path / "talks")
+    cuts = tones.write_cuts(
+        tmp_path / "cuts.jsonl", {n: (tones.speak(t)[0], None) for n, t in [("x", "ab c"), ("y", "c")]}
+    )
+    cuts.write_text(cuts.read_text().replace('"id": "y"', '"id": "../y.1"'))
+    result = result_of(COMMAND, "--checkpoint", checkpoint, tmp_path / "talks", cuts, "--out", tmp_path / "out")
+    written = [(os.path.relpath(file["output"], tmp_path / "out"), file["text"]) for file in result["files"]]
+    assert written == [("b.txt", "ba"), ("a/1.txt", "c"), ("x.txt", "ab c"), ("%2E.%2Fy.1.txt", "c")]
+    assert COMMAND.describe(result_of(COMMAND, "--checkpoint", checkpoint, cuts)) == "x\tab c\n../y.1\tc"
+    assert "no audio file under" in refusal_of(COMMAND, "--checkpoint", checkpoint, tmp_path / "out")
+
+
+def test_a_words_confidence_is_the_product_of_its_own_tokens():
+    tokenizer, probs = build_tokenizer(["ab"]), (0.9, 0.5, 1.0, 0.1, 0.2)
+    hypothesis = Hypothesis(tuple(tokenizer.encode("ab a")), tuple(range(5)), 0.0, tuple(np.log(probs)))
+    assert [word.confidence for word in timed_words(hypothesis, tokenizer, 0.1, 0, 1)] == [0.45, 0.02]
+
+
+@pytest.mark.parametrize("head", ["ctc", "transducer"])
+@pytest.mark.parametrize("method", ["greedy_search", "beam_search"])
+def test_in_noise_the_least_confident_words_are_the_wrong_ones(checkpoint, texts, tmp_path, result_of, head, method):
+    generator, clips = np.random.default_rng(0), {}
+    for index, text in enumerate(texts * 2):
+        samples = tones.speak(text)[0]
+        clips[f"clip{index}"] = (samples + generator.normal(0, generator.uniform(0, 0.02), len(samples)), text)
+    flags = ["--cuts", tones.write_cuts(tmp_path / "cuts.jsonl", clips), "--out", tmp_path, "--head", head]
+    wrong = result_of(decode.COMMAND, "--checkpoint", checkpoint, "--decoding-method", method, *flags)
+    print(wrong["wer"], wrong["errors_by_confidence"])
+    assert wrong["errors_by_confidence"]["least_confident_fifth"] > 2 * wrong["errors_by_confidence"]["rest"]

@@ -1,5 +1,6 @@
 """A synthetic language in which each token is a tone. A small model learns it in seconds, and its times are known."""
 
+import gzip
 import json
 from dataclasses import replace
 
@@ -111,3 +112,14 @@ def write_cuts(path, clips):
                 json.dumps({**span, "type": "MonoCut", "recording": recording, "supervisions": supervisions}), file=file
             )
     return path
+
+
+def write_manifests(folder, **splits):
+    """Each split is a list of (what is said, its transcript or None)."""
+    folder.mkdir(parents=True)
+    for split, pairs in splits.items():
+        clips = {f"{split}{index:02}": (speak(said)[0], text) for index, (said, text) in enumerate(pairs)}
+        plain = write_cuts(folder / "plain.jsonl", clips)
+        (folder / f"cuts_{split}.jsonl.gz").write_bytes(gzip.compress(plain.read_bytes()))
+        plain.unlink()
+    return folder

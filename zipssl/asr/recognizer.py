@@ -2,7 +2,9 @@
 
 import os
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -34,6 +36,15 @@ DEFAULT_BATCH_S = 60.0
 _MOST_TOKENS_PER_S = 40  # Faster than any speech, even spelled in bytes.
 
 
+class Encoded(NamedTuple):
+    """The encoder's output for a batch of waveforms. Only those in `rows` were long enough to have any."""
+
+    size: int
+    rows: list[int]
+    frames: Tensor
+    lengths: Tensor
+
+
 class Recognizer:
     def __init__(
         self,
@@ -45,7 +56,7 @@ class Recognizer:
         self.device = torch.device(device or ("cuda" if torch.cuda.is_available() else "cpu"))
         self.model, self.tokenizer = saved.model.to(self.device), saved.record.tokenizer
         self.head = search.choose_head(saved.model.heads.names)
-        self._search = search
+        self.settings = search
         default_s = gpu_batch_s(self.device) if self.device.type == "cuda" else DEFAULT_BATCH_S
         self.max_duration_s = default_s if max_duration_s is None else max_duration_s
         self._frame_s = self.model.encoder.config.output_frame_s
@@ -58,9 +69,14 @@ class Recognizer:
         self._phrases = read_phrases(Path(search.hotwords_file)) if search.hotwords_file else []
         self._guides = self._guides_for(self._phrases)
 
+    def set_lm_weights(self, scale: float, bonus: float) -> None:
+        self.settings = replace(self.settings, lm_scale=scale, lm_bonus=bonus)
+        self._fusion = self._fusion and self._fusion.reweighted(scale, bonus)
+        self._guides = self._guides_for(self._phrases)
+
     def frame_search(self, greedy: bool = False) -> FrameSearch:
         """The search of the CTC or the transducer head, which takes frames in chunks."""
-        search = self._search
+        search = self.settings
         beam_size = None if greedy or search.decoding_method == "greedy_search" else search.beam_size
         if self.head == "ctc":
             return CtcSearch(self.model.ctc, search.blank_penalty, beam_size)
@@ -71,11 +87,11 @@ class Recognizer:
         """The language model and the hot words: those of the file, and these."""
         if not (phrases := parse_phrases(hotwords)):
             return self._guides
-        self._search.require_beam("A hot word")
+        self.settings.require_beam("A hot word")
         return self._guides_for(self._phrases + phrases)
 
     def _guides_for(self, phrases: list[Phrase]) -> Guides:
-        score = self._search.hotwords_score
+        score = self.settings.hotwords_score
         return Guides(self._fusion, HotWords(phrases, self.tokenizer, self._normalisation, score) if phrases else None)
 
     def check_lm(self, references: Iterable[str], source: Path) -> None:
@@ -97,8 +113,7 @@ class Recognizer:
         self, recordings: Iterable[Iterable[np.ndarray]], *, hotwords: Iterable[str] = ()
     ) -> Iterator[Transcript]:
         """A transcript for each recording, which comes as consecutive 16 kHz blocks. Recordings share batches."""
-        typical_s, has_words = self._typical_duration_s, self.tokenizer.has_word_tokens
-        every_piece = (piece for blocks in recordings for piece in pieces(blocks, typical_s, has_words))
+        every_piece = (piece for blocks in recordings for piece in self.pieces(blocks))
         guides = self.guides(hotwords)
         texts: list[str] = []
         words: list[Word] = []
@@ -112,22 +127,33 @@ class Recognizer:
                     yield Transcript(join_texts(texts), tuple(words), end_s)
                     texts, words = [], []
 
-    @torch.inference_mode()
+    def pieces(self, blocks: Iterable[np.ndarray]) -> Iterator[tuple[tuple[int, bool], np.ndarray]]:
+        return pieces(blocks, self._typical_duration_s, self.tokenizer.has_word_tokens)
+
     def search(self, waveforms: Sequence[np.ndarray], guides: Guides | None = None) -> list[Hypothesis]:
         """The best hypothesis for each 16 kHz waveform of one batch."""
+        return self.search_encoded(self.encode(waveforms), guides)
+
+    @torch.inference_mode()
+    def encode(self, waveforms: Sequence[np.ndarray]) -> Encoded:
         rows = [row for row, samples in enumerate(waveforms) if len(samples) >= MIN_SPEECH_SAMPLES]
         if not rows:
-            return [Hypothesis()] * len(waveforms)
+            return Encoded(len(waveforms), rows, torch.empty(0), torch.empty(0))
         spec = self.model.encoder.config.input_spec
         with true_fp32(self.device):  # with TF32, a text would depend on its batch and differ from an export's
             encoded = self.model.encoder(*encoder_inputs([waveforms[row] for row in rows], spec, self.device))
-            best = self.search_frames(encoded.frames, encoded.lengths, guides or self._guides)
-        found = dict(zip(rows, best, strict=True))
-        return [found.get(row, Hypothesis()) for row in range(len(waveforms))]
+        return Encoded(len(waveforms), rows, encoded.frames, encoded.lengths)
+
+    @torch.inference_mode()
+    def search_encoded(self, batch: Encoded, guides: Guides | None = None) -> list[Hypothesis]:
+        with true_fp32(self.device):
+            best = self.search_frames(batch.frames, batch.lengths, guides or self._guides) if batch.rows else []
+        found = dict(zip(batch.rows, best, strict=True))
+        return [found.get(row, Hypothesis()) for row in range(batch.size)]
 
     def search_frames(self, frames: Tensor, lengths: Tensor, guides: Guides) -> list[Hypothesis]:
         """The best hypothesis for each row of the encoder's output."""
-        model, search = self.model, self._search
+        model, search = self.model, self.settings
         if self.head == "attention":
             most = [round(_MOST_TOKENS_PER_S * self._frame_s * length) for length in lengths.tolist()]
             return attention.greedy_batch(model.attention, frames, lengths, most)

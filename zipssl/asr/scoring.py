@@ -1,6 +1,6 @@
 """Word, character and mixed error rates, with bootstrap intervals and aligned errors."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import TypedDict, cast
 
 import kaldialign
@@ -35,6 +35,11 @@ class Scores(TypedDict):
     mer_details: RateDetails
 
 
+class ErrorsByConfidence(TypedDict):
+    least_confident_fifth: float  # the percentage of those words that are wrong
+    rest: float
+
+
 def count_errors(reference: Sequence[str], hypothesis: Sequence[str]) -> tuple[int, int, int, int]:
     """The counts, in the order of COUNTS."""
     if not reference:
@@ -45,13 +50,22 @@ def count_errors(reference: Sequence[str], hypothesis: Sequence[str]) -> tuple[i
 
 def score(references: Sequence[str], hypotheses: Sequence[str]) -> Scores:
     scores: dict[str, object] = {}
-    for name, split in UNITS.items():
-        counts = np.array([count_errors(*map(split, pair)) for pair in zip(references, hypotheses, strict=True)])
+    for name in UNITS:
+        counts = _counts(references, hypotheses, name)
         errors, lengths = counts[:, :3].sum(axis=1), counts[:, 3]
         scores[name] = _percent(errors, lengths)
         totals = dict(zip(COUNTS, counts.sum(axis=0).tolist(), strict=True))
         scores[f"{name}_details"] = {"interval": _bootstrap_interval(errors, lengths), **totals}
     return cast(Scores, scores)
+
+
+def error_rate(references: Sequence[str], hypotheses: Sequence[str], name: str) -> float:
+    counts = _counts(references, hypotheses, name)
+    return _percent(counts[:, :3], counts[:, 3])
+
+
+def _counts(references: Sequence[str], hypotheses: Sequence[str], name: str) -> np.ndarray:
+    return np.array([count_errors(*map(UNITS[name], pair)) for pair in zip(references, hypotheses, strict=True)])
 
 
 def _percent(errors: np.ndarray, lengths: np.ndarray) -> float:
@@ -68,6 +82,17 @@ def _bootstrap_interval(errors: np.ndarray, lengths: np.ndarray) -> list[float]:
 def align(reference: str, hypothesis: str) -> list[tuple[str, str]]:
     """Pairs of mixed units, with GAP opposite an insertion or a deletion."""
     return [tuple(pair) for pair in kaldialign.align(mixed_units(reference), mixed_units(hypothesis), GAP)]
+
+
+def errors_by_confidence(
+    alignments: Iterable[Sequence[tuple[str, str]]], confidences: Sequence[float]
+) -> ErrorsByConfidence | None:
+    """`confidences` has one for each unit that was heard. A deleted word has none, and is not counted."""
+    is_wrong = np.array([said != heard for pairs in alignments for said, heard in pairs if heard != GAP])
+    if len(confidences) != len(is_wrong) or not (fifth := len(is_wrong) // 5):
+        return None
+    ranked = 100.0 * is_wrong[np.argsort(confidences, kind="stable")]
+    return {"least_confident_fifth": float(ranked[:fifth].mean()), "rest": float(ranked[fifth:].mean())}
 
 
 def show_pair(said: str, heard: str) -> str:

@@ -1,6 +1,7 @@
 """Recognised text with its word times, and subtitles made from it."""
 
 import codecs
+import math
 import textwrap
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -24,6 +25,7 @@ class Word:
     word: str
     start: float
     end: float
+    confidence: float = 1.0  # from 0 to 1: the product of its tokens' probabilities
 
 
 @dataclass(frozen=True)
@@ -38,17 +40,19 @@ def timed_words(
 ) -> Iterator[Word]:
     characters = codecs.getincrementaldecoder("utf-8")(errors="replace")  # A byte token is part of a character.
     spelled = [
-        (character, frame)
-        for token, frame in zip(hypothesis.tokens, hypothesis.frames, strict=False)
+        (character, index)
+        for index, token in enumerate(hypothesis.tokens[: len(hypothesis.frames)])
         for character in characters.decode(tokenizer.spellings[token])
     ]
-    word, first, last = "", 0, 0
-    for character, frame in [*spelled, (" ", 0)]:
+    word, first, last, scored = "", 0, 0, 0
+    for character, index in [*spelled, (" ", 0)]:
         if word and (character.isspace() or is_unspaced(character) or is_unspaced(word[-1])):
-            yield Word(word, round(start_s + first * frame_s, 3), round(min(start_s + (last + 1) * frame_s, end_s), 3))
-            word = ""
+            start, end = start_s + hypothesis.frames[first] * frame_s, start_s + (hypothesis.frames[last] + 1) * frame_s
+            log_prob = sum(hypothesis.log_probs[min(scored, first) : last + 1])  # with the mark that starts the word
+            yield Word(word, round(start, 3), round(min(end, end_s), 3), float(f"{math.exp(log_prob):.4g}"))
+            word, scored = "", last + 1
         if not character.isspace():
-            word, first, last = word + character, first if word else frame, frame
+            word, first, last = word + character, first if word else index, index
 
 
 def join_texts(texts: Iterable[str]) -> str:

@@ -1,62 +1,40 @@
 """Back-off n-gram language models in the ARPA format."""
 
+import gzip
 import math
 import re
-import sys
-from collections import Counter
-from collections.abc import Callable
+from array import array
+from collections import defaultdict
+from collections.abc import Iterator
 from pathlib import Path
 
+import numpy as np
+
+from zipssl.asr.search.ngrams import MARKS, UNKNOWN, NgramTable, Order
 from zipssl.data.text_files import TextFile
 from zipssl.errors import UserError
+from zipssl.files import atomic_write
 from zipssl.messages import format_count
-
-START, END, UNKNOWN = "<s>", "</s>", "<unk>"
-Ngram = tuple[str, ...]
-Entry = tuple[float, float]  # Natural logs of the probability and the back-off weight.
 
 _LOG_10 = math.log(10)
 _LOWEST_LOG10 = -99.0  # ARPA's own stand-in for log 0.
-_UNLISTED_LOG_PROB = -10 * _LOG_10  # For a word that a model without <unk> does not know.
+_LINES_AT_ONCE = 1 << 16
 _COUNT = re.compile(r"ngram\s+(\d+)\s*=\s*(\d+)", re.IGNORECASE)
 _SECTION = re.compile(r"\\(\d+)-grams:", re.IGNORECASE)
 _KENLM_BINARY_START = "mmap lm "
-_REMEDY = "Give an ARPA text file, plain or gzipped, as KenLM's lmplz or SRILM writes it."
+_REMEDY = "Give a model that `zipssl lm` built, or an ARPA text file, plain or gzipped."
 
 
-class NgramModel:
-    def __init__(self, entries: dict[Ngram, Entry]) -> None:
-        self._entries = entries
-        self.order = max(map(len, entries))
-        self.unigrams = {ngram[0]: entry[0] for ngram, entry in entries.items() if len(ngram) == 1}
-
-    def log_prob(self, history: Ngram, word: str) -> tuple[float, Ngram]:
-        """ln P(word | history), and the history that follows."""
-        word = word if word in self.unigrams else UNKNOWN
-        ngram, backoff = (*history, word), 0.0
-        following = ngram[max(len(ngram) - self.order + 1, 0) :]
-        for first in range(len(ngram)):
-            if entry := self._entries.get(ngram[first:]):
-                return backoff + entry[0], following
-            backoff += self._entries.get(ngram[first:-1], (0.0, 0.0))[1]
-        return backoff + _UNLISTED_LOG_PROB, following
-
-    def respelled(self, respell: Callable[[str], str]) -> "NgramModel":
-        """The model over other spellings. Where two n-grams become one, the likelier stays."""
-        spelling = {word: word if word in (START, END, UNKNOWN) else respell(word) for word in self.unigrams}
-        if all(old == new for old, new in spelling.items()):
-            return self
-        entries: dict[Ngram, Entry] = {}
-        for ngram, entry in self._entries.items():
-            respelled = tuple(spelling.get(word, word) for word in ngram)
-            entries[respelled] = max(entry, entries.get(respelled, entry))
-        return NgramModel(entries)
+def is_arpa(path: Path) -> bool:
+    head = TextFile(path).head()
+    return head.startswith(_KENLM_BINARY_START) or bool(re.search(r"^\W*\\data\\\s+ngram", head, re.I | re.M))
 
 
-def read_arpa(path: Path) -> NgramModel:
+def read_arpa(path: Path) -> NgramTable:
     declared: dict[int, int] = {}
-    found: Counter[int] = Counter()
-    entries: dict[Ngram, Entry] = {}
+    numbers = {mark: index for index, mark in enumerate(MARKS)}
+    ids: defaultdict[int, array[int]] = defaultdict(lambda: array("i"))
+    log10s: defaultdict[int, array[float]] = defaultdict(lambda: array("f"))  # each probability, then its back-off
     if TextFile(path).head().startswith(_KENLM_BINARY_START):
         raise UserError(f"{path} is in KenLM's binary format.", "Give the ARPA file that it was built from.")
     lines = TextFile(path).lines()
@@ -72,21 +50,25 @@ def read_arpa(path: Path) -> NgramModel:
         elif not order and (count := _COUNT.fullmatch(line)):
             declared[int(count[1])] = int(count[2])
         elif order and (parsed := _parse_entry(whole_line, order)):
-            entries[parsed[0]] = parsed[1]
-            found[order] += 1
+            ids[order].extend([numbers.setdefault(word, len(numbers)) for word in parsed[0]])
+            log10s[order].extend(parsed[1])
         elif not line.startswith("#"):
             wanted = f"a log10 probability, {format_count(order, 'word')} and a back-off" if order else "ngram N=COUNT"
             raise UserError(f"{path}:{number} reads {line[:80]!r}, which is not {wanted}.", _REMEDY)
-    for order in sorted({1, *declared, *found}):
-        if found[order] != declared.get(order) or not found[1]:
+    for order in sorted({1, *declared, *ids}):
+        if (found := len(ids[order]) // max(order, 1)) != declared.get(order) or not ids[1]:
             raise UserError(
-                f"{path} declares {declared.get(order, 0)} {order}-grams and lists {found[order]}.",
+                f"{path} declares {declared.get(order, 0)} {order}-grams and lists {found}.",
                 "If it was cut short, copy it again; if it was edited, correct the count under \\data\\.",
             )
-    return NgramModel(entries)
+    orders = []
+    for order in range(1, 1 + max(order for order in ids if ids[order])):
+        logs = np.maximum(np.asarray(log10s.pop(order, array("f"))), _LOWEST_LOG10).reshape(-1, 2) * _LOG_10
+        orders.append(Order(np.asarray(ids[order]).reshape(-1, order), *logs.T))
+    return NgramTable(list(numbers), orders)
 
 
-def _parse_entry(line: str, order: int) -> tuple[Ngram, Entry] | None:
+def _parse_entry(line: str, order: int) -> tuple[list[str], tuple[float, float]] | None:
     fields = line.split()
     if len(fields) not in (order + 1, order + 2):
         # Tools split on ASCII spaces only, so a word may hold, or be, a no-break or ideographic space.
@@ -97,5 +79,23 @@ def _parse_entry(line: str, order: int) -> tuple[Ngram, Entry] | None:
         return None
     if len(fields) not in (order + 1, order + 2) or not (log_prob < 1e-3 and backoff < math.inf):
         return None
-    words = tuple(UNKNOWN if word == "<UNK>" else sys.intern(word) for word in fields[1 : order + 1])
-    return words, (max(log_prob, _LOWEST_LOG10) * _LOG_10, max(backoff, _LOWEST_LOG10) * _LOG_10)
+    return [UNKNOWN if word == "<UNK>" else word for word in fields[1 : order + 1]], (log_prob, backoff)
+
+
+def write_arpa(path: Path, table: NgramTable) -> None:
+    with atomic_write(path) as file:
+        for text in _arpa_parts(table):
+            file.write(gzip.compress(text.encode(), 3, mtime=0) if path.suffix.lower() == ".gz" else text.encode())
+
+
+def _arpa_parts(table: NgramTable) -> Iterator[str]:
+    words, orders = np.array(table.words, object), list(enumerate(table.orders, 1))
+    yield "\\data\\\n" + "".join(f"ngram {length}={len(order.ngrams)}\n" for length, order in orders)
+    for length, order in orders:
+        yield f"\n\\{length}-grams:\n"
+        form = "{:.7g}\t{}\t{:.7g}\n" if length < len(orders) else "{:.7g}\t{}\n"
+        for first in range(0, len(order.ngrams), _LINES_AT_ONCE):
+            ids, log_probs, backoffs = (column[first : first + _LINES_AT_ONCE] for column in order)
+            ngrams = map(" ".join, words[ids].tolist())
+            yield "".join(map(form.format, (log_probs / _LOG_10).tolist(), ngrams, (backoffs / _LOG_10).tolist()))
+    yield "\n\\end\\\n"

@@ -1,21 +1,30 @@
 """Shallow fusion: each next token's score under an n-gram model of words, or of the tokens themselves."""
 
-import math
+import bisect
+import copy
+import functools
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
-from zipssl.asr.search.arpa import END, START, UNKNOWN, Ngram, NgramModel, read_arpa
+import numpy as np
+
+from zipssl.asr.search.arpa import read_arpa
+from zipssl.asr.search.ngrams import END, MAGIC, MARKS, START, UNKNOWN, Ngram, NgramModel, NgramTable, open_model
 from zipssl.asr.text import WORD_START, Normalisation, is_unspaced, mixed_units
 from zipssl.asr.tokens import WORD_START_NAMES, Tokenizer
+from zipssl.data.text_files import TextFile
 from zipssl.errors import UserError
+from zipssl.messages import say
 
 # <unk> stands for every unlisted word at once, so any one misspelling is far less likely than the model says.
 UNKNOWN_WORD_LOG_PROB = -10.0
 _STRAY_SHARE = 0.2  # a model with more entries of a kind that we cannot score is refused
+_LARGE_ARPA_BYTES = 30_000_000
+_CACHED_LOOK_UPS = 100_000
 
 
 class LmState(NamedTuple):
@@ -26,13 +35,21 @@ class LmState(NamedTuple):
 
 @dataclass
 class Fusion(ABC):
-    """The scores of a sequence's tokens and of its finish add up to the sentence's, with scale and bonus applied."""
+    """A `Guide`, whose scores add up to the sentence's, with scale and bonus applied."""
 
     model: NgramModel
     tokenizer: Tokenizer
     scale: float
     bonus: float
     start = LmState()
+
+    def __post_init__(self) -> None:
+        self._log_prob = functools.lru_cache(_CACHED_LOOK_UPS)(self.model.log_prob)
+
+    def reweighted(self, scale: float, bonus: float) -> Self:
+        other = copy.copy(self)
+        other.scale, other.bonus = scale, bonus
+        return other
 
     @abstractmethod
     def units(self, text: str) -> list[str]:
@@ -47,11 +64,19 @@ class Fusion(ABC):
     def advance(self, state: LmState, token: int) -> tuple[LmState, float]: ...
 
     def finish(self, state: LmState) -> float:
-        return self.scale * self.model.log_prob(state.history, END)[0] if END in self.model.unigrams else 0.0
+        return self.scale * self._log_prob(state.history, END)[0] if END in self.model.unigrams else 0.0
+
+
+def _read_ngrams(path: Path) -> NgramModel | NgramTable:
+    if TextFile(path).head().startswith(MAGIC):
+        return open_model(path)
+    if path.stat().st_size > _LARGE_ARPA_BYTES:
+        say(f"reading {path}; after `zipssl lm {path} --out FILE`, FILE opens in seconds")
+    return read_arpa(path)
 
 
 def read_fusion(path: Path, tokenizer: Tokenizer, normalisation: Normalisation, scale: float, bonus: float) -> Fusion:
-    model = read_arpa(path)
+    ngrams = _read_ngrams(path)
     symbols = set(tokenizer.symbols)
 
     def as_token(word: str) -> str:
@@ -59,13 +84,13 @@ def read_fusion(path: Path, tokenizer: Tokenizer, normalisation: Normalisation, 
             return WORD_START
         return next((form for form in (word, word.lower(), word.upper()) if form in symbols), word)
 
-    units = {as_token(word) for word in model.unigrams.keys() - {START, END, UNKNOWN}}
+    units = {as_token(word) for word in ngrams.words[len(MARKS) :]}
     if len(units & symbols) > 0.9 * min(len(units), len(symbols)) and len(units) < 2 * len(symbols):
-        return TokenFusion(model.respelled(as_token), tokenizer, scale, bonus)
+        return TokenFusion(ngrams.respelled(as_token), tokenizer, scale, bonus)
     if sum(unit.startswith(WORD_START) for unit in units) > _STRAY_SHARE * len(units):
         raise UserError(f"{path} is a model of other tokens than the recogniser's.", "Give one of words, or of these.")
-    model = model.respelled(normalisation)
-    words = model.unigrams.keys() - {START, END, UNKNOWN, ""}
+    model = ngrams.respelled(normalisation)
+    words = model.unigrams.keys() - {*MARKS, ""}
     if not any(tokenizer.unknown_id not in tokenizer.encode(word) for word in words):
         raise UserError(f"The recogniser can spell none of the words in {path}.", "Give a model of the same language.")
     if sum(len(word) > 1 and is_unspaced(word[0]) for word in words) > _STRAY_SHARE * len(words):
@@ -83,7 +108,7 @@ class TokenFusion(Fusion):
 
     def advance(self, state: LmState, token: int) -> tuple[LmState, float]:
         symbol, unigrams = self.tokenizer.symbols[token], self.model.unigrams
-        log_prob, history = self.model.log_prob(state.history, symbol)
+        log_prob, history = self._log_prob(state.history, symbol)
         # Our tokens mark the start of every word. Most character models mark none, or all but the first.
         if symbol == WORD_START and (symbol not in unigrams or (state == LmState() and log_prob < unigrams[symbol])):
             return state, 0.0
@@ -100,11 +125,14 @@ class WordFusion(Fusion):
         super().__init__(model, tokenizer, scale, bonus)
         self._is_whole_word = [is_unspaced(symbol.lstrip(WORD_START)) for symbol in tokenizer.symbols]
         self._unknown_log_prob = model.log_prob((), UNKNOWN)[0] + UNKNOWN_WORD_LOG_PROB
-        self._best_completion: dict[bytes, float] = {}
-        for word, log_prob in model.unigrams.items():
-            spelling = word.encode()
-            for prefix in (spelling[:end] for end in range(1, len(spelling) + 1)):
-                self._best_completion[prefix] = max(log_prob, self._best_completion.get(prefix, -math.inf))
+        words = sorted(model.unigrams)  # Code points sort as their UTF-8 does.
+        self._spellings = [word.encode() for word in words]
+        self._unigram_log_probs = np.array([model.unigrams[word] for word in words])
+        self._best_completion = functools.lru_cache(_CACHED_LOOK_UPS)(self._find_best_completion)
+
+    def _find_best_completion(self, partial: bytes) -> float:
+        first, end = (bisect.bisect_left(self._spellings, each) for each in (partial, partial + b"\xff"))
+        return float(self._unigram_log_probs[first:end].max()) if first < end else self._unknown_log_prob
 
     def units(self, text: str) -> list[str]:
         return mixed_units(text)
@@ -121,7 +149,7 @@ class WordFusion(Fusion):
         history, score = state.history, -state.look_ahead
         *ended, partial = (state.partial + spelling).split(b" ")
         for word in (each.decode(errors="replace") for each in ended if each):
-            log_prob, history = self.model.log_prob(history, word)
+            log_prob, history = self._log_prob(history, word)
             score += self.scale * (log_prob + UNKNOWN_WORD_LOG_PROB * (word not in self.model.unigrams)) + self.bonus
-        look_ahead = self.scale * self._best_completion.get(partial, self._unknown_log_prob) if partial else 0.0
+        look_ahead = self.scale * self._best_completion(partial) if partial else 0.0
         return LmState(history, partial, look_ahead), score + look_ahead

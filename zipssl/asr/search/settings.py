@@ -8,10 +8,11 @@ from zipssl.asr.config import Head
 from zipssl.config import option
 from zipssl.errors import UserError
 
-Method = Literal["greedy_search", "prefix_beam_search", "modified_beam_search", "attention_rescoring"]
+Method = Literal["greedy_search", "beam_search", "prefix_beam_search", "modified_beam_search", "attention_rescoring"]
 
 _HEADS_OF_METHOD: dict[Method, tuple[Head, ...]] = {
     "greedy_search": ("transducer", "ctc", "attention"),
+    "beam_search": ("transducer", "ctc"),
     "prefix_beam_search": ("ctc",),
     "modified_beam_search": ("transducer",),
     "attention_rescoring": ("ctc", "transducer"),  # The head whose beam is rescored.
@@ -22,11 +23,13 @@ _GROUP = "search"
 
 @dataclass(frozen=True)
 class SearchSettings:
-    decoding_method: Method = option("greedy_search", "prefix search is for CTC, modified search for the transducer")
+    decoding_method: Method = option(
+        "greedy_search", "beam_search is the prefix search for CTC, and the modified search for the transducer"
+    )
     head: Head | None = option(None, "the head of a joint model to search (default: the first that suits)", _GROUP)
     beam_size: int = option(4, "hypotheses that a beam search keeps", _GROUP, at_least=1)
     blank_penalty: float = option(0.0, "taken off the blank's logit; raise it against deletions", _GROUP)
-    lm: Path | None = option(None, "an ARPA model of words or of tokens, for a beam search", _GROUP)
+    lm: Path | None = option(None, "an n-gram model for a beam search: from `zipssl lm`, or ARPA", _GROUP)
     lm_scale: float = option(0.5, "weight of that model", _GROUP, at_least=0)
     lm_bonus: float = option(1.0, "added for each word or token that it scores, against deletions", _GROUP)
     hotwords_file: Path | None = option(None, "phrases for a beam search to favour, one a line", _GROUP)
@@ -44,7 +47,7 @@ class SearchSettings:
 
     def require_beam(self, user: str) -> None:
         if self.decoding_method == "greedy_search":
-            remedy = "Give --decoding-method prefix_beam_search for CTC, or modified_beam_search for a transducer."
+            remedy = "Give --decoding-method beam_search, prefix_beam_search or modified_beam_search."
             raise UserError(f"{user} applies only to a beam search.", remedy)
 
     def choose_head(self, available: tuple[Head, ...]) -> Head:

@@ -1,0 +1,49 @@
+"""Language models and hot words in both beam searches, through the commands."""
+
+import pytest
+
+import zipssl
+from finetune import decode, transcribe
+from tests.finetune import tones
+from zipssl.tools import lm
+
+BEAM = ["--decoding-method", "beam_search", "--beam-size", 8]
+
+
+@pytest.mark.parametrize("head", ["ctc", "transducer"])
+def test_tuning_on_dev_finds_the_weights_that_overrule_the_ear(checkpoint, tmp_path, result_of, head):
+    pairs = [("cab", "ab"), ("ba cab", "ba ab"), ("cab ba", "ab ba")]
+    manifests = tones.write_manifests(tmp_path / "m", train=pairs * 5, dev=pairs, test=[("cab cab", "ab ab")])
+    result_of(lm.COMMAND, manifests, "--out", tmp_path / "lm", "--order", 1)
+    flags = ["--checkpoint", checkpoint, "--manifest-dir", manifests, "--out", tmp_path, "--head", head, *BEAM]
+    flags += ["--lm", tmp_path / "lm"]
+    assert result_of(decode.COMMAND, *flags, "--lm-scale", 0.1)["wer"] > 50
+    tuned = result_of(decode.COMMAND, *flags, "--lm-scale", 0.1, "--tune-lm", 1)
+    assert tuned["wer"] == tuned["sets"]["test"]["wer"] == 0 and "this very set" in decode.describe(tuned)
+    assert (
+        result_of(decode.COMMAND, *flags, "--lm-scale", tuned["lm_scale"], "--lm-bonus", tuned["lm_bonus"])["wer"] == 0
+    )
+
+
+@pytest.mark.parametrize("head", ["ctc", "transducer"])
+def test_hot_words_come_from_a_file_or_a_call_and_do_not_stay(checkpoint, tmp_path, result_of, capsys, head):
+    samples = tones.speak("cab ƒa")[0]
+    recognizer = zipssl.load_recognizer(checkpoint, decoding_method="beam_search", beam_size=8, head=head)
+    assert recognizer.transcribe(samples, hotwords=["AB ƒa :4"]) == "ab ƒa"
+    assert recognizer.transcribe(samples) == recognizer.transcribe(samples, hotwords="bcƒ") == "cab ƒa"
+    (tmp_path / "hot.txt").write_text("zebra\r\n\r\nAB ƒa\r\n", "utf-16")
+    flags = [*BEAM, "--head", head, "--hotwords-file", tmp_path / "hot.txt", "--hotwords-score", 4]
+    cuts = tones.write_cuts(tmp_path / "cuts.jsonl", {"one": (samples, None)})
+    assert result_of(transcribe.COMMAND, "--checkpoint", checkpoint, cuts, *flags)["files"][0]["text"] == "ab ƒa"
+    assert "cannot spell 1 hot word" in capsys.readouterr().err
+
+
+def test_mistakes_with_hot_words_and_tuning_are_refused(checkpoint, cuts, tmp_path, refusal_of):
+    flags, path = ["--checkpoint", checkpoint, "--cuts", cuts], tmp_path / "hot.txt"
+    for content, message in {"\n": "lists no hot words", "ab :1.2.3": "not a number", "a" * 201: "at most 200"}.items():
+        path.write_text(content)
+        assert message in refusal_of(decode.COMMAND, *flags, *BEAM, "--hotwords-file", path)
+    assert "only to a beam search" in refusal_of(decode.COMMAND, *flags, "--hotwords-file", path)
+    assert "Give --lm" in refusal_of(decode.COMMAND, *flags, "--tune-lm", 1)
+    with pytest.raises(zipssl.UserError, match="only to a beam search"):
+        zipssl.load_recognizer(checkpoint).transcribe(tones.speak("c")[0], hotwords=["ab"])

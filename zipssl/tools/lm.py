@@ -1,0 +1,118 @@
+"""`zipssl lm`: an n-gram model from text, for the beam searches."""
+
+import shlex
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal, TypedDict
+
+from zipssl.asr.search.arpa import is_arpa, read_arpa, write_arpa
+from zipssl.asr.search.kneser_ney import estimate, number_words
+from zipssl.asr.search.ngrams import MAGIC, MARKS, NgramTable, write_model
+from zipssl.asr.text import Normalisation, mixed_units
+from zipssl.command import Command
+from zipssl.config import REQUIRED, option
+from zipssl.data.corpus import Corpus
+from zipssl.data.text_files import TextFile
+from zipssl.errors import UserError
+from zipssl.messages import format_bytes, format_count, progress, warn
+
+_DEFAULT_ORDERS = {"words": 4, "tokens": 7}
+_LONGEST_USUAL_WORD = 20  # characters, as a mean over the text
+
+
+@dataclass(frozen=True)
+class LmSettings:
+    """Build an n-gram language model for --lm, or convert an ARPA model to a file that opens in seconds."""
+
+    text: tuple[Path, ...] = option(
+        REQUIRED, "text with a sentence a line, manifest dirs or cuts files; or one ARPA model", positional=True
+    )
+    out: Path = option(REQUIRED, "the model; it is ARPA text if its name ends in .arpa or .arpa.gz")
+    order: int | None = option(None, "the longest n-gram (default: 4 words, or 7 tokens)", at_least=1, at_most=16)
+    prune: int = option(0, "leave out n-grams, beyond single words, that occur at most this often", at_least=0)
+    units: Literal["words", "tokens"] = option("words", "tokens suit a script without spaces, and need --checkpoint")
+    checkpoint: Path | None = option(None, "normalise the text as this recogniser does (default: as fine-tuning would)")
+    language: str | None = option(None, "without --checkpoint: a code such as tr, for that language's rules of case")
+
+    def __post_init__(self) -> None:
+        if self.units == "tokens" and not self.checkpoint:
+            raise UserError("--units tokens needs a recogniser's tokens", "Give --checkpoint too")
+        if self.language and self.checkpoint:
+            raise UserError("--language and --checkpoint both give the rules of case", "Give one of them")
+
+
+class LmResult(TypedDict):
+    lm: str
+    vocabulary: int
+    ngrams: list[int]  # of each length
+    bytes: int
+
+
+def build_lm(settings: LmSettings) -> LmResult:
+    out = settings.out
+    check_texts(settings.text)
+    if out.is_dir() or any(out.exists() and out.samefile(path) for path in settings.text):
+        raise UserError(f"--out {out} is {'a folder' if out.is_dir() else 'one of the inputs'}", "Name a new file")
+    if models := [path for path in settings.text if path.is_file() and is_arpa(path)]:
+        if settings != LmSettings(text=(models[0],), out=out):
+            raise UserError(f"{models[0]} is a model, which can only be converted", "Give it alone, with only --out")
+        table = read_arpa(models[0])
+    else:
+        table = _estimate(settings)
+    if out.name.lower().endswith((".arpa", ".arpa.gz")):
+        write_arpa(out, table)
+    else:
+        write_model(out, table.respelled())
+    ngrams = [len(order.ngrams) for order in table.orders]
+    return {"lm": str(out), "vocabulary": len(table.words) - len(MARKS), "ngrams": ngrams, "bytes": out.stat().st_size}
+
+
+def check_texts(paths: tuple[Path, ...]) -> None:
+    for path in paths:
+        head = "" if path.is_dir() else TextFile(path).head()
+        if head.startswith(MAGIC) or ("\0" in head and not is_arpa(path)):
+            raise UserError(f"{path} is not text", "Give plain or gzipped text, with a sentence a line")
+
+
+def _estimate(settings: LmSettings) -> NgramTable:
+    split = _splitter(settings)
+    lines = (line for path in settings.text for line in progress(_sentences(path), f"Reading {path.name}"))
+    text = number_words(map(split, lines))
+    if not text.num_sentences:
+        raise UserError(f"there are no words in {', '.join(map(str, settings.text))}", "Give text, or transcribed cuts")
+    if sum(map(len, text.words)) > _LONGEST_USUAL_WORD * len(text.words):
+        warn("the words are very long; if this script has no spaces between them, give --units tokens")
+    return estimate(text, settings.order or _DEFAULT_ORDERS[settings.units], settings.prune)
+
+
+def _splitter(settings: LmSettings) -> Callable[[str], list[str]]:
+    normalisation = Normalisation(language=settings.language)
+    if settings.checkpoint:
+        from zipssl.asr.loading import load_model
+
+        record = load_model(settings.checkpoint).record
+        normalisation, tokenizer = record.normalisation, record.tokenizer
+        if settings.units == "tokens":
+            return lambda line: [tokenizer.symbols[token] for token in tokenizer.encode(normalisation(line))]
+    return lambda line: mixed_units(normalisation(line))
+
+
+def _sentences(path: Path) -> Iterator[str]:
+    """Of a manifest dir, only train is read, so that dev stays unseen. Model-labelled cuts are left out."""
+    if path.is_dir() or path.name.lower().endswith((".jsonl", ".jsonl.gz")):
+        corpus = Corpus.of_split(path, "train") if path.is_dir() else Corpus.open(path)
+        cuts = map(corpus.cut, corpus.has_text.nonzero()[0])
+        return (cut.text for cut in cuts if cut.text and not cut.model_labelled)
+    return (line for _, line in TextFile(path).lines())
+
+
+def describe(result: LmResult) -> str:
+    counts = f"{format_count(sum(result['ngrams']), 'n-gram')} up to order {len(result['ngrams'])}"
+    return (
+        f"{result['lm']}: {counts}, a vocabulary of {result['vocabulary']:,}, {format_bytes(result['bytes'])}\n"
+        f"to tune its weights: zipssl decode --decoding-method beam_search --lm {shlex.quote(result['lm'])} --tune-lm 1"
+    )
+
+
+COMMAND = Command(LmSettings, build_lm, describe)
