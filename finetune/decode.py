@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from finetune.chunked import ChunkedDecoding, ChunkResult, describe_chunks
 from finetune.settings import ModelSource
 from zipssl.asr import scoring
 from zipssl.asr.search.settings import SearchSettings
@@ -44,6 +45,7 @@ class DecodeSettings:
     )
     search: SearchSettings = field(default_factory=SearchSettings)
     tune_lm: bool = option(False, "first choose --lm-scale and --lm-bonus on the dev set of --manifest-dir", "search")
+    word_times: Path | None = option(None, "a CTM file of the words, to measure their delay from", "streaming")
 
     def __post_init__(self) -> None:
         if self.tune_lm and not self.search.lm:
@@ -57,6 +59,8 @@ class SetResult(scoring.Scores):
     audio_seconds: float
     audio_seconds_per_second: float
     checkpoint: str
+    weights: str  # a checksum
+    trained_on: int  # at least this many of the cuts
     cuts: str
     head: str
     decoding_method: str
@@ -66,6 +70,7 @@ class SetResult(scoring.Scores):
     lm_tuned_on: str | None  # a cuts file
     hotwords_file: str | None
     errors_by_confidence: scoring.ErrorsByConfidence | None
+    streaming: ChunkResult | None
     commonest_errors: dict[str, int]
     results_file: str
     errors_file: str
@@ -94,10 +99,9 @@ class ScoredCut:
 
 def run(settings: DecodeSettings) -> DecodeResult:
     from finetune.references import References, held_out_corpora
-    from zipssl.asr.loading import load_model
     from zipssl.asr.recognizer import Recognizer
 
-    saved = load_model(settings.source.checkpoint, settings.source.avg)
+    saved = settings.source.load()
     recognizer = Recognizer(saved, settings.search, max_duration_s=settings.max_duration)
     corpora = [Corpus.open(settings.cuts)] if settings.cuts else held_out_corpora(settings.manifest_dir)
     sets = [References(corpus, saved.record.normalisation) for corpus in corpora]
@@ -117,11 +121,13 @@ def _score_set(
     corpus, rows, split = references.corpus, references.rows, references.name
     if seen := set(saved.record.trained_on).intersection(references.hashes()):
         overlap = f"at least {len(seen):,} of these {format_count(len(rows), 'cut')}"
-        warn(f"{split}: {saved.path} was trained on {overlap}, so it scores too well")
-    folder = settings.out or saved.path.parent
+        warn(f"{split}: {saved.name} was trained on {overlap}, so it scores too well")
+    folder = settings.out or saved.results_dir
     search = recognizer.settings
     options = "-lm" * bool(search.lm) + "-hotwords" * bool(search.hotwords_file)
     options += f"-avg{settings.source.avg}" * (settings.source.avg > 1)
+    chunked = ChunkedDecoding(saved, recognizer, references, settings.word_times)
+    options += chunked.file_suffix
     stem = folder / "decode" / f"{saved.path.stem}-{split}-{recognizer.head}-{search.decoding_method}{options}"
     try:  # fail before decoding, which may take hours
         stem.parent.mkdir(parents=True, exist_ok=True)
@@ -131,7 +137,7 @@ def _score_set(
 
     started = time.perf_counter()
     ahead_samples = 0 if recognizer.device.type == "cpu" else int(2 * recognizer.max_duration_s * SAMPLE_RATE)
-    transcripts = recognizer.recognize_all([clip] for clip in references.clips(ahead_samples))
+    transcripts = chunked.transcripts(references.clips(ahead_samples))
     hypotheses, confidences = [], []
     for transcript in progress(transcripts, f"Decoding {split}", len(rows)):
         hypotheses.append(transcript.text)
@@ -151,7 +157,9 @@ def _score_set(
         "unreadable": len(references.unreadable),
         "audio_seconds": audio_s,
         "audio_seconds_per_second": audio_s / elapsed_s,
-        "checkpoint": str(saved.path),
+        "checkpoint": saved.name,
+        "weights": saved.weights_checksum,
+        "trained_on": len(seen),
         "cuts": str(corpus.cuts_path),
         "head": recognizer.head,
         "decoding_method": search.decoding_method,
@@ -161,6 +169,7 @@ def _score_set(
         "lm_tuned_on": str(cuts_path_of(settings.manifest_dir, "dev").absolute()) if settings.tune_lm else None,
         "hotwords_file": str(search.hotwords_file) if search.hotwords_file else None,
         "errors_by_confidence": by_confidence,
+        "streaming": chunked.result(),
         "commonest_errors": dict(commonest[:_ERRORS_SHOWN]),
         "results_file": f"{stem}.jsonl",
         "errors_file": f"{stem}.errors.txt",
@@ -210,6 +219,7 @@ def _describe_set(name: str, result: SetResult) -> str:
     if (wrong := result["errors_by_confidence"]) and result["mer"]:
         fifth, rest = wrong["least_confident_fifth"], wrong["rest"]
         lines.append(f"Wrong words: {fifth:.1f}% of the least confident fifth, and {rest:.1f}% of the rest")
+    lines += describe_chunks(result["streaming"])
     if commonest := result["commonest_errors"]:
         lines.append("Commonest errors: " + ", ".join(f"{error} x{count}" for error, count in commonest.items()))
     return "\n".join([*lines, f"Aligned errors: {result['errors_file']}"])

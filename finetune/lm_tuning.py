@@ -15,8 +15,9 @@ from zipssl.data.batching import batches
 from zipssl.messages import say
 
 _MOST_AUDIO_S = 600.0
-_MOST_TRIALS = 24
-_FIRST_STEPS = np.array([(0.0, 0.0), (0.3, 1.0), (0.0, 1.5)])  # A larger scale needs a larger bonus.
+_MOST_TRIALS = 18
+_STARTS = ((0.2, 0.5), (0.5, 1.0), (1.0, 2.5), (2.0, 5.0))  # A larger scale needs a larger bonus.
+_FIRST_STEPS = np.array([(0.0, 0.0), (0.2, 0.5), (0.0, 1.5)])
 
 
 def tune_lm(recognizer: Recognizer, dev: References) -> None:
@@ -43,7 +44,8 @@ def tune_lm(recognizer: Recognizer, dev: References) -> None:
     def rounded(point: np.ndarray) -> tuple[float, float]:
         return round(float(point[0]), 2), round(float(point[1]), 1)
 
-    start = np.array([recognizer.settings.lm_scale, recognizer.settings.lm_bonus])
+    given = (recognizer.settings.lm_scale, recognizer.settings.lm_bonus)
+    start = np.array(min([given, *_STARTS], key=lambda point: errors(*point)))
     options = {"initial_simplex": start + _FIRST_STEPS, "maxfev": _MOST_TRIALS, "xatol": 0.1, "fatol": 0.1}
     bounds = [(0, None), (None, None)]
     found = minimize(lambda point: errors(*rounded(point)), start, method="Nelder-Mead", bounds=bounds, options=options)

@@ -9,12 +9,13 @@ from typing import Literal, TypedDict
 import msgspec
 import numpy as np
 
+from finetune.live import LiveAudio, LiveSettings
 from finetune.recordings import Recording, find_recordings
 from finetune.settings import ModelSource
 from zipssl.asr.search.settings import SearchSettings
 from zipssl.asr.transcript import Transcript, to_srt
 from zipssl.command import Command
-from zipssl.config import REQUIRED, option
+from zipssl.config import option
 from zipssl.errors import AudioError, UserError
 from zipssl.files import write_text
 from zipssl.messages import progress, warn
@@ -27,15 +28,20 @@ _SUFFIXES = {"text": ".txt", "json": ".json", "srt": ".srt"}
 class TranscribeSettings:
     """Write down what is said in audio files. Those over 30 s are cut at pauses."""
 
-    audio: tuple[Path, ...] = option(
-        REQUIRED, "audio files of any length and rate, folders, or cuts files", positional=True
-    )
+    audio: tuple[Path, ...] = option((), "audio files of any length and rate, folders, or cuts files", positional=True)
     source: ModelSource = field(default_factory=ModelSource)
     format: Literal["text", "json", "srt"] = option(
         "text", "plain text, JSON with word times and confidences, or subtitles"
     )
     out: Path | None = option(None, "a folder for NAME.txt, .json or .srt, or such a file for one recording")
     search: SearchSettings = field(default_factory=SearchSettings)
+    live: LiveSettings = field(default_factory=LiveSettings)
+
+    def __post_init__(self) -> None:
+        if not self.audio and not self.live.stream:
+            raise UserError("AUDIO is missing.", "Name audio files, or give --stream - to read a pipe.")
+        if self.live.stream and (self.audio or self.out):
+            raise UserError("--stream reads one source and prints its text.", "Drop --out and any other audio.")
 
 
 class TranscribeResult(TypedDict):
@@ -44,14 +50,28 @@ class TranscribeResult(TypedDict):
     skipped: list[str]
 
 
+def live_lines(settings: TranscribeSettings) -> Iterator[str] | None:
+    """Subtitles wait for the end, since a cue's length depends on the next."""
+    is_live = settings.live.stream and settings.format != "srt"
+    return _live_audio(settings).lines(settings.format == "json") if is_live else None
+
+
+def _live_audio(settings: TranscribeSettings) -> LiveAudio:
+    from zipssl.asr.recognizer import Recognizer
+
+    return LiveAudio(Recognizer(settings.source.load(), settings.search), settings.live)
+
+
 def run(settings: TranscribeSettings) -> TranscribeResult:
+    if source := settings.live.stream:
+        heard = {"format_version": FORMAT_VERSION, "audio": str(source), **asdict(_live_audio(settings).transcript())}
+        return {"format": settings.format, "files": [{**heard, "output": None}], "skipped": []}
     recordings = find_recordings(settings.audio)
     targets = _targets(settings, recordings)
 
-    from zipssl.asr.loading import load_model
     from zipssl.asr.recognizer import Recognizer
 
-    recognizer = Recognizer(load_model(settings.source.checkpoint, settings.source.avg), settings.search)
+    recognizer = Recognizer(settings.source.load(), settings.search)
     if recognizer.head == "attention" and settings.format != "text":
         raise UserError("The attention head gives no word times.", "Give --format text, or use another --head.")
     files = []

@@ -12,8 +12,8 @@ BEAM = ["--decoding-method", "beam_search", "--beam-size", 8]
 
 @pytest.mark.parametrize("head", ["ctc", "transducer"])
 def test_tuning_on_dev_finds_the_weights_that_overrule_the_ear(checkpoint, tmp_path, result_of, head):
-    pairs = [("cab", "ab"), ("ba cab", "ba ab"), ("cab ba", "ab ba")]
-    manifests = tones.write_manifests(tmp_path / "m", train=pairs * 5, dev=pairs, test=[("cab cab", "ab ab")])
+    pairs = [("cb", "ab"), ("ba cb", "ba ab"), ("cb ba", "ab ba")]
+    manifests = tones.write_manifests(tmp_path / "m", train=pairs * 5, dev=pairs, test=[("cb cb", "ab ab")])
     result_of(lm.COMMAND, manifests, "--out", tmp_path / "lm", "--order", 1)
     flags = ["--checkpoint", checkpoint, "--manifest-dir", manifests, "--out", tmp_path, "--head", head, *BEAM]
     flags += ["--lm", tmp_path / "lm"]
@@ -27,14 +27,16 @@ def test_tuning_on_dev_finds_the_weights_that_overrule_the_ear(checkpoint, tmp_p
 
 @pytest.mark.parametrize("head", ["ctc", "transducer"])
 def test_hot_words_come_from_a_file_or_a_call_and_do_not_stay(checkpoint, tmp_path, result_of, capsys, head):
-    samples = tones.speak("cab ƒa")[0]
+    samples = (tones.speak("c ba")[0] + tones.speak("c ƒa")[0]) / 2
     recognizer = zipssl.load_recognizer(checkpoint, decoding_method="beam_search", beam_size=8, head=head)
-    assert recognizer.transcribe(samples, hotwords=["AB ƒa :4"]) == "ab ƒa"
-    assert recognizer.transcribe(samples) == recognizer.transcribe(samples, hotwords="bcƒ") == "cab ƒa"
-    (tmp_path / "hot.txt").write_text("zebra\r\n\r\nAB ƒa\r\n", "utf-16")
-    flags = [*BEAM, "--head", head, "--hotwords-file", tmp_path / "hot.txt", "--hotwords-score", 4]
+    unaided = recognizer.transcribe(samples)
+    assert [recognizer.transcribe(samples, hotwords=[f"{word} :3"]) for word in ("BA", "ƒa")] == ["c ba", "c ƒa"]
+    assert recognizer.transcribe(samples) == recognizer.transcribe(samples, hotwords="ab ab :0.1") == unaided
+    other = "c ba" if unaided == "c ƒa" else "c ƒa"
+    (tmp_path / "hot.txt").write_text(f"zebra\r\n\r\n{other}\r\n", "utf-16")
+    flags = [*BEAM, "--head", head, "--hotwords-file", tmp_path / "hot.txt", "--hotwords-score", 3]
     cuts = tones.write_cuts(tmp_path / "cuts.jsonl", {"one": (samples, None)})
-    assert result_of(transcribe.COMMAND, "--checkpoint", checkpoint, cuts, *flags)["files"][0]["text"] == "ab ƒa"
+    assert result_of(transcribe.COMMAND, "--checkpoint", checkpoint, cuts, *flags)["files"][0]["text"] == other
     assert "cannot spell 1 hot word" in capsys.readouterr().err
 
 

@@ -141,12 +141,9 @@ def test_a_words_confidence_is_the_product_of_its_own_tokens():
 
 @pytest.mark.parametrize("head", ["ctc", "transducer"])
 @pytest.mark.parametrize("method", ["greedy_search", "beam_search"])
-def test_in_noise_the_least_confident_words_are_the_wrong_ones(checkpoint, texts, tmp_path, result_of, head, method):
-    generator, clips = np.random.default_rng(0), {}
-    for index, text in enumerate(texts * 2):
-        samples = tones.speak(text)[0]
-        clips[f"clip{index}"] = (samples + generator.normal(0, generator.uniform(0, 0.02), len(samples)), text)
+def test_the_least_confident_word_is_the_one_that_sounds_like_two(checkpoint, tmp_path, result_of, head, method):
+    clips = {text: (tones.speak(text)[0], text) for text in ("ab c", "cab ba")}
+    clips["blend"] = ((tones.speak("ba")[0] + tones.speak("ƒa")[0]) / 2, "c")
     flags = ["--cuts", tones.write_cuts(tmp_path / "cuts.jsonl", clips), "--out", tmp_path, "--head", head]
-    wrong = result_of(decode.COMMAND, "--checkpoint", checkpoint, "--decoding-method", method, *flags)
-    print(wrong["wer"], wrong["errors_by_confidence"])
-    assert wrong["errors_by_confidence"]["least_confident_fifth"] > 2 * wrong["errors_by_confidence"]["rest"]
+    scores = result_of(decode.COMMAND, "--checkpoint", checkpoint, "--decoding-method", method, *flags)
+    assert scores["errors_by_confidence"] == {"least_confident_fifth": 100, "rest": 0}

@@ -1,8 +1,9 @@
 """A fine-tuned model and a search, from audio of any length to text."""
 
 import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
 
@@ -11,6 +12,7 @@ import torch
 from torch import Tensor
 
 from zipssl.asr.loading import SavedModel
+from zipssl.asr.samples import mono_samples
 from zipssl.asr.search import attention
 from zipssl.asr.search.ctc import CtcSearch
 from zipssl.asr.search.fusion import read_fusion
@@ -22,13 +24,17 @@ from zipssl.asr.search.settings import SearchSettings
 from zipssl.asr.search.state import FrameSearch, SearchState
 from zipssl.asr.search.transducer import TransducerSearch
 from zipssl.asr.segmentation import pieces
+from zipssl.asr.streaming.audio import Piece
+from zipssl.asr.streaming.segments import ENDPOINT_SILENCE_S, LONGEST_SEGMENT_S, Endpoints, Segment
+from zipssl.asr.streaming.stream import Stream, StreamDecoder
 from zipssl.asr.transcript import Transcript, Word, join_texts, timed_words
 from zipssl.audio.io import resample, stream_audio
 from zipssl.audio.rates import SAMPLE_RATE
 from zipssl.data.batching import batches
 from zipssl.data.waveforms import MIN_SPEECH_SAMPLES, encoder_inputs
 from zipssl.devices import gpu_batch_s, true_fp32
-from zipssl.errors import AudioError
+from zipssl.errors import UserError
+from zipssl.models.chunking import UNLIMITED
 
 Audio = str | os.PathLike[str] | np.ndarray | Tensor
 
@@ -57,6 +63,10 @@ class Recognizer:
         self.model, self.tokenizer = saved.model.to(self.device), saved.record.tokenizer
         self.head = search.choose_head(saved.model.heads.names)
         self.settings = search
+        encoder, asked = self.model.encoder, (search.chunk_size, search.left_context_frames)
+        self.is_chunked = asked != (None, None)
+        self.chunking = encoder.choose_chunking(*asked) if self.is_chunked else encoder.chunking
+        self._encoder = encoder.with_chunking(self.chunking)
         default_s = gpu_batch_s(self.device) if self.device.type == "cuda" else DEFAULT_BATCH_S
         self.max_duration_s = default_s if max_duration_s is None else max_duration_s
         self._frame_s = self.model.encoder.config.output_frame_s
@@ -106,7 +116,11 @@ class Recognizer:
 
     def recognize(self, audio: Audio, sample_rate: int = SAMPLE_RATE, *, hotwords: Iterable[str] = ()) -> Transcript:
         """The text and its word times. A file is read a block at a time, so its length does not matter."""
-        blocks = stream_audio(Path(audio)) if isinstance(audio, str | os.PathLike) else [_mono(audio, sample_rate)]
+        blocks = (
+            stream_audio(Path(audio))
+            if isinstance(audio, str | os.PathLike)
+            else [resample(mono_samples(audio, sample_rate), sample_rate, SAMPLE_RATE)]
+        )
         return next(self.recognize_all([blocks], hotwords=hotwords))
 
     def recognize_all(
@@ -127,6 +141,38 @@ class Recognizer:
                     yield Transcript(join_texts(texts), tuple(words), end_s)
                     texts, words = [], []
 
+    def stream(
+        self,
+        sample_rate: int = SAMPLE_RATE,
+        *,
+        hotwords: Iterable[str] = (),
+        endpoint_silence_s: float | None = ENDPOINT_SILENCE_S,
+        longest_segment_s: float | None = LONGEST_SEGMENT_S,
+    ) -> Stream:
+        """A stream that takes audio as it arrives. The model must be causal. None turns an endpoint rule off."""
+        endpoints = Endpoints(endpoint_silence_s, longest_segment_s)
+        return Stream(self._stream_decoder, sample_rate, self.guides(hotwords), endpoints)
+
+    def accept(self, pieces: Mapping[Stream, Piece | None]) -> dict[Stream, list[Segment]]:
+        """`Stream.accept` for many streams, in one batch. None finishes a stream."""
+        return self._stream_decoder.accept(pieces)
+
+    @property
+    def can_stream(self) -> bool:
+        """Whether a stream would decode as `search` does."""
+        return self.chunking is not None and UNLIMITED not in self.chunking and not self._needs_whole_utterance
+
+    @property
+    def _needs_whole_utterance(self) -> bool:
+        return self.head == "attention" or self.settings.decoding_method == "attention_rescoring"
+
+    @cached_property
+    def _stream_decoder(self) -> StreamDecoder:
+        chunking = self._encoder.choose_chunking(self.settings.chunk_size, self.settings.left_context_frames)
+        if self._needs_whole_utterance:
+            raise UserError("The attention decoder cannot stream.", "Search the CTC or the transducer head alone.")
+        return StreamDecoder(self._encoder, chunking, self.frame_search(), self.tokenizer)
+
     def pieces(self, blocks: Iterable[np.ndarray]) -> Iterator[tuple[tuple[int, bool], np.ndarray]]:
         return pieces(blocks, self._typical_duration_s, self.tokenizer.has_word_tokens)
 
@@ -141,7 +187,7 @@ class Recognizer:
             return Encoded(len(waveforms), rows, torch.empty(0), torch.empty(0))
         spec = self.model.encoder.config.input_spec
         with true_fp32(self.device):  # with TF32, a text would depend on its batch and differ from an export's
-            encoded = self.model.encoder(*encoder_inputs([waveforms[row] for row in rows], spec, self.device))
+            encoded = self._encoder(*encoder_inputs([waveforms[row] for row in rows], spec, self.device))
         return Encoded(len(waveforms), rows, encoded.frames, encoded.lengths)
 
     @torch.inference_mode()
@@ -170,22 +216,3 @@ class Recognizer:
 
     def _texts(self, states: list[SearchState]) -> list[str]:
         return [self.tokenizer.decode(state.best(final=True).tokens) for state in states]
-
-
-def _mono(audio: np.ndarray | Tensor, sample_rate: int) -> np.ndarray:
-    """16 kHz floats from floats or PCM integers, with any channels on the shorter axis."""
-    if isinstance(audio, Tensor):
-        audio = (audio.float() if audio.is_floating_point() else audio).numpy(force=True)  # NumPy has no bf16.
-    samples = np.asarray(audio)
-    if samples.dtype in (np.int16, np.int32):
-        samples = samples / -float(np.iinfo(samples.dtype).min)
-    if samples.dtype.kind != "f" or samples.ndim not in (1, 2) or sample_rate <= 0:
-        raise AudioError(
-            f"An array of {samples.dtype} with shape {samples.shape} at {sample_rate} Hz is not one recording.",
-            "Give floats in [-1, 1], int16 or int32, with one axis for time and at most one for channels.",
-        )
-    if not np.isfinite(samples).all():
-        raise AudioError("The array holds samples that are NaN or infinite.", "Give finite samples.")
-    if samples.ndim == 2:
-        samples = samples.mean(axis=int(np.argmin(samples.shape))) if samples.size else samples.ravel()
-    return resample(samples, sample_rate, SAMPLE_RATE)

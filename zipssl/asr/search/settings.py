@@ -35,6 +35,10 @@ class SearchSettings:
     hotwords_file: Path | None = option(None, "phrases for a beam search to favour, one a line", _GROUP)
     hotwords_score: float = option(1.5, "added for each token of such a phrase", _GROUP)
     attention_scale: float = option(1.0, "weight of the attention decoder in rescoring", _GROUP, at_least=0)
+    chunk_size: int | None = option(
+        None, "a causal model's chunk, in 20 ms frames (default: its widest; in a stream, its first)", "streaming"
+    )
+    left_context_frames: int | None = option(None, "frames seen before a chunk (default: its first)", "streaming")
 
     def __post_init__(self) -> None:
         # Flags are checked as they are parsed; these are for callers in Python.
