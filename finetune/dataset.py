@@ -9,7 +9,7 @@ from finetune.pairs import PairRule, Pairs
 from zipssl.audio.rates import SAMPLE_RATE
 from zipssl.data.dataset import Batch
 from zipssl.data.epoch_order import IntArray
-from zipssl.data.noise import NoiseSource
+from zipssl.data.noise import NoiseSource, draw_noise
 from zipssl.data.utterance_builder import UtteranceBuilder
 from zipssl.data.utterance_dataset import UtteranceDataset
 from zipssl.data.utterances import SHORT_S
@@ -68,7 +68,7 @@ class AsrDataset(UtteranceDataset):
         if len(texts) > 1 and (missing := self.rule.input_frames_for(tokens.tolist()) - len(builder)) > 0:
             builder.rows = np.pad(builder.rows, (0, missing), mode="edge")
         if self.noise:
-            batch.arrays.update(self.noise.draw(builder, rng, batch.skipped))
+            batch.arrays.update(draw_noise([self.noise], builder, rng, batch.skipped))
         batch.arrays.update(builder.build(self.augment, self.num_channels, rng))
         batch.arrays.update(tokens=tokens[None], token_lengths=np.array([len(tokens)]))
         return batch

@@ -1,6 +1,5 @@
 """Reading phone alignments from a CTM file."""
 
-import math
 from collections import defaultdict
 from dataclasses import dataclass
 from itertools import pairwise
@@ -12,11 +11,12 @@ from numpy.typing import NDArray
 
 from zipssl.audio.rates import SAMPLE_RATE
 from zipssl.data.corpus import Corpus
+from zipssl.data.ctm import ctm_lines, ctm_remedy
 from zipssl.data.cut import hash_text
 from zipssl.data.text_files import TextFile
 from zipssl.messages import format_count, warn
 
-_REMEDY = "Give lines of `CUT_ID CHANNEL START DURATION PHONE`, with times in seconds from the start of the cut"
+_REMEDY = ctm_remedy("PHONE")
 _ROUNDING_S = 0.021  # neighbours may overlap by this much, since starts and durations are rounded separately
 _PAST_END_S = 0.1  # the last phone may end this long after its cut
 
@@ -35,7 +35,7 @@ class Alignments:
     num_symbols: int
 
     def find_rows(self, corpora: dict[str, Corpus]) -> dict[str, NDArray[np.intp]]:
-        """The aligned rows of each split. Fails if the alignments are of other audio."""
+        """The aligned rows of each of these splits. Fails if the alignments are of other audio."""
         hashes = np.array([hash_text(cut_id) for cut_id in self.phones], dtype=np.uint64)
         rows = {split: np.flatnonzero(np.isin(corpus.id_hashes, hashes)) for split, corpus in corpora.items()}
         for split, corpus in corpora.items():
@@ -47,7 +47,9 @@ class Alignments:
         num_found = sum(map(len, rows.values()))
         if not num_found:
             cause = f"none of its ids, such as {next(iter(self.phones))}, is that of a train or dev cut"
-            raise self.file.error(0, cause, f"Use the ids of the cuts, such as {corpora['train'].cut_id(0)}")
+            raise self.file.error(
+                0, cause, f"Use the ids of the cuts, such as {next(iter(corpora.values())).cut_id(0)}"
+            )
         if num_found < len(hashes):
             warn(f"no cut matches {len(hashes) - num_found:,} of {format_count(len(hashes), 'id')} in {self.file.path}")
         return rows
@@ -65,31 +67,12 @@ def read_ctm(path: Path) -> Alignments:
     file = TextFile(path)
     symbols: dict[str, int] = {}
     phones = defaultdict(list)
-    for line, text in file.lines():
-        if text.lstrip().startswith((";;", "#")):
-            continue
-        # An id may hold spaces where tabs separate the fields.
-        fields = [field.strip() for field in text.strip().split("\t")] if text.count("\t") >= 4 else text.split()
-        if len(fields) < 5:
-            raise file.error(line, f"this line has {format_count(len(fields), 'field')}, and needs 5", _REMEDY)
-        start_s, duration_s = (_seconds(word, file, line) for word in fields[2:4])
-        symbol = symbols.setdefault(fields[4], len(symbols))
-        phones[fields[0]].append(Phone(start_s, start_s + duration_s, symbol, line))
-    if not phones:
-        raise file.error(0, "the file holds no alignments", _REMEDY)
+    for line in ctm_lines(file, "PHONE"):
+        symbol = symbols.setdefault(line.symbol, len(symbols))
+        phones[line.cut_id].append(Phone(line.start_s, line.end_s, symbol, line.number))
     for of_cut in phones.values():
         of_cut.sort()
         for first, second in pairwise(of_cut):
             if second.start_s < first.end_s - _ROUNDING_S:
                 raise file.error(second.line, f"this phone overlaps the one on line {first.line}", _REMEDY)
     return Alignments(file, dict(phones), len(symbols))
-
-
-def _seconds(word: str, file: TextFile, line: int) -> float:
-    try:
-        seconds = float(word.replace(",", "."))
-    except ValueError:
-        seconds = math.nan
-    if not 0 <= seconds < math.inf:
-        raise file.error(line, f"{word[:40]!r} is not a time in seconds", _REMEDY)
-    return seconds

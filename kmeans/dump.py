@@ -1,7 +1,7 @@
 """The dump step: a seeded sample of feature frames from the whole corpus, within a memory budget."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from numpy.typing import NDArray
@@ -10,7 +10,9 @@ from kmeans.config import DumpConfig
 from kmeans.features import FeatureExtractor, Frames, map_frames, why_unusable
 from kmeans.workers import parallel_map
 from zipssl.audio.rates import SAMPLE_RATE
-from zipssl.data.corpus import Corpus
+from zipssl.data.grouping import take
+from zipssl.data.shares import Portion, Shared
+from zipssl.data.utterances import total_duration_s
 from zipssl.errors import UserError
 from zipssl.messages import progress
 
@@ -33,15 +35,28 @@ class FeatureSample(SampleHeader):
     frames: Frames
 
 
-def limit_frames(max_frames: int, corpus: Corpus, extractor: FeatureExtractor, budget_mb: int) -> int:
-    """`max_frames`, capped by the size of the corpus and by the memory budget."""
+def limit_frames(max_frames: int, shared: Shared, extractor: FeatureExtractor, budget_mb: int) -> int:
+    """`max_frames`, capped by the size of the corpora and by the memory budget."""
     affordable = (budget_mb * 10**6 - _FIXED_BYTES) // (_SAMPLE_COPIES * extractor.width * np.float32().itemsize)
-    return min(max_frames, _count_frames(corpus, extractor.rate_hz) + len(corpus), affordable)
+    available = sum(_count_frames(portion, extractor.rate_hz) + len(portion.rows) for portion, _ in shared)
+    return min(max_frames, available, affordable)
 
 
-def draw_sample(corpus: Corpus, extractor: FeatureExtractor, config: DumpConfig, num_workers: int) -> FeatureSample:
-    """Every frame of the corpus is about equally likely. The result does not depend on `num_workers`."""
-    rows = _draw_rows(corpus, extractor.rate_hz, config)
+def draw_sample(shared: Shared, extractor: FeatureExtractor, config: DumpConfig, num_workers: int) -> FeatureSample:
+    """Each portion of a mix fills its share; one that is too small for that repeats its frames."""
+    if len(shared) == 1:
+        return FeatureSample(config, extractor.rate_hz, _draw_frames(shared[0][0], extractor, config, num_workers))
+    parts = []
+    for portion, share in shared:
+        quota = max(1, round(share * config.max_frames))
+        frames = _draw_frames(portion, extractor, replace(config, max_frames=quota), num_workers)
+        parts.append(np.resize(frames, (quota, extractor.width)))
+    return FeatureSample(config, extractor.rate_hz, np.concatenate(parts))
+
+
+def _draw_frames(portion: Portion, extractor: FeatureExtractor, config: DumpConfig, num_workers: int) -> Frames:
+    """Every frame of the portion is about equally likely. The result does not depend on `num_workers`."""
+    corpus, rows = portion.corpus, _draw_rows(portion, extractor.rate_hz, config)
     lengths = -(-corpus.num_samples[rows] * extractor.rate_hz // SAMPLE_RATE)
     share = min(1.0, config.max_frames / max(1, lengths.sum()))
     quotas = np.diff((np.cumsum(lengths) * share).astype(np.int64), prepend=0)  # frames from each cut
@@ -63,18 +78,18 @@ def draw_sample(corpus: Corpus, extractor: FeatureExtractor, config: DumpConfig,
             f"none of the sampled train cuts can be used ({why_unusable(corpus, rows[-1])})",
             "`python -m manifests.check` lists every fault",
         )
-    return FeatureSample(config, extractor.rate_hz, np.concatenate(parts))
+    return np.concatenate(parts)
 
 
-def _count_frames(corpus: Corpus, rate_hz: int) -> int:
+def _count_frames(portion: Portion, rate_hz: int) -> int:
     """Accurate to a frame or two for each cut."""
-    return int(corpus.num_samples.sum(dtype=np.int64)) * rate_hz // SAMPLE_RATE
+    return round(total_duration_s(portion.corpus, portion.rows) * SAMPLE_RATE) * rate_hz // SAMPLE_RATE
 
 
-def _draw_rows(corpus: Corpus, rate_hz: int, config: DumpConfig) -> NDArray[np.int64]:
+def _draw_rows(portion: Portion, rate_hz: int, config: DumpConfig) -> NDArray[np.int64]:
     """Sorted, and so in order of length, which leaves batches little padding."""
-    total = max(1, _count_frames(corpus, rate_hz))
+    total, num_rows = max(1, _count_frames(portion, rate_hz)), len(portion.rows)
     # Labelling reads these cuts again, so read at most a tenth of the corpus unless the sample needs more.
     frames_read = np.clip(total // _MAX_THINNING, config.max_frames, _MAX_THINNING * config.max_frames)
-    count = min(len(corpus), math.ceil(len(corpus) * (frames_read / total)))
-    return np.sort(np.random.default_rng(config.seed).choice(len(corpus), count, replace=False))
+    count = min(num_rows, math.ceil(num_rows * (frames_read / total)))
+    return take(portion.rows, np.sort(np.random.default_rng(config.seed).choice(num_rows, count, replace=False)))

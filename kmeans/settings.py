@@ -1,20 +1,21 @@
 """The flags of `python -m ssl.kmeans`."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
 from kmeans.config import Backend, DumpConfig, FitConfig
 from zipssl.config import option
+from zipssl.data.mix_settings import MANIFEST_DIR_DEFAULT, MixSettings, label_dir_of
 from zipssl.errors import UserError
-from zipssl.paths import MANIFEST_DIR, labels_in
+from zipssl.paths import MANIFEST_DIR
 
 
 @dataclass(frozen=True)
 class KmeansSettings:
     """Make frame labels for pretraining: dump a sample of features, fit a codebook to it, and label train and dev."""
 
-    manifest_dir: Path = option(MANIFEST_DIR, "the folder that manifests.prepare wrote")
+    manifest_dir: Path | None = option(None, f"the folder that manifests.prepare wrote {MANIFEST_DIR_DEFAULT}")
     label_dir: Path | None = option(None, "where the codebook and labels go (default: MANIFEST_DIR/labels)")
     num_clusters: int | None = option(
         None, f"label classes (default: {FitConfig.num_clusters})", at_least=2, at_most=2**16, aliases=["--n-clusters"]
@@ -24,6 +25,7 @@ class KmeansSettings:
         "all", "run one step alone; it takes the settings of the steps before it from their files"
     )
     overwrite: bool = option(False, "replace a codebook or labels that were made with other settings or cuts")
+    mix: MixSettings = field(default_factory=MixSettings, kw_only=True)
 
     features: Literal["cepstra", "mfcc"] | None = option(
         None, "first-round features: normalised cepstra in context, or fairseq's MFCC (default: cepstra)", "features"
@@ -53,6 +55,8 @@ class KmeansSettings:
     precision: Literal["auto", "fp32", "bf16"] = option("auto", "the precision that a teacher runs in", "hardware")
 
     def __post_init__(self) -> None:
+        if not self.manifest_dir and not self.mix.corpus:
+            object.__setattr__(self, "manifest_dir", MANIFEST_DIR)
         if self.teacher and self.features:
             raise UserError("--features and --teacher both choose what is clustered", "Give only one of them")
         if self.layer is not None and not self.teacher and self.step in ("all", "dump"):
@@ -61,5 +65,9 @@ class KmeansSettings:
             raise UserError(f"--step {self.step} makes no labels to compare", "Give --alignments with --step label")
 
     @property
-    def folder(self) -> Path:
-        return self.label_dir or labels_in(self.manifest_dir)
+    def manifest_dirs(self) -> dict[str, Path]:
+        return self.mix.manifest_dirs(self.manifest_dir)
+
+    @property
+    def label_dirs(self) -> dict[str, Path]:
+        return {name: label_dir_of(name, folder, self.label_dir) for name, folder in self.manifest_dirs.items()}

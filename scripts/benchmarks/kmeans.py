@@ -26,7 +26,6 @@ from kmeans.settings import KmeansSettings
 from kmeans.steps import dump
 from manifests.prepare import COMMAND as PREPARE
 from manifests.prepare import PrepareSettings
-from zipssl.data.corpus import Corpus
 from zipssl.messages import say
 
 ROOT = Path(__file__).resolve().parents[2]
@@ -66,7 +65,7 @@ def measure(repeats: int = 3, source: Path | None = None) -> dict[str, list[floa
 def _draw(source: Path) -> FeatureSample:
     with tempfile.TemporaryDirectory() as name:
         PREPARE.run(PrepareSettings(source=(source,), manifest_dir=Path(name)))
-        return dump(KmeansSettings(manifest_dir=Path(name)), Corpus.of_split(name, "train"))
+        return dump(KmeansSettings(manifest_dir=Path(name)))
 
 
 def _fit_ours(sample: FeatureSample, seed: int) -> tuple[float, Codebook]:

@@ -23,7 +23,7 @@ def digits(fsdd: Path, folder: Path, tuning: bool) -> Path:
                 yield path, speaker, DIGITS[int(digit)] * (int(take) in transcribed)
 
     scored = TUNING_TAKES if tuning else TEST_TAKES
-    return _prepare(folder, rows(range(5, 45 if tuning else 50), LABELLED_TAKES), rows(scored, scored))
+    return prepare_rows(folder, rows(range(5, 45 if tuning else 50), LABELLED_TAKES), rows(scored, scored))
 
 
 def read_speech(librispeech: Path, folder: Path, every: int, tuning: bool, audio_every: int = 1) -> Path:
@@ -33,7 +33,7 @@ def read_speech(librispeech: Path, folder: Path, every: int, tuning: bool, audio
     if tuning:
         scored = [row for row in train if row[1] in held_out][::2]
     kept = [(path, speaker, text * (index % every == 0)) for index, (path, speaker, text) in enumerate(train)]
-    return _prepare(folder, [row for row in kept[::audio_every] if row[1] not in held_out], scored)
+    return prepare_rows(folder, [row for row in kept[::audio_every] if row[1] not in held_out], scored)
 
 
 def _utterances(folder: Path) -> list[Row]:
@@ -42,7 +42,7 @@ def _utterances(folder: Path) -> list[Row]:
     return [(audio[name], name.split("-")[0], text) for name, text in lines]
 
 
-def _prepare(folder: Path, train: Iterable[Row], dev: Iterable[Row]) -> Path:
+def prepare_rows(folder: Path, train: Iterable[Row], dev: Iterable[Row]) -> Path:
     if (folder / "prepared.json").exists():
         return folder
     folder.mkdir(parents=True, exist_ok=True)

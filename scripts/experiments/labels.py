@@ -54,7 +54,7 @@ def run(settings: LabelQualitySettings) -> dict[str, dict[str, float]]:
             result = KMEANS.run(replace(steps, step="label", manifest_dir=scored))
             assert result
             title = f"layer {result['layer']}" if settings.teacher else result["features"]
-            table[title] = _score(Corpus.of_split(scored, "train"), steps.folder, ctm)
+            table[title] = _score(Corpus.of_split(scored, "train"), Path(result["label_dir"]), ctm)
     return table
 
 

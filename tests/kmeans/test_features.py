@@ -13,6 +13,7 @@ from kmeans.features import FeatureExtractor, map_frames
 from kmeans.mfcc import fairseq_mfcc, stacked_cepstra
 from tests.kmeans.tones import prepare, speak, write_tones
 from zipssl.data.corpus import Corpus
+from zipssl.data.shares import Portion
 
 
 @pytest.mark.filterwarnings("ignore")
@@ -60,7 +61,8 @@ def test_the_sample_is_bounded_and_spread_over_the_corpus(tones):
 
     corpus = Corpus.of_split(tones / "manifests", "train")
     extractor = FeatureExtractor(FeatureConfig("cepstra"), 50, 2, compute)
-    frames = draw_sample(corpus, extractor, DumpConfig(extractor.config, "", max_frames=1000), 1).frames
+    whole = [(Portion("", "", "", corpus, range(len(corpus))), 1.0)]
+    frames = draw_sample(whole, extractor, DumpConfig(extractor.config, "", max_frames=1000), 1).frames
     assert 990 <= len(frames) <= 1000
     assert set(frames[:, 0]) == set(corpus.num_samples)
     assert np.mean(frames[:, 1] / (frames[:, 0] / 320)) == pytest.approx(0.5, abs=0.03)

@@ -12,11 +12,12 @@ from torch import Tensor, nn
 from zipssl.audio.rates import SAMPLE_RATE
 from zipssl.checkpoint import Checkpoint
 from zipssl.custom.task import CutInfo, EncodedBatch, Task
+from zipssl.data.corpora import Corpora
 from zipssl.data.corpus import Corpus
 from zipssl.data.dataset import Batch, Split
-from zipssl.data.epoch_order import epoch_duration_s
 from zipssl.data.inputs import InputReader
 from zipssl.data.masking import AugmentConfig
+from zipssl.data.mix import as_dataset, cache_budget_bytes, dev_dataset, identity_of, train_parts
 from zipssl.data.utterance_builder import UtteranceBuilder
 from zipssl.data.utterance_dataset import UtteranceDataset
 from zipssl.data.utterances import Utterances, describe_rows, rows_within, total_duration_s
@@ -87,53 +88,59 @@ class TaskAdapter(LoopTask):
     preset: FinetunePreset
 
     def __init__(self, task: Task, settings: TaskSettings, resumed: Checkpoint | None) -> None:
-        corpus = Corpus.of_split(settings.training.manifest_dir, "train")
         super().__init__(settings, resumed)
-        self._task, self._settings = task, settings
-        config, self.preset = self.choose_model(settings, resumed, total_duration_s(corpus), FINETUNE_PRESETS)
+        self._task, self._settings, mix = task, settings, settings.training.mix
+        corpora = Corpora(settings.training.manifest_dirs, self.notes)
+        corpus_s = sum(map(total_duration_s, corpora.train.values()))
+        config, self.preset = self.choose_model(settings, resumed, corpus_s, FINETUNE_PRESETS)
         self.encoder_config = replace(config, output_downsampling_factor=1)
-        train, checksum = self._dataset(corpus, "train", settings.masks.over(self.preset.augment))
-        dev, _ = self._dataset(Corpus.of_split(settings.training.manifest_dir, "dev"), "dev", AugmentConfig(0))
-        dev = replace(dev, has_float_targets=dev.has_float_targets or train.has_float_targets)
-        self.datasets = {"train": train, "dev": dev}
-        self.defaults = self.preset.schedule_defaults(epoch_duration_s(train), self.is_pretrained, settings.freeze)
+        train, checksum = self._datasets(corpora, "train", settings.masks.over(self.preset.augment), False)
+        has_floats = any(each.has_float_targets for each in train.values())
+        dev, _ = self._datasets(corpora, "dev", AugmentConfig(0), has_floats)
+        parts = train_parts(train, mix)
+        self.datasets = {"train": as_dataset(parts), "dev": dev_dataset(dev, mix, len(train) > 1)}
+        epoch_s = self.datasets["train"].epoch_s()
+        self.defaults = self.preset.schedule_defaults(epoch_s, self.is_pretrained, settings.freeze)
         self.sum_names, self.frames_per_s = ("loss", "frames", *task.metrics), config.input_spec.rate_hz
         self.record, self.identity_flags = {"name": task.name}, {}
         head = [f"{key} {tuple(value.shape)}" for key, value in self._head().state_dict().items()]
-        self.identity_data = {
-            "cuts": corpus.fingerprint,
-            "cuts_in_use": train.count(0),
-            "targets": checksum,
-            "head": head,
-        }
-        self.notes += [f"data: {describe_rows(corpus, train.utterances.rows)}", train.inputs.note]
+        self.identity_data = {**identity_of(parts), "targets": checksum, "head": head}
+        for name, each in train.items():
+            with corpora.naming(name):
+                self.notes += [f"data: {describe_rows(each.inputs.corpus, each.utterances.rows)}", each.inputs.note]
 
-    def _dataset(self, corpus: Corpus, split: Split, augment: AugmentConfig) -> tuple[_TargetDataset, str]:
-        """With the checksum of its targets."""
+    def _datasets(
+        self, corpora: Corpora, split: Split, augment: AugmentConfig, has_floats: bool
+    ) -> tuple[dict[str, _TargetDataset], str]:
+        """With the checksum of their targets."""
         training, config = self._settings.training, self.encoder_config
         limits_s = self._settings.durations.limits_s(2 / config.input_spec.rate_hz, LONGEST_TRANSCRIBED_S)
-        kept, digest, ndims, has_floats = [], hashlib.blake2b(digest_size=8), set(), False
-        for row in rows_within(corpus, range(len(corpus)), limits_s, split, self.notes):
-            if (target := _target_of(self._task, corpus, row)) is not None:
-                kept.append(row)
-                ndims.add(target.ndim)
-                has_floats |= target.dtype == np.float32
-                digest.update(target.tobytes() + b"\n")
+        chosen, digest, ndims = {}, hashlib.blake2b(digest_size=8), set()
+        for name, corpus in (corpora.train if split == "train" else corpora.dev).items():
+            with corpora.naming(name):
+                kept = []
+                for row in rows_within(corpus, range(len(corpus)), limits_s, split, self.notes):
+                    if (target := _target_of(self._task, corpus, row)) is not None:
+                        kept.append(row)
+                        ndims.add(target.ndim)
+                        has_floats |= target.dtype == np.float32
+                        digest.update(target.tobytes() + b"\n")
+            chosen[name] = corpus, np.array(kept, np.int64)
         if len(ndims) > 1:
             raise UserError("some targets are numbers and others sequences", "Return one kind from `target`")
-        if not kept and split == "train":
-            raise UserError(f"`target` gave None for every cut in {corpus.cuts_path}", "Give some of them a target")
-        if not kept:
+        if not ndims and split == "train":
+            paths = " and ".join(str(corpus.cuts_path) for corpus in corpora.train.values())
+            raise UserError(f"`target` gave None for every cut in {paths}", "Give some of them a target")
+        if not ndims:
             self.notes.append("warning: no dev cut has a target, so there is no validation")
-        rows = np.array(kept, np.int64)
-        inputs = InputReader(
-            corpus, rows, config.input_spec, training.cache_bytes, on_gpu_path=takes_gpu_path(training)
-        )
-        utterances = Utterances(corpus, rows, training.seed, join=False)
-        dataset = _TargetDataset(
-            utterances, inputs, augment, config.input_dim, training.seed, self._task, 0 in ndims, has_floats
-        )
-        return dataset, digest.hexdigest()
+        cache_bytes, datasets = cache_budget_bytes(training.cache_bytes, chosen.values()), {}
+        for name, (corpus, rows) in chosen.items():
+            inputs = InputReader(corpus, rows, config.input_spec, cache_bytes, on_gpu_path=takes_gpu_path(training))
+            utterances = Utterances(corpus, rows, training.seed, join=False)
+            datasets[name] = _TargetDataset(
+                utterances, inputs, augment, config.input_dim, training.seed, self._task, 0 in ndims, has_floats
+            )
+        return datasets, digest.hexdigest()
 
     def _head(self) -> nn.Module:
         head = self._task.build_head(self.encoder_config.output_dim)

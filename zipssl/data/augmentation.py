@@ -32,7 +32,8 @@ def make_inputs(tensors: Mapping[str, Tensor], spec: InputSpec) -> Tensor:
     if "noise" in tensors:
         noise = _frames_of(tensors["noise"], spec)[tensors["noise_rows"]]
         mix = _mix_energies if is_fbank else _mix_samples
-        frames = mix(frames, noise, tensors["noise_share"][:, None, None], is_padding)
+        is_clean = tensors["noise_rows"][:, :, None] == NO_ROW
+        frames = mix(frames, noise, tensors["noise_share"][:, None, None], is_padding, is_clean)
     if "bin_sources" in tensors:
         frames = _jitter(frames, tensors["bin_sources"], tensors["bin_gains"])
     frames.masked_fill_(is_padding, 0.0)
@@ -66,18 +67,19 @@ def _pauses(table: Tensor, tensors: Mapping[str, Tensor], is_fbank: bool) -> Ten
     return above_floor.mul_(loudness).clamp_(min=0).add_(_FLOOR_NATS)
 
 
-def _mix_energies(speech: Tensor, noise: Tensor, share: Tensor, is_padding: Tensor) -> Tensor:
+def _mix_energies(speech: Tensor, noise: Tensor, share: Tensor, is_padding: Tensor, is_clean: Tensor) -> Tensor:
     """Filterbanks are mixed as energies, as lhotse does, so both sides can come from the cache."""
     speech_nats, noise_nats = (
-        each.masked_fill_(is_padding, _NO_ENERGY_NATS).logsumexp(dim=(1, 2), keepdim=True) for each in (speech, noise)
+        each.masked_fill_(is_empty, _NO_ENERGY_NATS).logsumexp(dim=(1, 2), keepdim=True)
+        for each, is_empty in ((speech, is_padding), (noise, is_clean))
     )
     return torch.logaddexp(speech, noise.add_(speech_nats - noise_nats + share.log()))
 
 
-def _mix_samples(speech: Tensor, noise: Tensor, share: Tensor, is_padding: Tensor) -> Tensor:
+def _mix_samples(speech: Tensor, noise: Tensor, share: Tensor, is_padding: Tensor, is_clean: Tensor) -> Tensor:
     speech_norm, noise_norm = (
-        torch.linalg.vector_norm(each.masked_fill_(is_padding, 0.0), dim=(1, 2), keepdim=True, dtype=torch.float64)
-        for each in (speech, noise)
+        torch.linalg.vector_norm(each.masked_fill_(is_empty, 0.0), dim=(1, 2), keepdim=True, dtype=torch.float64)
+        for each, is_empty in ((speech, is_padding), (noise, is_clean))
     )
     return speech.addcmul_(noise, torch.where(share > 0, share.sqrt() * speech_norm / noise_norm, 0.0).float())
 

@@ -6,8 +6,8 @@ and pauses move no data.
 
     speech, noise       (rows, width) the tables
     speech_rows         (B, T) the index
-    noise_rows          (B, T) the noise under each frame
-    noise_share         (B,) its power over that of the speech; 0 for none
+    noise_rows          (B, T) the noise under each frame, or NO_ROW
+    noise_share         (B,) its energy over that of the speech; 0 for none
     pause_rows          (P,) blank rows of `speech`, to be filled with silence
     pause_clip_rows     (P, any) the clip whose quietest frame each one imitates
     pause_loudness      (P, 1) from 0, digital silence, to 1, as loud as that frame

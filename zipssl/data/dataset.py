@@ -10,8 +10,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from zipssl.data.collation import Arrays, collate
-from zipssl.data.epoch_order import IntArray
-from zipssl.data.sampler import SampledItems
+from zipssl.data.epoch_order import IntArray, epoch_duration_s
+from zipssl.data.sampler import SampledItems, Sampler
 
 Split = Literal["train", "dev"]
 
@@ -49,6 +49,18 @@ class Dataset(ABC):
     @abstractmethod
     def sample_fbank(self) -> NDArray[np.float32]:
         """(N, 80) frames from all over the corpus for the front end's normalisation, or none if it reads samples."""
+
+    def epoch_s(self) -> float:
+        return epoch_duration_s(self)
+
+    def sampler(
+        self, seed: int, batch_s: float, num_epochs: int | None = None, num_updates: int | None = None
+    ) -> Sampler:
+        return Sampler(self, seed, batch_s, num_epochs, num_updates)
+
+    def named_items(self) -> dict[str, IntArray]:
+        """All of the first epoch, by the part of the mix that they are from; under "" without a mix."""
+        return {"": np.arange(self.count(0))}
 
     def load(self, sampled: SampledItems) -> Batch:
         return self.join([self.load_item(epoch, item) for epoch, item in sampled.pairs()])

@@ -4,6 +4,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 
-def entropy_nats(counts: NDArray[np.integer]) -> float:
+def entropy_nats(counts: NDArray[np.integer] | NDArray[np.floating]) -> float:
     shares = counts[counts > 0] / counts.sum()
     return float(shares @ np.log(1 / shares))

@@ -10,6 +10,8 @@ from zipssl.data.epoch_order import EpochOrder, IntArray, ItemLengths
 
 REAL_SHARE = 0.875  # of the nominal batch duration; the rest is room for padding
 
+Cursor = tuple[int, int, int]  # in one part of a mix: its epoch, its offset, and the samples drawn from it
+
 
 @dataclass(frozen=True)
 class SampledItems:
@@ -40,9 +42,10 @@ class SamplerState:
 
     update: int = 0
     epoch: int = 0
-    offset: int = 0  # items of this epoch already used
+    offset: int = 0  # items of this epoch already used; in a mix, samples
     samples: int = 0  # of audio seen so far, which drives every schedule
     owed_samples: int = 0  # what earlier updates fell short of their size, which the next one makes up
+    cursors: tuple[Cursor, ...] = ()
 
     @property
     def audio_s(self) -> float:
@@ -98,10 +101,12 @@ class Sampler:
                 epoch, offset = epoch + 1, 0
             if count < len(items):
                 break
-        # The limit matters when utterances are longer than the batch: the deficit would grow for ever.
-        owed = max(wanted - taken, -self._real_samples)
-        after = SamplerState(position.update + 1, epoch, offset, position.samples + taken, owed)
+        after = SamplerState(position.update + 1, epoch, offset, position.samples + taken, self._owed(wanted, taken))
         return PlannedUpdate(SampledItems(*map(np.concatenate, zip(*parts, strict=True))), after)
+
+    def _owed(self, wanted: int, taken: int) -> int:
+        """The limit matters when utterances are longer than the batch: the deficit would grow for ever."""
+        return max(wanted - taken, -self._real_samples)
 
     def _is_past_last(self, epoch: int) -> bool:
         return self._num_epochs is not None and epoch >= self._num_epochs

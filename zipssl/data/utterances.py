@@ -1,33 +1,21 @@
 """The utterances that a stage trains on: a corpus's cuts, with short clips of one speaker joined."""
 
-from dataclasses import dataclass
+import hashlib
 from functools import lru_cache
 
 import numpy as np
-from numpy.typing import NDArray
 
 from zipssl.audio.rates import SAMPLE_RATE
 from zipssl.data.corpus import Corpus
 from zipssl.data.epoch_order import IntArray
+from zipssl.data.grouping import Groups, RowIndices, group_in_memory, group_on_disk, take
 from zipssl.errors import UserError
 from zipssl.files import atomic_write, file_lock
 from zipssl.messages import format_count, format_duration
 from zipssl.rng import keyed_rng, keyed_seed
 
 SHORT_S = 2.0
-_JOINED_S = 3.0
 _REGROUPED_UP_TO = 200_000  # clips; more are grouped once, on disk, as a new grouping would stall every epoch
-
-RowIndices = range | IntArray  # ascending, and so sorted by length
-
-
-@dataclass(frozen=True)
-class _Groups:
-    """Group g is rows[starts[g] : starts[g] + sizes[g]]. Groups are sorted by length."""
-
-    rows: NDArray[np.integer]
-    starts: NDArray[np.integer]
-    sizes: NDArray[np.integer]
 
 
 class Utterances:
@@ -47,7 +35,7 @@ class Utterances:
         With `mix_speakers`, every other epoch joins clips of any speakers, as a conversation does.
         """
         self.corpus, self.rows = corpus, rows
-        self._seed, self._break_prob, self._mix_speakers = seed, break_prob, mix_speakers
+        self._seed, self._join, self._break_prob, self._mix_speakers = seed, join, break_prob, mix_speakers
         first_long = first_row_from(corpus, SHORT_S * SAMPLE_RATE) if join else 0
         below = len(range(rows.start, min(rows.stop, first_long))) if isinstance(rows, range) else None
         self.num_short = int(np.searchsorted(rows, first_long)) if below is None else below
@@ -55,6 +43,9 @@ class Utterances:
         if self.num_short > _REGROUPED_UP_TO:
             stored = self._stored_groups()
             self._groups = lru_cache(1)(lambda _: stored)
+
+    def with_rows(self, rows: RowIndices) -> "Utterances":
+        return Utterances(self.corpus, rows, self._seed, self._join, self._break_prob, self._mix_speakers)
 
     def count(self, epoch: int) -> int:
         return len(self._groups(epoch).starts) + len(self.rows) - self.num_short
@@ -72,43 +63,25 @@ class Utterances:
         within = np.arange(len(owners)) - (np.cumsum(sizes) - sizes)[owners]
         joined, rows = is_group[owners], np.empty(len(owners), dtype=np.int64)
         rows[joined] = groups.rows[groups.starts[items[owners[joined]]] + within[joined]]
-        rows[~joined] = _take(self.rows, items[~is_group] - len(groups.starts) + self.num_short)
+        rows[~joined] = take(self.rows, items[~is_group] - len(groups.starts) + self.num_short)
         return rows, owners
 
-    def _group(self, epoch: int) -> _Groups:
-        rng = keyed_rng(self._seed, "join", epoch)
-        rows = _take(self.rows, rng.permutation(self.num_short))
-        if not len(rows):
-            return _Groups(rows, rows, rows)
-        speakers = self.corpus.speakers[rows] * (not (self._mix_speakers and epoch % 2))
-        by_speaker = np.argsort(speakers, kind="stable")
-        rows, speakers = rows[by_speaker], speakers[by_speaker]
-        samples = self.corpus.num_samples[rows].astype(np.int64)
-        is_first = np.concatenate([[True], speakers[1:] != speakers[:-1]])
-        firsts, speaker = np.flatnonzero(is_first), np.cumsum(is_first) - 1
-        # Each speaker's audio is cut into equal parts, so that no very short group is left over.
-        totals, ends = np.add.reduceat(samples, firsts), np.cumsum(samples)
-        part_samples = totals / np.maximum(1, np.round(totals / (_JOINED_S * SAMPLE_RATE)))
-        part = (ends - samples / 2 - (ends - samples)[firsts][speaker]) // part_samples[speaker]
-        starts = np.flatnonzero(is_first | (np.diff(part, prepend=0) != 0) | (rng.random(len(rows)) < self._break_prob))
-        order = np.argsort(np.add.reduceat(samples, starts), kind="stable")
-        return _Groups(rows, starts[order], np.diff(starts, append=len(rows))[order])
+    def _group(self, epoch: int) -> Groups:
+        rng, by_speaker = keyed_rng(self._seed, "join", epoch), not (self._mix_speakers and epoch % 2)
+        return group_in_memory(self.corpus, self.rows[: self.num_short], rng, self._break_prob, by_speaker)
 
-    def _stored_groups(self) -> _Groups:
-        short = self.rows[: self.num_short]
-        key = keyed_seed(
-            self._seed, str(self._break_prob), str(short) if isinstance(short, range) else short.tobytes().hex()
-        )
-        paths = {
-            name: self.corpus.index_dir / f"groups-1-{key:016x}-{name}.npy" for name in ("rows", "starts", "sizes")
-        }
-        with file_lock(self.corpus.index_dir / "groups.lock"):
+    def _stored_groups(self) -> Groups:
+        short, folder = self.rows[: self.num_short], self.corpus.index_dir
+        clips = str(short) if isinstance(short, range) else hashlib.sha256(short.data).hexdigest()
+        key = keyed_seed(self._seed, str(self._break_prob), clips)
+        paths = {name: folder / f"groups-1-{key:016x}-{name}.npy" for name in ("rows", "starts", "sizes")}
+        with file_lock(folder / "groups.lock"):
             if not all(path.exists() for path in paths.values()):
-                groups = self._group(0)
+                groups = group_on_disk(self.corpus, short, keyed_rng(self._seed, "join", 0), self._break_prob, folder)
                 for name, path in paths.items():
                     with atomic_write(path) as file:
-                        np.save(file, getattr(groups, name).astype(np.int32))
-        return _Groups(**{name: np.asarray(np.load(path, mmap_mode="r")) for name, path in paths.items()})
+                        np.save(file, getattr(groups, name))
+        return Groups(**{name: np.asarray(np.load(path, mmap_mode="r")) for name, path in paths.items()})
 
 
 def first_row_from(corpus: Corpus, num_samples: float) -> int:
@@ -142,7 +115,3 @@ def rows_within(
         raise UserError(f"no train cut is left after dropping {' and '.join(dropped)}", "Widen those limits")
     notes += [f"{split}: dropped {text}" for text in dropped]
     return rows[low:high]
-
-
-def _take(rows: RowIndices, indices: IntArray) -> IntArray:
-    return rows.start + indices if isinstance(rows, range) else rows[indices]

@@ -10,6 +10,7 @@ from zipssl.data.dataset import Batch
 from zipssl.data.epoch_order import IntArray
 from zipssl.data.labels.store import LabelStore
 from zipssl.data.masking import AugmentConfig
+from zipssl.data.noise import NoiseSource, draw_noise
 from zipssl.data.utterance_builder import UtteranceBuilder
 from zipssl.data.utterance_dataset import UtteranceDataset
 from zipssl.errors import AudioError
@@ -24,6 +25,7 @@ class PretrainDataset(UtteranceDataset):
     crop_frames: int
     masked_weight: float = 1.0
     unmasked_weight: float = 0.0
+    noises: tuple[NoiseSource, ...] = ()  # the labels stay those of the clean audio
 
     def for_validation(self) -> "PretrainDataset":
         return replace(self, augment=AugmentConfig(self.augment.mask_prob, self.augment.mask_length), seed=0)
@@ -50,6 +52,8 @@ class PretrainDataset(UtteranceDataset):
             builder.add(frames, start, start + self.crop_frames)
             start -= len(frames)
         arrays = builder.build(self.augment, self.num_channels, rng, _MIN_SPANS)
+        if self.noises:
+            arrays |= draw_noise(self.noises, builder, self._noise_rng(epoch, rows), batch.skipped)
         mask = arrays["frame_mask"][0]
         scored = np.arange(len(mask)) if self.unmasked_weight else np.flatnonzero(mask)
         weights = np.where(mask[scored], self.masked_weight, self.unmasked_weight).astype(np.float32)
@@ -65,6 +69,10 @@ class PretrainDataset(UtteranceDataset):
         if scored:
             joined.arrays["scored"] = np.concatenate(scored)
         return joined
+
+    def _noise_rng(self, epoch: int, rows: list[int]) -> np.random.Generator:
+        """A stream of its own, so that noise changes no crop or mask."""
+        return keyed_rng(self.seed, "noise", epoch, int(self.inputs.corpus.id_hashes[rows[0]]))
 
     def _frames_and_labels(self, row: int) -> tuple[np.ndarray, IntArray]:
         frames, labels = self.inputs.load(row), self.labels.get(row)

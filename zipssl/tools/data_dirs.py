@@ -1,18 +1,23 @@
 """Finding a run's cuts and labels from its saved flags, even after the run has moved or from another directory."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import cast
 
-from zipssl.paths import MANIFEST_DIR, labels_in
+from zipssl.data.mix_settings import MixSettings, label_dir_of
 from zipssl.train.checkpointing import ExpDir
+
+_DIR_FLAGS = ("manifest_dir", "label_dir")
 
 
 def find_data_dirs(exp_dir: ExpDir, flags: Mapping[str, object], manifest_dir: Path | None = None) -> tuple[Path, Path]:
-    """The manifest dir, unless it is given, and the label dir."""
-    manifest_dir = manifest_dir or _find(Path(str(flags.get("manifest_dir") or MANIFEST_DIR)), exp_dir, flags)
-    saved = flags.get("label_dir")
-    return manifest_dir, _find(Path(str(saved)), exp_dir, flags) if saved else labels_in(manifest_dir)
+    """The manifest dir, unless it is given, and the label dir. Of a mix, they are the first corpus's."""
+    saved_dir, saved_labels = (Path(str(path)) if (path := flags.get(key)) else None for key in _DIR_FLAGS)
+    mix = MixSettings(corpus=tuple(cast(Sequence[str], flags.get("corpus", ()))[:1]))
+    name, first_dir = next(iter(mix.manifest_dirs(saved_dir).items()))
+    manifest_dir = manifest_dir or _find(first_dir, exp_dir, flags)
+    return manifest_dir, label_dir_of(name, manifest_dir, saved_labels and _find(saved_labels, exp_dir, flags))
 
 
 def _find(saved: Path, exp_dir: ExpDir, flags: Mapping[str, object]) -> Path:

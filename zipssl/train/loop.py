@@ -270,6 +270,7 @@ class Trainer:
             "update": position.update,
             "epoch": position.epoch + bool(position.offset),
             "hours": position.audio_s / 3600,
+            **self.run.hours_drawn(),
             **(mean_metrics(self.run.task, sums) or {"loss": math.nan}),
             "lr": self.state.lr,
             "audio_s_per_s": (position.audio_s - audio_before_s) / max(self._timed_at - since, 1e-9),

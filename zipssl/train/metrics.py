@@ -12,7 +12,7 @@ from zipssl.data.sampler import SamplerState
 from zipssl.files import Json, strict_json
 from zipssl.messages import format_duration, say, warn
 from zipssl.train.checkpointing import ExpDir
-from zipssl.train.result import describe_metrics
+from zipssl.train.result import describe_metrics, describe_validation
 
 if TYPE_CHECKING:
     from torch.utils.tensorboard import SummaryWriter
@@ -53,7 +53,7 @@ class MetricsLogger:
         size = _append(self._metrics_path, line)
         for name, value in line.items():
             if self._writer and name != "update":
-                tag = name.replace("valid_", "valid/") if name.startswith("valid_") else f"train/{name}"
+                tag = name.replace("valid_", "valid/", 1) if name.startswith("valid_") else f"train/{name}"
                 self._writer.add_scalar(tag, value, line["update"])
         if "valid_loss" in line or time.monotonic() - self._shown_at > _PROGRESS_EVERY_S:
             self._shown_at = time.monotonic()
@@ -62,7 +62,7 @@ class MetricsLogger:
                 f"lr {line['lr']:.2g}  {line['audio_s_per_s']:,.0f} audio s/s  {format_duration(left_s)} left"
             )
         if "valid_loss" in line:
-            say(f"  validation: {describe_metrics(line, 'valid_')}")
+            say(f"  validation: {describe_validation(line)}")
         return size
 
     def event(self, kind: str, text: str, position: SamplerState, **details: object) -> None:

@@ -23,6 +23,12 @@ _CORE_FLOPS, _GPU_FLOPS = 1.5e11, 1.1e13
 _OVERHEAD_FLOPS_PER_FRAME = 5e6  # what `tiny` spends outside its matrix products
 
 
+class PlannedCorpus(TypedDict):
+    hours: float
+    share: float  # of the audio drawn
+    epochs: float
+
+
 class Plan(TypedDict):
     stage: str
     notes: list[str]
@@ -41,6 +47,7 @@ class Plan(TypedDict):
     epoch_hours: float
     updates_per_epoch: float
     epochs: float
+    corpora: dict[str, PlannedCorpus]  # empty without a mix
     updates: int
     optimizer: str
     base_lr: float
@@ -100,6 +107,14 @@ def make_plan(run: Run, device_type: str, host_threads: int) -> Plan:
         "epoch_hours": schedule.epoch_s / 3600,
         "updates_per_epoch": schedule.epoch_s / real_batch_s,
         "epochs": total_s / schedule.epoch_s,
+        "corpora": {
+            part.portion.name: {
+                "hours": part.portion.hours,
+                "share": part.share,
+                "epochs": part.share * total_s / part.dataset.epoch_s(),
+            }
+            for part in run.mix_parts
+        },
         "updates": total_updates,
         "optimizer": schedule.optimizer,
         "base_lr": schedule.base_lr,
@@ -129,6 +144,11 @@ def describe_plan(plan: Plan) -> str:
         f"layout: {ranks} x {micro_batches} of {cap}, {plan['padding']:.0%} padding",
         f"length: {format_count(plan['updates'], 'update')}, {format_count(plan['epochs'], 'epoch')} of "
         f"{format_duration(plan['epoch_hours'] * 3600)} and {format_count(per_epoch, 'update')} each",
+        *(
+            f"  {name}: {each['share']:.1%} of the audio drawn, {format_count(each['epochs'], 'epoch')} "
+            f"through its {format_duration(each['hours'] * 3600)}"
+            for name, each in plan["corpora"].items()
+        ),
         f"learning rate: {plan['base_lr']:.3g} with {plan['optimizer']}; warm-ups end: {warmups or 'there are none'}",
         f"estimates: {format_duration(plan['estimated_seconds'])} of training left, and "
         f"{format_bytes(plan['estimated_bytes'])} of checkpoints for {plan['parameters'] / 1e6:.1f}M parameters",
@@ -165,6 +185,8 @@ def _warnings(run: Run, plan: Plan) -> list[str]:
                 f"the warm-up of the {_WARMUP_NAMES.get(name, name)} covers {min(share, 1):.0%} of the run; "
                 f"lower {remedy}, or train for longer"
             )
+    if plan["optimizer"] == "rubik" and (settings.lr_batches or settings.lr_epochs or settings.lr_hours):
+        found.append("--lr-batches, --lr-epochs and --lr-hours are ignored: Rubik's rate falls over the whole run")
     if plan["idle_ranks"] > 0:
         found.append(
             f"up to {plan['idle_ranks']} of {plan['world_size']} ranks will idle, as an update has fewer "

@@ -25,7 +25,16 @@ def describe_metrics(line: Mapping[str, object], prefix: str = "") -> str:
     if {f"{prefix}masked_accuracy", f"{prefix}commonest_accuracy"} <= line.keys():
         accuracy, guess = line[f"{prefix}masked_accuracy"], line[f"{prefix}commonest_accuracy"]
         text += f"  masked accuracy {accuracy:.1%} (commonest label {guess:.1%})"
+    if {f"{prefix}wer", f"{prefix}cer"} <= line.keys():
+        text += f"  WER {line[f'{prefix}wer']:.1f}%  CER {line[f'{prefix}cer']:.1f}%"
     return text
+
+
+def describe_validation(line: Mapping[str, object]) -> str:
+    """With a further line for each dev set of a mix."""
+    names = [key[len("valid_") : -len("/loss")] for key in line if key.startswith("valid_") and key.endswith("/loss")]
+    each = (f"    {name}: {describe_metrics(line, f'valid_{name}/')}" for name in names)
+    return "\n".join([describe_metrics(line, "valid_"), *each])
 
 
 def describe_result(result: TrainResult) -> str:
@@ -39,5 +48,5 @@ def describe_result(result: TrainResult) -> str:
         rollbacks = format_count(result["rollbacks"], "rollback")
         lines.append(f"after {rollbacks}, the run ended with a learning rate of {result['base_lr']:.3g}")
     if "valid_loss" in result:
-        lines.append(f"validation of the final model: {describe_metrics(result, 'valid_')}")
+        lines.append(f"validation of the final model: {describe_validation(result)}")
     return "\n".join([*lines, f"the model is {result['checkpoint']}"])

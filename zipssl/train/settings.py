@@ -1,23 +1,23 @@
 """The flags that every training stage has."""
 
 import math
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Literal, Protocol
 
 from zipssl.audio.rates import SAMPLE_RATE
 from zipssl.config import option
 from zipssl.data.masking import AugmentConfig
+from zipssl.data.mix_settings import MANIFEST_DIR_DEFAULT, MixSettings
 from zipssl.errors import UserError
 from zipssl.models.settings import EncoderSettings, ModelSize
+from zipssl.optim.schedules import OptimizerName
 from zipssl.paths import MANIFEST_DIR
-
-OptimizerName = Literal["scaled-adam", "adamw", "muon"]
 
 
 @dataclass(frozen=True)
 class TrainingSettings:
-    manifest_dir: Path = option(MANIFEST_DIR, "where manifests.prepare wrote the cuts")
+    manifest_dir: Path | None = option(None, f"where manifests.prepare wrote the cuts {MANIFEST_DIR_DEFAULT}")
     exp_dir: Path | None = option(None, "the run's folder (default: exp/pretrain or exp/finetune)")
     model: ModelSize | None = option(None, "sizes, and the settings that suit them (default: follows the corpus)")
     init: Path | None = option(
@@ -27,6 +27,8 @@ class TrainingSettings:
     num_epochs: int | None = option(None, "length of the run (default: follows the corpus)", at_least=1)
     num_updates: int | None = option(None, "length of the run, in updates", at_least=1, alternative_to="num_epochs")
     seed: int = option(42, "fixes the first weights, the order, the masks and every random drop", at_least=0)
+
+    mix: MixSettings = field(default_factory=MixSettings, kw_only=True)
 
     batch_duration: float | None = option(None, "nominal seconds of audio per update", "batch", above=0)
     max_duration: float | Literal["auto"] | None = option(
@@ -88,6 +90,8 @@ class TrainingSettings:
     )
 
     def __post_init__(self) -> None:
+        if not self.manifest_dir and not self.mix.corpus:
+            object.__setattr__(self, "manifest_dir", MANIFEST_DIR)
         if self.num_epochs and self.num_updates:
             raise UserError("--num-epochs and --num-updates both set the length of the run", "Give one of them")
         if self.lr_epochs and self.lr_hours:
@@ -99,6 +103,10 @@ class TrainingSettings:
                 "--max-duration auto with --accum-grad would make the batch depend on the hardware",
                 "Drop --accum-grad, and set the batch with --batch-duration",
             )
+
+    @property
+    def manifest_dirs(self) -> dict[str, Path]:
+        return self.mix.manifest_dirs(self.manifest_dir)
 
     @property
     def cache_bytes(self) -> int:

@@ -9,10 +9,11 @@ from typing import TypeVar, cast
 
 import torch
 
+from zipssl.audio.rates import SAMPLE_RATE
 from zipssl.checkpoint import Checkpoint, RunIdentity, find_checkpoint, load_checkpoint
 from zipssl.config import flag, flatten, from_dict
-from zipssl.data.epoch_order import epoch_duration_s
 from zipssl.data.microbatches import MicroBatcher
+from zipssl.data.mix import Mix, MixPart
 from zipssl.data.sampler import Sampler
 from zipssl.errors import UserError
 from zipssl.files import Json, strict_json
@@ -52,7 +53,17 @@ class Run:
 
     def sampler(self) -> Sampler:
         schedule, dataset = self.progress.schedule, self.task.datasets["train"]
-        return Sampler(dataset, self.settings.seed, schedule.batch_s, schedule.num_epochs, schedule.num_updates)
+        return dataset.sampler(self.settings.seed, schedule.batch_s, schedule.num_epochs, schedule.num_updates)
+
+    @property
+    def mix_parts(self) -> tuple[MixPart, ...]:
+        dataset = self.task.datasets["train"]
+        return dataset.parts if isinstance(dataset, Mix) else ()
+
+    def hours_drawn(self) -> dict[str, float]:
+        """From each part of a mix so far, as keys of the metrics."""
+        pairs = zip(self.mix_parts, self.progress.position.cursors, strict=False)
+        return {f"{part.portion.name}/hours": samples / SAMPLE_RATE / 3600 for part, (_, _, samples) in pairs}
 
     @property
     def default_lr(self) -> float:
@@ -93,7 +104,7 @@ def set_up(stage_settings: Settings, build_task: TaskBuilder[Settings], exp_dir:
         notes += [f"resuming from {exp_dir.checkpoint_path(position.update)}", *changes]
         notes += _changed_flags(resumed.settings, flags)
     else:
-        epoch_s = epoch_duration_s(task.datasets["train"])
+        epoch_s = task.datasets["train"].epoch_s()
         progress = Progress(new_schedule(settings, task.defaults, world_size, epoch_s))
     batcher = choose_batcher(settings, task.defaults, progress.schedule, world_size)
     return Run(task, settings, flags, identity, exp_dir, progress, batcher, resumed, notes)

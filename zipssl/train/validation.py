@@ -15,15 +15,27 @@ def mean_metrics(task: LoopTask, sums: Mapping[str, float]) -> dict[str, float]:
 
 
 def validate(accumulator: GradAccumulator, ranks: RankGroup) -> tuple[dict[str, float], StepResult]:
-    """The metrics over all ranks, and this rank's skipped cuts and warnings."""
+    """The metrics over all ranks, of all dev sets together and of each; and this rank's skipped cuts and warnings."""
     task = accumulator.task
     dev = task.datasets["dev"]
-    parts = accumulator.micro_batches(SampledItems.of(dev, np.arange(dev.count(0))))
-    total = StepResult(accumulator.grads.new_zeros(len(task.sum_names)))
-    for _, pending in accumulator.loader.prefetch("dev", ((None, [part]) for part in parts)):
+    named_items = dev.named_items()
+    parts = (
+        (index, [part])
+        for index, items in enumerate(named_items.values())
+        for part in accumulator.micro_batches(SampledItems.of(dev, items))
+    )
+    total = StepResult(accumulator.grads.new_zeros(len(named_items), len(task.sum_names)))
+    for index, pending in accumulator.loader.prefetch("dev", parts):
         result = accumulator.run("dev", pending, StepContext(), None, 0)
-        total.sums += result.sums
+        total.sums[index] += result.sums
         total.skipped |= result.skipped
         total.warnings += result.warnings
-    sums = dict(zip(task.sum_names, np.sum(ranks.gather(total.sums.tolist()), axis=0).tolist(), strict=True))
-    return {f"valid_{name}": value for name, value in mean_metrics(task, sums).items()}, total
+    by_set = np.sum(ranks.gather(total.sums.tolist()), axis=0)
+    prefixed = {"": by_set.sum(axis=0)} | {
+        f"{name}/": row for name, row in zip(named_items, by_set, strict=True) if name
+    }
+    return {
+        f"valid_{prefix}{name}": value
+        for prefix, row in prefixed.items()
+        for name, value in mean_metrics(task, dict(zip(task.sum_names, row.tolist(), strict=True))).items()
+    }, total

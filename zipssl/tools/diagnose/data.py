@@ -40,7 +40,8 @@ _MAX_DRAWS = 5000
 _MAX_CLIP_SAMPLES, _FRAMES_PER_TOKEN = 8 * SAMPLE_RATE, 5  # with random targets
 # Write no cache, and need no file but the cuts and labels: the checkpoint has the tokens and the weights.
 _OVERRIDES = {"on_the_fly_feats": True, "enable_musan": False, "max_dropped_share": 1.0, "transducer_backend": "torch"}
-_OVERRIDES |= dict.fromkeys(["init", "model", "bpe_model", "lang_dir", "noise_cuts"])
+_OVERRIDES |= dict.fromkeys(["init", "model", "bpe_model", "lang_dir", "noise_cuts", "noise_prob", "mix_temperature"])
+_OVERRIDES |= {"corpus": (), "corpus_weight": (), "mix_by": "corpus"}  # of a mix, the first corpus is enough
 
 
 @dataclass(frozen=True)

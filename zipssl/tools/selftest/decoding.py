@@ -5,6 +5,7 @@ from zipssl.asr.recognizer import Recognizer
 from zipssl.asr.scoring import score
 from zipssl.asr.search.settings import SearchSettings
 from zipssl.data.corpus import Corpus
+from zipssl.data.mix_settings import MAIN
 from zipssl.tools.selftest.context import CheckContext
 from zipssl.tools.selftest.results import CheckFailed, Figures
 from zipssl.tools.selftest.runs import open_trainer, train
@@ -28,7 +29,7 @@ def every_search(context: CheckContext) -> Figures:
         context.joined_ranks.barrier()
     if not (context.ranks.is_first or context.shared_folder):
         return {}
-    saved, dev = load_model(run.exp_dir.final_path), Corpus.of_split(run.settings.manifest_dir, "dev")
+    saved, dev = load_model(run.exp_dir.final_path), Corpus.of_split(run.settings.manifest_dirs[MAIN], "dev")
     references = [dev.text(row) or "" for row in range(len(dev))]
     figures = {}
     for name, search in _SEARCHES.items():
