@@ -98,7 +98,8 @@ class ZipformerConfig(StackedConfig):
         )
 
     def with_flags(self, given: Mapping[str, object]) -> Self:
-        if not given.get("causal", self.causal) and (lists := [name for name in _CHUNK_LISTS if name in given]):
+        lists = [name for name in _CHUNK_LISTS if name in given and given[name] != getattr(self, name)]
+        if lists and not given.get("causal", self.causal):
             raise UserError(f"{flag(lists[0])} acts only on a causal encoder.", "Add --causal 1, or drop it.")
         flags = self._for_each_stack(given)
         if isinstance(dims := flags.get("encoder_dim"), tuple) and "encoder_unmasked_dim" not in flags:
