@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from finetune.references import reference_rows
 from zipssl.data.corpora import Corpora
 from zipssl.data.corpus import Corpus
 from zipssl.data.dataset import Split
@@ -25,7 +26,11 @@ def read_transcribed(
 ) -> dict[str, Transcribed]:
     """A corpus without transcripts is passed over, so that one list of corpora serves pretraining too."""
     opened = corpora.train if split == "train" else corpora.dev
-    with_text = {name: corpus for name, corpus in opened.items() if corpus.has_text.any()}
+    usable = {
+        name: np.flatnonzero(corpus.has_text) if split == "train" else np.asarray(reference_rows(corpus), np.int64)
+        for name, corpus in opened.items()
+    }
+    with_text = {name: corpus for name, corpus in opened.items() if len(usable[name])}
     if not with_text and split == "train":
         raise UserError(
             f"no cut in {' or '.join(str(corpus.cuts_path) for corpus in opened.values())} has a transcript",
@@ -38,7 +43,7 @@ def read_transcribed(
     found = {}
     for name, corpus in (with_text or opened).items():
         with corpora.naming(name):
-            rows = np.asarray(rows_within(corpus, np.flatnonzero(corpus.has_text), limits_s, split, notes))
+            rows = np.asarray(rows_within(corpus, usable[name], limits_s, split, notes))
         found[name] = Transcribed(corpus, rows, [corpus.text(row) or "" for row in rows.tolist()])
     return found
 

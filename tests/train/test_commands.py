@@ -108,6 +108,7 @@ def test_the_plan_of_a_finished_run_says_so_and_still_describes_its_updates(tune
     train("pretrain", tunes, tmp_path / "run", "--num-updates 3")
     after = succeeding(main, *words).result
     assert "has no update left" in after["notes"][-1] and after["estimated_seconds"] == 0
+    assert before["estimate_basis"] == "trial" and before["estimated_seconds"] > 0
     assert (after["micro_batches_per_rank"], after["padding"]) == (before["micro_batches_per_rank"], before["padding"])
 
 

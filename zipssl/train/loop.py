@@ -229,7 +229,7 @@ class Trainer:
         now = time.monotonic()
         self.progress.training_s += now - self._timed_at
         self._timed_at = now
-        validates = is_last or update % (settings.valid_interval or schedule.interval(5, at_most=3000)) == 0
+        validates = is_last or update % (settings.valid_interval or schedule.valid_interval) == 0
         valid = self._validate() if validates else {}
         if valid:
             self._keep_if_best(valid)

@@ -13,14 +13,14 @@ from zipssl.messages import format_bytes, format_count, format_duration
 from zipssl.train.checkpointing import ExpDir, thinned
 from zipssl.train.hardware import choose_device_type
 from zipssl.train.setup import Run, Settings, TaskBuilder, set_up
+from zipssl.train.speed import speed_from_arithmetic, time_cpu_updates
 
 _SAMPLED_UPDATES = 12
 _LONG_WARMUP_SHARE = 0.3
 _HIGH_FOR_BATCH = 1.4  # times the default learning rate; more gets a warning
 _WARMUP_NAMES = {"rate": "learning rate", "encoder_hold": "frozen encoder"}
-# Model arithmetic per second: a core's as measured with `base` in bf16, a GPU's from k2SSL's published V100 hours.
-_CORE_FLOPS, _GPU_FLOPS = 1.5e11, 1.1e13
-_OVERHEAD_FLOPS_PER_FRAME = 5e6  # what `tiny` spends outside its matrix products
+_VALIDATION_COST = 1 / 3  # of training on as much audio
+_BASES = {"run": "at the run's own speed", "trial": "by a trial on this machine", "arithmetic": "roughly, untimed"}
 
 
 class PlannedCorpus(TypedDict):
@@ -55,6 +55,7 @@ class Plan(TypedDict):
     warmup_updates: dict[str, int]
     device: str
     estimated_seconds: float
+    estimate_basis: str  # a key of _BASES
     estimated_bytes: int
 
 
@@ -63,10 +64,11 @@ def plan_stage(stage: str, stage_settings: Settings, build_task: TaskBuilder[Set
     settings = stage_settings.training
     run = set_up(stage_settings, build_task, ExpDir(settings.run_dir(stage), stage), settings.world_size or 1)
     device_type = "cuda" if settings.device == "cuda" else choose_device_type(settings, local_ranks=0)
-    return make_plan(run, device_type, torch.get_num_threads())
+    return make_plan(run, device_type, torch.get_num_threads(), may_try=True)
 
 
-def make_plan(run: Run, device_type: str, host_threads: int) -> Plan:
+def make_plan(run: Run, device_type: str, host_threads: int, may_try: bool = False) -> Plan:
+    """With `may_try`, the run is timed on a few batches, and cannot be trained afterwards."""
     task, schedule, batcher, position = run.task, run.progress.schedule, run.batcher, run.progress.position
     count = min(_SAMPLED_UPDATES, math.ceil(3 * schedule.epoch_s / schedule.real_batch_s))
     is_finished = run.sampler().is_finished(position)
@@ -89,6 +91,7 @@ def make_plan(run: Run, device_type: str, host_threads: int) -> Plan:
     notes = [*task.notes, *run.notes]
     if is_finished:
         notes.append(f"the run in {run.exp_dir.path} has no update left; give another --exp-dir for a new one")
+    left_s, basis = _time_left(run, device_type, host_threads, may_try)
     plan: Plan = {
         "stage": run.exp_dir.stage,
         "notes": notes,
@@ -121,7 +124,8 @@ def make_plan(run: Run, device_type: str, host_threads: int) -> Plan:
         "default_lr": run.default_lr,
         "warmup_updates": {name: max(1, round(end_s / real_batch_s)) for name, end_s in ends_s.items() if end_s},
         "device": device_type,
-        "estimated_seconds": (total_s - position.audio_s) / _speed(run, device_type, host_threads),
+        "estimated_seconds": left_s,
+        "estimate_basis": basis,
         "estimated_bytes": 4 * parameters * (4 * num_kept + 2),  # with moments and average; final and best without
     }
     plan["warnings"] = _warnings(run, plan)
@@ -150,8 +154,8 @@ def describe_plan(plan: Plan) -> str:
             for name, each in plan["corpora"].items()
         ),
         f"learning rate: {plan['base_lr']:.3g} with {plan['optimizer']}; warm-ups end: {warmups or 'there are none'}",
-        f"estimates: {format_duration(plan['estimated_seconds'])} of training left, and "
-        f"{format_bytes(plan['estimated_bytes'])} of checkpoints for {plan['parameters'] / 1e6:.1f}M parameters",
+        f"estimates: {format_duration(plan['estimated_seconds'])} of training left ({_BASES[plan['estimate_basis']]}), "
+        f"and {format_bytes(plan['estimated_bytes'])} of checkpoints for {plan['parameters'] / 1e6:.1f}M parameters",
         *(f"warning: {text}" for text in plan["warnings"]),
     ]
     return "\n".join(lines)
@@ -161,14 +165,18 @@ def _mean_s(updates: list[PlannedUpdate]) -> float:
     return float(np.mean([update.sampled.lengths.sum() for update in updates] or 0)) / SAMPLE_RATE
 
 
-def _speed(run: Run, device_type: str, host_threads: int) -> float:
-    """Audio seconds per second: as measured so far, or else from the model's arithmetic."""
-    if run.progress.training_s > 60:
-        return run.progress.position.audio_s / run.progress.training_s
-    config = run.task.encoder_config
-    per_frame = config.flops_per_frame() + _OVERHEAD_FLOPS_PER_FRAME
-    flops = _GPU_FLOPS * run.batcher.world_size if device_type == "cuda" else _CORE_FLOPS * host_threads
-    return flops / (3 * per_frame * config.input_spec.rate_hz)
+def _time_left(run: Run, device_type: str, host_threads: int, may_try: bool) -> tuple[float, str]:
+    """In seconds, with its basis."""
+    schedule, position = run.progress.schedule, run.progress.position
+    audio_s = schedule.total_s(position) - position.audio_s
+    if run.progress.training_s > 60 or not audio_s:
+        return audio_s * run.progress.training_s / position.audio_s, "run"
+    interval = run.settings.valid_interval or schedule.valid_interval
+    num_validations = math.ceil((schedule.total_updates(position) - position.update) / interval) + 1
+    audio_s += num_validations * _VALIDATION_COST * run.task.datasets["dev"].epoch_s()
+    if may_try and device_type == "cpu" and (speed := time_cpu_updates(run, host_threads)):
+        return audio_s / speed, "trial"
+    return audio_s / speed_from_arithmetic(run, device_type, host_threads), "arithmetic"
 
 
 def _warnings(run: Run, plan: Plan) -> list[str]:

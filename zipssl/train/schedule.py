@@ -79,6 +79,10 @@ class Schedule:
         return self.regulariser_tick_s * _REGULARISERS_SETTLE_AT
 
     @property
+    def valid_interval(self) -> int:
+        return self.interval(5, at_most=3000)
+
+    @property
     def save_interval(self) -> int:
         return max(10, self.interval(10, at_most=2000))
 
