@@ -30,8 +30,6 @@ from zipssl.models.pretrained import SavedEncoder, read_encoder
 from zipssl.models.registry import config_to_dict
 
 SherpaTrials = Mapping[Head, Mapping[str, Mapping[str, float]]]  # by head and precision
-# The keys of decode's results that qualify a score.
-_AIDS = {"lm": "with a language model", "hotwords_file": "with hot words", "chunk_size": "in chunks of {} frames"}
 
 
 class Publisher:
@@ -117,9 +115,13 @@ def _decoded_scores(saved: SavedModel) -> Iterator[Score]:
         with suppress(ValueError, KeyError, TypeError):
             result = json.loads(path.read_bytes())
             if result["weights"] == saved.weights_checksum:
-                method = [result["head"], str(result["decoding_method"]).replace("_", " ")]
-                method += [text.format(result[key]) for key, text in _AIDS.items() if result.get(key)]
-                name = _set_name(path.stem.removeprefix("decode-"), bool(result.get("trained_on")))
+                method = [result["head"], result["decoding_method"].replace("_", " ")]
+                if result["lm"]:
+                    is_tuned_here = result["lm_tuned_on"] == result["cuts"]
+                    method.append("with a language model" + " tuned on this set" * is_tuned_here)
+                method += ["with hot words"] * bool(result["hotwords_file"])
+                method += [result["streaming"]["description"]] if result["streaming"] else []
+                name = _set_name(path.stem.removeprefix("decode-"), bool(result["trained_on"]))
                 yield Score(name, result["utterances"], ", ".join(method), result["wer"], result["cer"])
 
 

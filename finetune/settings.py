@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal
 
-from zipssl.asr.config import HeadSettings, IcefallSettings, TokenKind
+from zipssl.asr.config import HeadFlags, IcefallSettings, TokenKind
 from zipssl.config import option
 from zipssl.errors import UserError
 from zipssl.models.settings import EncoderSettings
@@ -80,7 +80,10 @@ class FinetuneSettings:
     """Train a recogniser on the transcribed cuts, from a pretrained encoder or from scratch. Repeat to resume."""
 
     training: TrainingSettings = field(default_factory=TrainingSettings)
-    heads: HeadSettings = field(default_factory=HeadSettings)
+    heads: HeadFlags = field(default_factory=HeadFlags)
+    keep_heads: bool | None = option(
+        None, "go on with the heads and tokens of --init (default: 1 for icefall's, if they can spell the text)"
+    )
     output_rate: Literal[25, 50] | None = option(
         None, "frames a second (default: 25 for subwords, and for characters that fit in tiny; else 50)"
     )

@@ -10,11 +10,13 @@ import torch
 from torch import Tensor
 
 from finetune.dataset import AsrDataset
+from finetune.error_counts import ERROR_SUMS, error_rates, error_sums
 from finetune.pairs import SPEEDS, PairRule
 from finetune.references import cut_hashes
 from finetune.settings import MAX_DROPPED_SHARE, FinetuneSettings
+from finetune.start import Start
 from finetune.transcribed import Transcribed, all_texts, read_transcribed, with_texts
-from finetune.vocabulary import Vocabulary
+from zipssl.asr.config import SHAPE_SETTINGS
 from zipssl.asr.heads.transducer import choose_recursion
 from zipssl.asr.model import AsrModel
 from zipssl.asr.record import AsrRecord
@@ -40,7 +42,7 @@ _BREAK_PROB, _PAUSE_PROB = 0.4, 0.2
 _SHORTEST_S = 0.04
 _TRANSDUCER_WARMUP_UPDATES = 2000
 _REMEMBERED_CUTS = 20_000  # the lowest hashes are a random sample, enough to show any large overlap
-_HEAD_SHAPES = ("_dim", "_layers", "_heads", "context_size", "use_ctc", "use_transducer", "use_attention_decoder")
+_SPEC_AUGMENT = AugmentConfig(mask_prob=0.15, frequency_masks=2)  # near what icefall's recognisers were trained with
 
 
 class FinetuneTask(LoopTask):
@@ -48,21 +50,31 @@ class FinetuneTask(LoopTask):
     preset: FinetunePreset
 
     def __init__(self, settings: FinetuneSettings, resumed: Checkpoint | None) -> None:
-        self._settings, heads = settings, settings.heads
+        self._settings = settings
         self._on_gpu_path = takes_gpu_path(settings.training)
-        if heads.use_transducer:
-            choose_recursion(heads.transducer_backend)  # so that a missing k2 is reported now, and not by every rank
         super().__init__(settings, resumed)
         corpora = Corpora(settings.training.manifest_dirs, self.notes)
         limits_s = settings.durations.limits_s(_SHORTEST_S, LONGEST_TRANSCRIBED_S)
         cuts, dev_cuts = (read_transcribed(corpora, split, limits_s, self.notes) for split in ("train", "dev"))
         corpus_s = sum(total_duration_s(each.corpus, each.rows) for each in cuts.values())
         config, self.preset = self.choose_model(settings, resumed, corpus_s, FINETUNE_PRESETS)
-        self._vocabulary = vocabulary = Vocabulary(settings.text, all_texts(cuts), resumed)
+        if config.frontend == "conv2d" and not resumed:
+            self.preset = replace(self.preset, augment=_SPEC_AUGMENT)
+        start = Start(settings, self.init, resumed, all_texts(cuts))
+        self.init, self._vocabulary = start.init, (vocabulary := start.vocabulary)
+        self._heads = heads = settings.heads.over(start.kept.heads if start.kept else None)
+        switches = {name: value for name, value in vars(heads).items() if name.startswith("use_")}
+        self.chosen_flags = switches | {"keep_heads": bool(start.kept)}
+        if heads.use_transducer:
+            choose_recursion(heads.transducer_backend)  # so that a missing k2 is reported now, and not by every rank
         cuts = with_texts(cuts, vocabulary.texts)
-        self.encoder_config = _at_rate(config, settings.output_rate or self._default_rate_hz(config, cuts))
+        kept_rate_hz = round(1 / config.output_frame_s) if start.kept else None
+        self.encoder_config = _at_rate(
+            config, settings.output_rate or kept_rate_hz or self._default_rate_hz(config, cuts)
+        )
         self.frames_per_s = rate_hz = round(1 / self.encoder_config.output_frame_s)
         self.notes += [f"{vocabulary.summary}; heads: {', '.join(heads.names)}, at {rate_hz} Hz", *vocabulary.notes]
+        self.notes += start.notes
 
         if markup := vocabulary.normalisation.describe_markup(all_texts(dev_cuts)):
             self.notes.append(f"dev: {markup}")
@@ -82,7 +94,7 @@ class FinetuneTask(LoopTask):
             loss_warmup_updates=_TRANSDUCER_WARMUP_UPDATES if heads.use_transducer else 0,
         )
         self._loss_names = tuple(heads.loss_weights())
-        self.sum_names = ("loss", "frames", "tokens", *self._loss_names)
+        self.sum_names = ("loss", "frames", "tokens", *self._loss_names, *ERROR_SUMS)
         tokens = np.concatenate([each.pairs.tokens for each in by_corpus.values()])
         self._entropy_nats = max(entropy_nats(np.bincount(tokens)), 0.1)
         lengths = train.lengths(0, np.concatenate(list(train.named_items().values())))
@@ -94,8 +106,9 @@ class FinetuneTask(LoopTask):
         self.identity_flags = {
             "speed_perturb": settings.speed_perturb,
             "output_rate": rate_hz,
+            "keep_heads": bool(start.kept),
             **vocabulary.identity_flags,
-            **{name: value for name, value in asdict(heads).items() if name.endswith(_HEAD_SHAPES)},
+            **{name: value for name, value in asdict(heads).items() if name in SHAPE_SETTINGS},
         }
 
     def _default_rate_hz(self, config: EncoderConfig, cuts: Mapping[str, Transcribed]) -> int:
@@ -104,7 +117,7 @@ class FinetuneTask(LoopTask):
             return 25
         if not self.preset.prefers_25_hz:
             return 50
-        rule = PairRule(tokenizer, self._settings.heads, _at_rate(config, 25), MAX_DROPPED_SHARE)
+        rule = PairRule(tokenizer, self._heads, _at_rate(config, 25), MAX_DROPPED_SHARE)
         return 25 if all(rule.dropped_share(*each) <= MAX_DROPPED_SHARE for each in cuts.values()) else 50
 
     def _datasets(self, split: Split, corpora: Corpora, cuts: Mapping[str, Transcribed]) -> dict[str, AsrDataset]:
@@ -112,7 +125,7 @@ class FinetuneTask(LoopTask):
         is_train, spec = split == "train", config.input_spec
         speeds = SPEEDS if is_train and settings.speed_perturb else (1.0,)
         augment = settings.masks.over(self.preset.augment) if is_train else AugmentConfig(mask_prob=0)
-        rule = PairRule(self._vocabulary.tokenizer, settings.heads, config, settings.max_dropped_share)
+        rule = PairRule(self._vocabulary.tokenizer, self._heads, config, settings.max_dropped_share)
         cache_bytes = cache_budget_bytes(settings.training.cache_bytes, (each[:2] for each in cuts.values()), speeds)
         datasets = {}
         for name, (corpus, rows, texts) in cuts.items():
@@ -136,7 +149,7 @@ class FinetuneTask(LoopTask):
         return noise
 
     def build_model(self) -> EncoderModel:
-        return AsrModel(self.encoder_config, self._settings.heads, self._vocabulary.tokenizer.vocab_size)
+        return AsrModel(self.encoder_config, self._heads, self._vocabulary.tokenizer.vocab_size)
 
     def can_reuse_heads(self, record: Mapping[str, object]) -> bool:
         return record.get("tokenizer") == self.record["tokenizer"]
@@ -150,10 +163,11 @@ class FinetuneTask(LoopTask):
             frames, lengths, tokens, token_lengths, warmup=step.loss_warmup, regularisation=step.regularisation
         )
         sums["frames"], sums["tokens"] = upload(torch.stack([lengths.sum(), token_lengths.sum()]), frames.device)
-        return sums
+        return sums | error_sums(model, self._vocabulary.tokenizer, frames, lengths, tensors)
 
     def metrics(self, sums: Mapping[str, float]) -> dict[str, float]:
-        return {name: sums[name] / sums["frames"] for name in self._loss_names if len(self._loss_names) > 1}
+        losses = {name: sums[name] / sums["frames"] for name in self._loss_names if len(self._loss_names) > 1}
+        return losses | error_rates(sums)
 
     def loss_over_guessing(self, sums: Mapping[str, float]) -> float:
         # Prefer CTC: the other heads' losses also fall by learning the language alone, without the audio.

@@ -7,7 +7,7 @@ import sentencepiece
 import soundfile
 import torch
 
-SYMBOLS = ["<blk>", "<sos/eos>", "<unk>", "▁", "▁D", *"AEDFIMOR"]  # these spell the tunes
+SYMBOLS = ["<blk>", "<sos/eos>", "<unk>", "▁", "▁DO", *"AEDFIMOR"]  # these spell the tunes
 TABLE = "".join(f"{symbol} {index}\n" for index, symbol in enumerate([*SYMBOLS, "#0", "#1"]))
 
 

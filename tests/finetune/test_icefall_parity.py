@@ -41,7 +41,9 @@ def causal(vectors, tmp_path_factory):
 
 
 def encode(model, x, chunking=None, **options):
-    return model.encoder.with_chunking(chunking)(x[None], torch.tensor([len(x)]), **options).frames[0]
+    return model.encoder.with_chunking(chunking or model.encoder.chunking)(
+        x[None], torch.tensor([len(x)]), **options
+    ).frames[0]
 
 
 def test_the_sizes_are_read_from_the_weights(offline, causal):
