@@ -1,6 +1,5 @@
 """The label step. Each process locks a shard before labelling it, so any number of them can share the work."""
 
-import fcntl
 import random
 from collections.abc import Callable
 from dataclasses import replace
@@ -11,11 +10,10 @@ import numpy as np
 from kmeans.codebook import Codebook
 from kmeans.features import FeatureExtractor, Frames, map_frames, why_unusable
 from kmeans.workers import parallel_map
+from zipssl.data.claims import claim
 from zipssl.data.corpus import Corpus
 from zipssl.data.labels.header import LabelHeader
 from zipssl.messages import format_count, progress, say
-
-_LOCKS_NAME = ".claims"  # byte N of this file is the lock of shard N
 
 
 def label_split(
@@ -34,10 +32,8 @@ def label_split(
 
     def label_shard(shard: int, wait: bool) -> bool | None:
         """Whether the shard still needed labelling, or None if another process has locked it."""
-        with open(header.folder / _LOCKS_NAME, "a") as locks:
-            try:
-                fcntl.lockf(locks, fcntl.LOCK_EX if wait else fcntl.LOCK_EX | fcntl.LOCK_NB, 1, shard)
-            except (BlockingIOError, PermissionError):
+        with claim(header.folder, shard, wait) as is_held:
+            if not is_held:
                 return None
             if _is_finished(header, corpus, shard):
                 return False

@@ -1,6 +1,5 @@
 """Runs dump, fit and label: what can be reused from an earlier run, and what may be replaced."""
 
-import re
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import asdict, replace
@@ -34,7 +33,6 @@ T = TypeVar("T")
 Config = TypeVar("Config", DumpConfig, FitConfig)
 _REPORT_VERSION = 1
 _FIT_FLAGS = ("num_clusters", "backend", "seed")
-_HUB_NAME = re.compile(r"\w[\w.-]*/[\w.-]+")
 
 
 def run_steps(settings: KmeansSettings) -> KmeansResult:
@@ -105,12 +103,11 @@ def open_extractor(settings: KmeansSettings, stored: FeatureConfig | None = None
     # These import torch, which MFCC and cepstra do not need.
     from kmeans.huggingface import huggingface_extractor
     from kmeans.teacher import checkpoint_extractor
+    from zipssl.models.teachers import is_transformers_model
 
     path = Path(teacher).expanduser()
-    if (path / "config.json").is_file() and (path / "preprocessor_config.json").is_file():
-        return huggingface_extractor(str(path.resolve()), layer, settings)
-    if _HUB_NAME.fullmatch(teacher) and not path.exists() and path.suffix not in (".pt", ".pth", ".ckpt"):
-        return huggingface_extractor(teacher, layer, settings)
+    if is_transformers_model(teacher):
+        return huggingface_extractor(str(path.resolve()) if path.exists() else teacher, layer, settings)
     return checkpoint_extractor(path, layer, settings)
 
 

@@ -1,6 +1,5 @@
 """A layer of a trained model as features: what every teacher shares, and teachers from a checkpoint."""
 
-import hashlib
 import math
 import os
 from collections.abc import Callable, Iterator, Sequence
@@ -22,6 +21,7 @@ from zipssl.data.waveforms import encoder_inputs
 from zipssl.devices import gpu_batch_s, true_fp32, upload
 from zipssl.errors import UserError
 from zipssl.models.pretrained import read_encoder
+from zipssl.models.teachers import weights_checksum
 from zipssl.train.hardware import cpu_has_bf16
 
 _CPU_BATCH_S = 30
@@ -33,10 +33,7 @@ class Teacher:
     """Identifies a model by its weights, and moves it to the device and precision that the flags choose."""
 
     def __init__(self, model: nn.Module, kind: str, name: str, layer: int, settings: KmeansSettings) -> None:
-        digest = hashlib.sha256()
-        for _, tensor in sorted(model.state_dict().items()):
-            digest.update(tensor.float().contiguous().numpy().data)
-        self.config = FeatureConfig(kind, digest.hexdigest()[:16], layer, name)
+        self.config = FeatureConfig(kind, weights_checksum(model), layer, name)
 
         num_gpus = 0 if settings.device == "cpu" else torch.cuda.device_count()
         if settings.device == "cuda" and not num_gpus:

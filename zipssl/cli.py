@@ -23,6 +23,7 @@ COMMANDS = {
     "kmeans": "make the labels",
     "pretrain": "pretrain the encoder",
     "finetune": "train a recogniser",
+    "pseudolabel": "transcribe untranscribed cuts with a model, to train on",
     "lm": "build an n-gram language model from text",
     "decode": "score a recogniser",
     "transcribe": "turn audio files into text",
@@ -37,7 +38,7 @@ COMMANDS = {
 def main(argv: Sequence[str] | None = None) -> None:
     name, *rest = (sys.argv[1:] if argv is None else argv) or ["--help"]
     if name in ("-h", "--help", "help"):
-        rows = "\n".join(f"  {command:<11} {summary}" for command, summary in COMMANDS.items())
+        rows = "\n".join(f"  {command:<12} {summary}" for command, summary in COMMANDS.items())
         print(f"usage: zipssl COMMAND [flags]\n\n{rows}\n\n`zipssl COMMAND --help` lists the flags.")
         print(f"The recipes for --config, and a SLURM script, are in {CONFIGS_DIR}")
     elif name == "--version":
