@@ -23,6 +23,16 @@ class Batch:
     skipped: dict[str, str] = field(default_factory=dict)  # cut id -> reason
 
 
+@dataclass(frozen=True)
+class PartSummary:
+    """One corpus or language of a mix."""
+
+    name: str
+    hours: float
+    share: float  # of the audio drawn
+    dataset: "Dataset"
+
+
 class Dataset(ABC):
     """One split. Items are numbered within an epoch, and neighbouring numbers have similar lengths."""
 
@@ -57,6 +67,10 @@ class Dataset(ABC):
         self, seed: int, batch_s: float, num_epochs: int | None = None, num_updates: int | None = None
     ) -> Sampler:
         return Sampler(self, seed, batch_s, num_epochs, num_updates)
+
+    def summaries(self) -> list[PartSummary]:
+        """Empty without a mix."""
+        return []
 
     def named_items(self) -> dict[str, IntArray]:
         """All of the first epoch, by the part of the mix that they are from; under "" without a mix."""

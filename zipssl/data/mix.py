@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from zipssl.data.corpus import Corpus
-from zipssl.data.dataset import Batch, Dataset
+from zipssl.data.dataset import Batch, Dataset, PartSummary
 from zipssl.data.epoch_order import IntArray
 from zipssl.data.inputs import cache_bytes_needed
 from zipssl.data.mix_sampler import MixSampler
@@ -37,6 +37,9 @@ class Mix(Dataset):
 
     def count(self, epoch: int) -> int:
         return sum(part.dataset.count(epoch) for part in self.parts)
+
+    def summaries(self) -> list[PartSummary]:
+        return [PartSummary(part.portion.name, part.portion.hours, part.share, part.dataset) for part in self.parts]
 
     def named_items(self) -> dict[str, IntArray]:
         return {

@@ -111,12 +111,12 @@ def make_plan(run: Run, device_type: str, host_threads: int, may_try: bool = Fal
         "updates_per_epoch": schedule.epoch_s / real_batch_s,
         "epochs": total_s / schedule.epoch_s,
         "corpora": {
-            part.portion.name: {
-                "hours": part.portion.hours,
+            part.name: {
+                "hours": part.hours,
                 "share": part.share,
                 "epochs": part.share * total_s / part.dataset.epoch_s(),
             }
-            for part in run.mix_parts
+            for part in task.datasets["train"].summaries()
         },
         "updates": total_updates,
         "optimizer": schedule.optimizer,

@@ -13,7 +13,6 @@ from zipssl.audio.rates import SAMPLE_RATE
 from zipssl.checkpoint import Checkpoint, RunIdentity, find_checkpoint, load_checkpoint
 from zipssl.config import flag, flatten, from_dict
 from zipssl.data.microbatches import MicroBatcher
-from zipssl.data.mix import Mix, MixPart
 from zipssl.data.sampler import Sampler
 from zipssl.errors import UserError
 from zipssl.files import Json, strict_json
@@ -55,15 +54,10 @@ class Run:
         schedule, dataset = self.progress.schedule, self.task.datasets["train"]
         return dataset.sampler(self.settings.seed, schedule.batch_s, schedule.num_epochs, schedule.num_updates)
 
-    @property
-    def mix_parts(self) -> tuple[MixPart, ...]:
-        dataset = self.task.datasets["train"]
-        return dataset.parts if isinstance(dataset, Mix) else ()
-
     def hours_drawn(self) -> dict[str, float]:
         """From each part of a mix so far, as keys of the metrics."""
-        pairs = zip(self.mix_parts, self.progress.position.cursors, strict=False)
-        return {f"{part.portion.name}/hours": samples / SAMPLE_RATE / 3600 for part, (_, _, samples) in pairs}
+        pairs = zip(self.task.datasets["train"].summaries(), self.progress.position.cursors, strict=False)
+        return {f"{part.name}/hours": samples / SAMPLE_RATE / 3600 for part, (_, _, samples) in pairs}
 
     @property
     def default_lr(self) -> float:
