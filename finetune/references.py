@@ -24,7 +24,8 @@ def cut_hashes(corpus: Corpus, rows: IntArray | list[int]) -> list[int]:
 
 def reference_rows(corpus: Corpus) -> IntArray:
     """The cuts whose transcript no model wrote."""
-    return np.array([row for row in np.flatnonzero(corpus.has_text) if not corpus.cut(row).model_labelled], np.int64)
+    rows = np.flatnonzero(corpus.has_text).tolist()
+    return np.array([row for row in rows if not corpus.cut(row).model_labelled], np.int64)
 
 
 def held_out_corpora(manifest_dir: Path) -> list[Corpus]:

@@ -86,7 +86,7 @@ class Shards:
         return False
 
     def _write(self, shard: int, ahead_samples: int) -> None:
-        rows, unreadable = self._rows[shard].tolist(), set()
+        rows, unreadable = self._rows[shard].tolist(), set[int]()
 
         def clips() -> Iterator[np.ndarray]:
             for row, load in read_ahead(self._corpus, rows, ahead_samples):

@@ -43,7 +43,7 @@ def test_so_do_their_twins(release):
 )
 def test_json_keeps_its_keys_and_their_types(release, command, monkeypatch):
     # `run` would start a process for each stage, which takes far longer than the stages do.
-    monkeypatch.setattr("zipssl.tools.run.run_stage", lambda name, words: result_of(name, *words))
+    monkeypatch.setattr("zipssl.tools.stages.run_stage", lambda name, words: result_of(name, *words))
     cases = [case for case in release.commands.values() if case["command"].split()[0] == command]
     assert cases
     for case in cases:

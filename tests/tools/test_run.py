@@ -9,13 +9,13 @@ import soundfile
 from tests.support import succeeding
 from tests.train.kit import QUIET, SIZES
 from zipssl.cli import find_command
-from zipssl.tools import run
+from zipssl.tools import run, stages
 
 
 @pytest.fixture(autouse=True)
 def stages_in_this_process(monkeypatch):
     monkeypatch.setattr(
-        run, "run_stage", lambda name, words: succeeding(find_command(name).main, *words, "--json").result
+        stages, "run_stage", lambda name, words: succeeding(find_command(name).main, *words, "--json").result
     )
 
 

@@ -6,7 +6,8 @@ from pathlib import Path
 from zipssl.command import Command
 from zipssl.config import option
 from zipssl.messages import say
-from zipssl.tools.run import PipelineSettings, describe_pipeline, run_pipeline
+from zipssl.tools.pipeline.settings import PipelineSettings
+from zipssl.tools.run import describe_pipeline, run_pipeline
 from zipssl.tools.stages import StageResult
 
 CORPUS = Path(__file__).parent / "demo_corpus"
@@ -27,6 +28,7 @@ def run_demo(settings: DemoSettings) -> StageResult:
         dev=(CORPUS / "dev.tsv",),
         out=settings.out,
         seed=settings.seed,
+        self_training_rounds=0,  # Fine-tuning leaves almost no errors on this speech.
         pretrain_flags="--num-updates 300 --batch-duration 30",
         finetune_flags="--num-updates 400 --batch-duration 20",
     )

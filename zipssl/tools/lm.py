@@ -68,6 +68,10 @@ def build_lm(settings: LmSettings) -> LmResult:
     return {"lm": str(out), "vocabulary": len(table.words) - len(MARKS), "ngrams": ngrams, "bytes": out.stat().st_size}
 
 
+def is_model(path: Path) -> bool:
+    return not path.is_dir() and (TextFile(path).head().startswith(MAGIC) or is_arpa(path))
+
+
 def check_texts(paths: tuple[Path, ...]) -> None:
     for path in paths:
         head = "" if path.is_dir() else TextFile(path).head()
@@ -102,7 +106,7 @@ def _sentences(path: Path) -> Iterator[str]:
     """Of a manifest dir, only train is read, so that dev stays unseen. Model-labelled cuts are left out."""
     if path.is_dir() or path.name.lower().endswith((".jsonl", ".jsonl.gz")):
         corpus = Corpus.of_split(path, "train") if path.is_dir() else Corpus.open(path)
-        cuts = map(corpus.cut, corpus.has_text.nonzero()[0])
+        cuts = map(corpus.cut, corpus.has_text.nonzero()[0].tolist())
         return (cut.text for cut in cuts if cut.text and not cut.model_labelled)
     return (line for _, line in TextFile(path).lines())
 

@@ -1,0 +1,80 @@
+"""Preparing the corpus of a run, and what the rest of the run needs to know of it."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+
+from zipssl.data.corpora import has_dev
+from zipssl.data.corpus import Corpus, cuts_path_of, find_test_sets
+from zipssl.errors import UserError
+from zipssl.files import check_version, write_json
+from zipssl.messages import say
+from zipssl.paths import CHECKPOINTS_NAME, split_named_source
+from zipssl.tools import stages
+from zipssl.tools.pipeline.settings import PipelineSettings, optional, split
+from zipssl.tools.stages import StageResult
+
+_FORMAT_VERSION = 1
+_SELF_TRAINING_ROUNDS = 3
+
+
+@dataclass(frozen=True)
+class Prepared:
+    summary: StageResult  # of `prepare`
+    self_training_rounds: int  # at most
+    can_tune: bool  # dev has references
+    can_score: bool  # dev or a test set has
+
+    @property
+    def transcribed_hours(self) -> float:
+        return float(self.summary["train"]["transcribed_hours"])
+
+
+def prepare(settings: PipelineSettings) -> Prepared:
+    record, folder = _record(settings), settings.manifest_dir
+    summary, train = record["corpus"], record["corpus"]["train"]
+    can_tune = has_dev(folder) and _has_references(cuts_path_of(folder, "dev"))
+    can_score = can_tune or any(map(_has_references, find_test_sets(folder).values()))
+    rounds = settings.self_training_rounds
+    if rounds is None:  # A run from a release without self-training goes on without it.
+        pays = can_tune and not settings.teacher and train["hours"] >= 2 * train["transcribed_hours"]
+        rounds = record.get("self_training_rounds", 0) if pays else 0
+    elif rounds and train["cuts"] == train["transcribed_cuts"]:
+        raise UserError("self-training needs untranscribed audio", "Add some, or drop --self-training-rounds")
+    elif rounds and not can_tune:
+        raise UserError("self-training needs transcripts in dev, to know when to stop", "Give some with --dev")
+    if not (train["transcribed_cuts"] or settings.teacher or settings.rounds):
+        raise UserError("with --rounds 0 and no transcripts, there is nothing to train", "Give --teacher")
+    return Prepared(summary, rounds, can_tune, can_score)
+
+
+def _record(settings: PipelineSettings) -> StageResult:
+    """The cuts are kept once training has begun. Made again without a lost file, they would prevent a resume."""
+    record_path, manifest_dir = settings.out / "run.json", settings.manifest_dir
+    words = [str(path.resolve()) for path in settings.source]
+    words += [word for path in settings.dev for word in ("--dev", str(path.resolve()))]
+    words += [word for source in settings.test for word in ("--test", _absolute_test_source(source))]
+    words += [*optional("--recipe", settings.recipe), *split(settings.prepare_flags)]
+    has_begun = any(any(settings.out.glob(f"*/{name}")) for name in (CHECKPOINTS_NAME, "shards/0*.jsonl"))
+    if record_path.exists() and manifest_dir.exists() and has_begun:
+        record = dict(json.loads(record_path.read_bytes()))
+        check_version(record.get("format_version"), _FORMAT_VERSION, record_path)
+        if record["prepare"] == words:
+            say(f"keeping the cuts in {manifest_dir}, as training has begun; for a changed corpus, give another --out")
+            return record
+    corpus = stages.run_stage("prepare", [*words, "--manifest-dir", manifest_dir])
+    record = {"format_version": _FORMAT_VERSION, "prepare": words, "corpus": corpus}
+    write_json(record_path, record := record | {"self_training_rounds": _SELF_TRAINING_ROUNDS})
+    return record
+
+
+def _absolute_test_source(word: str) -> str:
+    """So that a repeat from another folder is known as the same."""
+    name, source = split_named_source(word)
+    path = str(Path(source).expanduser().resolve()) if source else ""
+    return path if name is None else f"{name}={path}"
+
+
+def _has_references(cuts_path: Path) -> bool:
+    corpus = Corpus.open(cuts_path)
+    return any(not corpus.cut(row).model_labelled for row in corpus.has_text.nonzero()[0].tolist())

@@ -1,0 +1,86 @@
+"""Rounds in which the best recogniser so far labels the untranscribed audio for a new one."""
+
+import hashlib
+import io
+import os
+from typing import Literal
+
+from zipssl.messages import say, warn
+from zipssl.tools.pipeline.recognisers import Recogniser, Recognisers, label
+from zipssl.tools.pipeline.settings import split
+from zipssl.tools.stages import StageResult
+
+Stop = Literal["rounds", "no_gain", "no_errors", "collapsed", "nothing_kept"]
+STOPS: dict[Stop, str] = {
+    "rounds": "it has done every round",
+    "no_gain": "dev has stopped improving",
+    "no_errors": "dev has no errors left",
+    "collapsed": "a model writes far less than is said",
+    "nothing_kept": "the filters kept no cut",
+}
+_KEEP_SHARES = (0.5, 0.7, 0.9)  # A better teacher is trusted with more.
+_LEAST_GAIN = 0.01  # of the errors
+_COLLAPSED_LENGTH_SHARE = 0.5
+
+
+def self_train(recognisers: Recognisers, first: Recogniser, name: str) -> tuple[Recogniser, StageResult]:
+    """The best on dev, which may be `first`, and an account of the rounds."""
+    models, stop = [first], _why_stop([first])
+    for number in range(1, recognisers.corpus.self_training_rounds + 1):
+        if stop != "rounds":
+            break
+        say(f"\n== self-training, round {number}")
+        teacher = models[-1]
+        words = [*teacher.search, "--keep-share", str(_KEEP_SHARES[min(number, len(_KEEP_SHARES)) - 1])]
+        asked = [teacher.checkpoint, *words, *split(recognisers.settings.pseudolabel_flags)]
+        round_name = f"{name}-self-{number}-{_digest(asked)}"
+        labels = label(recognisers.settings, recognisers.suffix + round_name, teacher.checkpoint, *words)
+        if labels["collapsed"] or not labels["kept"]["cuts"]:
+            stop = "collapsed" if labels["collapsed"] else "nothing_kept"
+        else:
+            models.append(recognisers.train(round_name, labels))
+            stop = _why_stop(models)
+    (warn if stop == "collapsed" else say)(f"self-training stops, as {STOPS[stop]}")
+    sound = [number for number, model in enumerate(models) if not (number and _is_collapsed(model))]
+    best = min(sound, key=lambda number: _errors(models[number]))
+    return models[best], {"rounds": list(map(_summary, models)), "best_round": best, "stopped": stop}
+
+
+def _digest(words: list[str]) -> str:
+    """With a file's content for its name. So a teacher that trains on, or gets other text, starts a round anew."""
+    digest = hashlib.sha256()
+    for word in words:
+        with open(word, "rb") if os.path.isfile(word) else io.BytesIO(os.fsencode(word)) as content:
+            digest.update(hashlib.file_digest(content, "sha256").digest())
+    return digest.hexdigest()[:6]
+
+
+def _why_stop(models: list[Recogniser]) -> Stop:
+    """Only the number of rounds, if the last model is fit to teach."""
+    if _is_collapsed(models[-1]):
+        return "collapsed"
+    if len(models) > 1 and _errors(models[-1]) > (1 - _LEAST_GAIN) * _errors(models[-2]):
+        return "no_gain"
+    return "rounds" if _errors(models[-1]) else "no_errors"
+
+
+def _dev(model: Recogniser) -> StageResult:
+    assert model.scores
+    return dict(model.scores["sets"]["dev"])
+
+
+def _errors(model: Recogniser) -> float:
+    """MER is WER, but for scripts without spaces."""
+    return float(_dev(model)["mer"] + _dev(model)["cer"])
+
+
+def _is_collapsed(model: Recogniser) -> bool:
+    counts = _dev(model)["cer_details"]
+    written = counts["reference_length"] - counts["deletions"] + counts["insertions"]
+    return bool(written < _COLLAPSED_LENGTH_SHARE * counts["reference_length"])
+
+
+def _summary(model: Recogniser) -> StageResult:
+    rates = {name: _dev(model)[name] for name in ("wer", "cer")}
+    hours = model.labels["kept"]["hours"] if model.labels else 0.0
+    return {"checkpoint": model.checkpoint, **rates, "model_labelled_hours": hours}
