@@ -8,14 +8,16 @@ import sys
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, redirect_stdout, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, make_dataclass
 from pathlib import Path
 from typing import Generic, TypeVar
 
-from zipssl.config import parse
+from zipssl.config import flatten, parse
 from zipssl.errors import UserError
 from zipssl.files import strict_json, write_json
 from zipssl.messages import say, warn
+from zipssl.storage.settings import StorageSettings, using_storage
+from zipssl.urls import without_secrets
 
 Settings = TypeVar("Settings")
 Result = TypeVar("Result")
@@ -35,26 +37,51 @@ class Command(Generic[Settings, Result]):
     describe: Callable[[Result], str]
     ignored_flags: Mapping[str, str] = field(default_factory=dict)  # flag -> why it has no effect here
     has_failed: Callable[[Result], bool] | None = None  # if true, the exit status is 1 after the full report
+    # Lines to print as they come, in place of `run` and `describe`, for the settings that have any. Not with --json.
+    live: Callable[[Settings], Iterator[str] | None] | None = None
 
     def parse(self, argv: Sequence[str], prog: str) -> tuple[Settings, bool]:
         """The settings, and whether `--json` was given."""
-        settings, as_json, ignored = parse(self.settings_class, argv, prog, self.ignored_flags)
-        for name in ignored:
-            warn(f"{name} is ignored: {self.ignored_flags[name]}")
+        settings, _, as_json = parse_with_storage(self.settings_class, argv, prog, self.ignored_flags)
         return settings, as_json
 
     def main(self, argv: Sequence[object] | None = None, prog: str | None = None) -> None:
         with reporting_errors():
             words = sys.argv[1:] if argv is None else [str(word) for word in argv]
-            settings, as_json = self.parse(words, prog or _invocation())
-            with redirect_stdout(sys.stderr):  # libraries print, and standard output is for the result alone
-                result = self.run(settings)
+            prog = prog or _invocation()
+            settings, storage, as_json = parse_with_storage(self.settings_class, words, prog, self.ignored_flags)
+            # Libraries print, and standard output is for the result alone.
+            with using_storage(storage), redirect_stdout(sys.stderr):
+                lines = self.live(settings) if self.live and not as_json else None
+                result = None if lines else self.run(settings)
             if isinstance(sys.stdout, io.TextIOWrapper):  # the locale's encoding may lack a transcript's letters
                 sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")
+            with using_storage(storage):
+                for line in lines or ():
+                    print(line, flush=True)
             if result:
                 print(json.dumps(strict_json(result), ensure_ascii=False) if as_json else self.describe(result))
                 if self.has_failed and self.has_failed(result):
                     raise SystemExit(1)
+
+
+def parse_with_storage(
+    cls: type[Settings],
+    argv: Sequence[str],
+    prog: str,
+    ignored_flags: Mapping[str, str],
+    base: Mapping[str, object] = {},
+) -> tuple[Settings, StorageSettings, bool]:
+    """A command's own settings, the storage flags that all commands take, and whether `--json` was given."""
+    both: type = make_dataclass("Flags", [("own", cls), ("storage", StorageSettings)])
+    both.__doc__ = cls.__doc__
+    flags: object
+    flags, as_json, ignored = parse(both, argv, prog, ignored_flags, base)
+    for name in ignored:
+        warn(f"{name} is ignored: {ignored_flags[name]}")
+    own, storage = vars(flags).values()
+    lists = [value for value in flatten(own).values() if isinstance(value, tuple)]
+    return own, storage.naming(str(word) for words in lists for word in words), as_json
 
 
 @contextmanager
@@ -76,7 +103,7 @@ def report_error(error: UserError) -> None:
 
     torchrun ends its output with the content of the earliest rank's error file, so the message is written there.
     """
-    text, error_file = f"error: {error}", os.environ.get("TORCHELASTIC_ERROR_FILE")
+    text, error_file = without_secrets(f"error: {error}"), os.environ.get("TORCHELASTIC_ERROR_FILE")
     if error_file:
         with suppress(OSError):
             try:

@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any, Literal, NoReturn, TypeVar, Union, cast, get_args, get_origin, get_type_hints  # noqa: TID251
 
 from zipssl.errors import UserError
+from zipssl.urls import UrlPath, as_path, without_secrets
 
 T = TypeVar("T")
 Hint = Any  # a type annotation as a value, which Python has no type for
@@ -226,6 +227,9 @@ def _checked(raw: object, field: Field, hint: Hint) -> object:
         value = _convert(raw, hint)
     except ValueError:
         raise UserError(f"{_label(field)} cannot be {raw!r}", f"Give {_expected(hint)}") from None
+    if isinstance(value, UrlPath):  # Only lists of sources take URLs.
+        cause = f"{_label(field)} cannot be the URL {without_secrets(str(value))}"
+        raise UserError(cause, "Give a local path. `zipssl prepare URL` writes local cuts for a corpus in a bucket")
     limits = {"at_least": float.__ge__, "above": float.__gt__, "at_most": float.__le__}
     for number in value if isinstance(value, tuple) else [value]:
         for name, holds in limits.items():
@@ -256,7 +260,7 @@ def _convert_to(raw: object, kind: Hint) -> object:
     if kind is bool:
         return _BOOLEANS[text.lower()]
     if kind is Path:
-        return Path(text).expanduser()
+        return as_path(text)
     if kind in (int, float):
         number = float(text)
         if not math.isfinite(number) or (kind is int and not number.is_integer()):

@@ -17,8 +17,23 @@ class AudioError(UserError):
     """One cut cannot be used. Long jobs skip it and list it, rather than stop."""
 
 
+class MissingAudioError(AudioError):
+    @classmethod
+    def of(cls, path: object) -> "MissingAudioError":
+        return cls(f"The audio file {path} does not exist.", "Restore it, or prepare the corpus again.")
+
+
+class StorageError(UserError):
+    """A server is down, or may not be read. Every cut on it would fail alike, so none is skipped for it."""
+
+
 class LaterFormatError(UserError):
     """A later release wrote the file. Unlike a damaged file, it must not be skipped or replaced."""
+
+
+def missing_extra(purpose: str, extra: str) -> tuple[str, str]:
+    """A cause and its remedy."""
+    return f"{purpose} needs a library that is not installed", f"Run `pip install 'zipssl[{extra}]'`"
 
 
 def _sentence(text: str) -> str:

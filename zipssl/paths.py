@@ -17,6 +17,6 @@ def labels_in(manifest_dir: Path) -> Path:
 
 
 def split_named_source(word: str) -> tuple[str | None, str]:
-    """The two parts of `--test [NAME=]SOURCE`. A path that exists has no name, even if it holds "="."""
+    """The two parts of `--test [NAME=]SOURCE`. A URL or a path that exists has no name, even if it holds "="."""
     name, equals, source = word.partition("=")
-    return (name, source) if equals and not Path(word).exists() else (None, word)
+    return (name, source) if equals and "://" not in name and not Path(word).exists() else (None, word)

@@ -1,5 +1,6 @@
 """A file's samples at its own rate and channels: all of them, or an error."""
 
+import io
 import os
 import tempfile
 from collections.abc import Iterator
@@ -14,7 +15,10 @@ import soundfile
 from zipssl.audio.containers import LengthError, find_parts
 from zipssl.audio.ffmpeg import decode_to_wav
 from zipssl.audio.part import Part, PartFile
-from zipssl.errors import AudioError
+from zipssl.errors import AudioError, MissingAudioError
+from zipssl.storage.address import is_local_file, without_place
+from zipssl.storage.content import copy_content, open_content
+from zipssl.storage.tar import find_in_tar
 
 SampleType = Literal["float32", "int16"]
 
@@ -38,9 +42,10 @@ class Sound(soundfile.SoundFile):
 
 @dataclass(frozen=True)
 class Decoder:
-    path: Path | str
+    path: Path | str  # for messages
     sound: Sound  # of the first part
     parts: list[Part]
+    file: Path | str = ""  # on a local disk, if there are several parts
 
     def count_samples(self) -> int:
         sound = self.sound
@@ -79,7 +84,7 @@ class Decoder:
     def _blocks_of_all_parts(self, start: int, count: int | None, dtype: SampleType) -> Iterator[np.ndarray]:
         """There is no seeking here. `prepare` copies such files, so that training seldom meets them."""
         position, end = 0, _UNKNOWN_NUM_SAMPLES if count is None else start + count
-        with open(self.path, "rb") as file:
+        with open(self.file, "rb") as file:
             for part in self.parts:
                 with Sound(PartFile(file, part)) as sound:
                     if (sound.samplerate, sound.channels) != (self.sound.samplerate, self.sound.channels):
@@ -103,24 +108,53 @@ class Decoder:
 
 
 @contextmanager
-def open_decoder(path: Path | str, needed_s: float | None = None) -> Iterator[Decoder]:
-    """If the header covers the first `needed_s`, the rest of the file is not examined, which keeps training quick."""
-    if not os.path.isfile(path):
-        raise AudioError(f"The audio file {path} does not exist.", "Restore it, or prepare the corpus again.")
+def open_decoder(path: Path | str, needed_s: float | None = None, content: bytes | None = None) -> Iterator[Decoder]:
+    """If the header covers the first `needed_s`, the rest of the file is not examined, which keeps training quick.
+
+    `path` is any address of `zipssl.storage`. `content` is its bytes, if the caller has them.
+    """
+    address = str(path)
+    if is_local_file(address) and not os.path.isfile(path):
+        if (member := find_in_tar(address)) is None:
+            raise MissingAudioError.of(path)
+        address = str(member)
+    name = without_place(address)
     with ExitStack() as stack:
         try:
-            if (sound := open_sound(path)) is not None:
-                stack.enter_context(sound)
-            parts = _UNCHECKED if _header_covers(sound, needed_s) else checked_parts(path, sound)
-            if not is_plain(parts):
-                sound = stack.enter_context(Sound(PartFile(stack.enter_context(open(path, "rb")), parts[0])))
-            elif sound is None:
-                decoded = Path(stack.enter_context(tempfile.TemporaryDirectory())) / "decoded.wav"
-                decode_to_wav(Path(path), decoded)
-                sound = stack.enter_context(Sound(decoded))
-            yield Decoder(path, sound, parts)
+            if is_local_file(address):
+                yield _open_file(path, path, needed_s, stack)
+                return
+            if needed_s is not None:
+                with open_content(address) as stored:
+                    if (sound := open_sound(stored)) is not None:
+                        with sound:
+                            if _header_covers(sound, needed_s):
+                                yield Decoder(name, sound, _UNCHECKED)
+                                return
+                    content = stored.getvalue() if isinstance(stored, io.BytesIO) else None
+            # The checks of a whole file map it into memory, and ffmpeg needs to seek in it.
+            copy = stack.enter_context(tempfile.NamedTemporaryFile(suffix=os.path.splitext(name)[1][:8]))
+            copy_content(address, copy) if content is None else copy.write(content)
+            copy.flush()
+            yield _open_file(copy.name, name, needed_s, stack)
         except soundfile.SoundFileError as error:
-            raise AudioError(f"{path} is damaged ({_reason(error)}).", REPLACE) from error
+            raise AudioError(f"{name} is damaged ({_reason(error)}).", REPLACE) from error
+
+
+def _open_file(file: Path | str, name: Path | str, needed_s: float | None, stack: ExitStack) -> Decoder:
+    try:
+        if (sound := open_sound(file)) is not None:
+            stack.enter_context(sound)
+        parts = _UNCHECKED if _header_covers(sound, needed_s) else checked_parts(file, sound)
+        if not is_plain(parts):
+            sound = stack.enter_context(Sound(PartFile(stack.enter_context(open(file, "rb")), parts[0])))  # noqa: SIM115
+        elif sound is None:
+            decoded = Path(stack.enter_context(tempfile.TemporaryDirectory())) / "decoded.wav"
+            decode_to_wav(Path(file), decoded)
+            sound = stack.enter_context(Sound(decoded))
+    except AudioError as error:
+        raise AudioError(error.cause.replace(str(file), str(name)), error.remedy) from error
+    return Decoder(name, sound, parts, file)
 
 
 def _header_covers(sound: Sound | None, needed_s: float | None) -> bool:
@@ -134,10 +168,10 @@ def _reason(error: soundfile.SoundFileError) -> str:
     return str(getattr(error, "error_string", error)).rstrip(".")
 
 
-def open_sound(path: Path | str) -> Sound | None:
+def open_sound(path: Path | str | io.IOBase) -> Sound | None:
     """None if libsndfile cannot open it."""
     try:
-        return Sound(os.fsencode(path))
+        return Sound(path if isinstance(path, io.IOBase) else os.fsencode(path))
     except (soundfile.SoundFileError, TypeError):  # TypeError: soundfile takes *.raw as headerless.
         return None
 

@@ -4,10 +4,11 @@ import math
 from collections.abc import Sequence
 from functools import partial
 
-from zipssl.config import parse
+from zipssl.command import parse_with_storage
 from zipssl.custom.adapter import TaskAdapter, TaskSettings
 from zipssl.custom.task import Task
 from zipssl.errors import UserError
+from zipssl.storage.settings import using_storage
 from zipssl.train import main
 from zipssl.train.result import TrainResult
 
@@ -22,8 +23,10 @@ def train(task: Task, flags: Sequence[str] = (), **settings: object) -> TrainRes
     """
     _check_task(task)
     base = {name: value for name, value in settings.items() if value is not None}
-    parsed, _, _ = parse(TaskSettings, [str(word) for word in flags], "zipssl.train", {}, base)
-    return main.train(task.name, parsed, partial(TaskAdapter, task))
+    words = [str(word) for word in flags]
+    parsed, storage, _ = parse_with_storage(TaskSettings, words, "zipssl.train", {}, base)
+    with using_storage(storage):
+        return main.train(task.name, parsed, partial(TaskAdapter, task))
 
 
 def _check_task(task: Task) -> None:

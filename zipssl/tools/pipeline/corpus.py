@@ -13,6 +13,7 @@ from zipssl.paths import CHECKPOINTS_NAME, split_named_source
 from zipssl.tools import stages
 from zipssl.tools.pipeline.settings import PipelineSettings, optional, split
 from zipssl.tools.stages import StageResult
+from zipssl.urls import as_path
 
 _FORMAT_VERSION = 1
 _SELF_TRAINING_ROUNDS = 3
@@ -71,7 +72,7 @@ def _record(settings: PipelineSettings) -> StageResult:
 def _absolute_test_source(word: str) -> str:
     """So that a repeat from another folder is known as the same."""
     name, source = split_named_source(word)
-    path = str(Path(source).expanduser().resolve()) if source else ""
+    path = str(as_path(source).resolve()) if source else ""
     return path if name is None else f"{name}={path}"
 
 
