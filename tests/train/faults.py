@@ -261,6 +261,10 @@ def slow_compiler(rank, seconds):
     )
 
 
+def environment(variables):
+    os.environ.update(variables)
+
+
 def no_compiler(cache_dir):
     os.environ.update(CXX="no-such-compiler", TORCHINDUCTOR_CACHE_DIR=str(cache_dir))
     importlib.import_module("torch._inductor.config").cpp.cxx = (os.environ["CXX"],)

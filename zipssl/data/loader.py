@@ -2,16 +2,21 @@
 
 A large micro-batch is loaded in pieces, so that a few micro-batches in memory keep many workers busy. Threads of the
 rank collect the pieces, join them and pin them, which leaves the training thread only the upload to start.
+
+For audio behind URLs, each piece's cuts are loaded by many threads, and more workers take turns on the same cores.
 """
 
 import math
 import os
 import signal
+import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from concurrent.futures import Future, ProcessPoolExecutor, ThreadPoolExecutor
+from concurrent.futures import Future, ProcessPoolExecutor, ThreadPoolExecutor, wait
 from concurrent.futures.process import BrokenProcessPool
+from functools import cache
 from itertools import pairwise
+from multiprocessing import active_children
 from multiprocessing.context import ForkContext, ForkProcess
 from queue import SimpleQueue
 from typing import TypeVar
@@ -23,8 +28,11 @@ from zipssl.data.dataset import Batch, Dataset, Split
 from zipssl.data.microbatches import MicroBatch
 from zipssl.data.sampler import SampledItems
 from zipssl.data.shared_memory import BatchHeader, SharedBuffer, pin
+from zipssl.errors import StorageError
 from zipssl.messages import warn
 from zipssl.processes import STOP_SIGNALS, count_cores, exit_with_parent
+from zipssl.storage.remote import CONNECTIONS
+from zipssl.storage.settings import may_use_network
 
 T = TypeVar("T")
 PendingBatches = list[tuple[MicroBatch, Callable[[], Batch]]]
@@ -34,6 +42,8 @@ _CPU_WORKERS = 2
 _MAX_WORKERS = 16  # these decode FLAC about twice as fast as a GPU trains
 _SPARE_PIECES = 2  # a worker that finishes finds the next piece waiting
 _JOINING_THREADS = 2
+_REMOTE_TURNS = 3  # workers in the place of one, so that one decodes while the others wait
+_STALLED_S = 5.0  # after a request to stop, a server gets this long
 
 _worker_datasets: Mapping[Split, Dataset]
 _worker_slots: list[SharedBuffer]
@@ -61,8 +71,14 @@ class _Forking(ForkContext):
 
 
 class Loader:
-    def __init__(self, datasets: Mapping[Split, Dataset], num_workers: int) -> None:
-        self._datasets = datasets
+    """Once a store is lost, every batch is empty, and `failure` says why. So the ranks can still agree to stop."""
+
+    def __init__(
+        self, datasets: Mapping[Split, Dataset], num_workers: int, stop: threading.Event | None = None
+    ) -> None:
+        self.failure: StorageError | None = None
+        self._datasets, self._stop = datasets, stop if may_use_network() else None
+        num_workers *= _REMOTE_TURNS if may_use_network() else 1
         self._depth = num_workers + _SPARE_PIECES if num_workers else 0
         self._slots = [SharedBuffer() for _ in range(self._depth)]
         self._free_slots: SimpleQueue[int] = SimpleQueue()
@@ -75,12 +91,17 @@ class Loader:
         )
         self._pool: ProcessPoolExecutor | None = None
         if num_workers:
+            others = set(active_children())
             self._pool = ProcessPoolExecutor(
                 num_workers, _Forking(), _start_worker, (datasets, self._slots, os.getpid())
             )
             self._pool.submit(int).result()  # fork now, before the model and the process group exist
+            self._workers = set(active_children()) - others
 
     def close(self) -> None:
+        if self._pool and may_use_network():  # They may be waiting for a server.
+            for worker in self._workers:
+                worker.kill()
         for executor in (self._pool, self._collectors, self._joiners):
             if executor:
                 executor.shutdown(cancel_futures=True)
@@ -98,14 +119,21 @@ class Loader:
             parts = [self._collectors.submit(self._collect, self._pool, split, piece, False) for piece in pieces]
             future = self._joiners.submit(self._join, split, parts, pinned)
 
-        def result() -> Batch:
+        def load() -> Batch:
             try:
                 if future:
-                    return future.result()
+                    return self._wait_for(future)
             except BrokenProcessPool:
                 self._drop_pool()
-            batches = [self._datasets[split].load(piece) for piece in pieces]
+            batches = [_load_piece(self._datasets[split], piece) for piece in pieces]
             return self._datasets[split].join(batches) if len(batches) > 1 else batches[0]
+
+        def result() -> Batch:
+            try:
+                return Batch({}, []) if self.failure else load()
+            except StorageError as error:
+                self.failure = error
+                return Batch({}, [])
 
         return result
 
@@ -122,6 +150,12 @@ class Loader:
                 sizes.popleft()
                 yield queue.popleft()
         yield from queue
+
+    def _wait_for(self, future: Future[Batch]) -> Batch:
+        while self._stop and not wait([future], _STALLED_S).done:
+            if self._stop.is_set() and not wait([future], _STALLED_S).done:
+                raise StorageError("the run was asked to stop while it waited for its audio", "Repeat the command")
+        return future.result()
 
     def _select_gpu(self) -> None:
         """A new thread starts on the first GPU, and pinning would take memory there for a context of its own."""
@@ -166,4 +200,15 @@ def _start_worker(datasets: Mapping[Split, Dataset], slots: list[SharedBuffer], 
 
 
 def _load(split: Split, sampled: SampledItems, slot: int) -> BatchHeader:
-    return _worker_slots[slot].write(_worker_datasets[split].load(sampled))
+    return _worker_slots[slot].write(_load_piece(_worker_datasets[split], sampled))
+
+
+def _load_piece(dataset: Dataset, sampled: SampledItems) -> Batch:
+    if not may_use_network():
+        return dataset.load(sampled)
+    return dataset.join(list(_threads(os.getpid()).map(dataset.load_item, *zip(*sampled.pairs(), strict=True))))
+
+
+@cache
+def _threads(_pid: int) -> ThreadPoolExecutor:
+    return ThreadPoolExecutor(CONNECTIONS)

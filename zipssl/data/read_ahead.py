@@ -1,4 +1,4 @@
-"""Decoding cuts in threads, ahead of a GPU that would otherwise wait for them."""
+"""Decoding cuts in threads, ahead of a GPU that would otherwise wait for them, or to hide a server's latency."""
 
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
@@ -7,10 +7,14 @@ from functools import partial
 
 import numpy as np
 
+from zipssl.audio.rates import SAMPLE_RATE
 from zipssl.data.corpus import Corpus
 from zipssl.processes import count_cores
+from zipssl.storage.remote import CONNECTIONS
+from zipssl.storage.settings import may_use_network
 
 _MAX_THREADS = 8  # libsndfile releases the GIL, but the steps around it do not
+_REMOTE_AHEAD_SAMPLES = 600 * SAMPLE_RATE
 
 
 def count_threads() -> int:
@@ -20,11 +24,16 @@ def count_threads() -> int:
 def read_ahead(
     corpus: Corpus, rows: Iterable[int], ahead_samples: int
 ) -> Iterator[tuple[int, Callable[[], np.ndarray]]]:
-    """Each row in order, with a call that gives its audio or raises AudioError. With 0, that call does the reading."""
+    """Each row in order, with a call that gives its audio or raises AudioError.
+
+    With 0 and local audio, that call does the reading.
+    """
+    if may_use_network():
+        ahead_samples = max(ahead_samples, _REMOTE_AHEAD_SAMPLES)
     if not ahead_samples:
         yield from ((row, partial(corpus.load_audio, row)) for row in rows)
         return
-    pool = ThreadPoolExecutor(count_threads())
+    pool = ThreadPoolExecutor(CONNECTIONS if may_use_network() else count_threads())
     queue: deque[tuple[int, Future[np.ndarray]]] = deque()
     queued_samples = 0
     try:
@@ -37,4 +46,4 @@ def read_ahead(
                 yield first, audio.result
         yield from ((row, audio.result) for row, audio in queue)
     finally:
-        pool.shutdown(cancel_futures=True)
+        pool.shutdown(wait=False, cancel_futures=True)

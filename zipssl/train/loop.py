@@ -13,6 +13,7 @@ from zipssl.checkpoint import Checkpoint
 from zipssl.data.loader import Loader, PendingBatches
 from zipssl.data.sampler import PlannedUpdate
 from zipssl.devices import upload
+from zipssl.errors import StorageError
 from zipssl.messages import say
 from zipssl.models.registry import config_to_dict
 from zipssl.models.regularisers import Regularisation
@@ -37,7 +38,7 @@ CHECKSUM_INTERVAL = 100
 _SAVE_EVERY_S = 600.0
 _WORSE_BY, _WORSE_BY_NATS = 1.1, 0.005  # a validation loss this far above the best gets a warning
 # Each rank's status, which is all-reduced in one buffer with the gradients and the task's sums.
-_STATUS_NAMES = ("cuts", "skipped_cuts", "has_warnings", "wants_stop", "wants_save")
+_STATUS_NAMES = ("cuts", "skipped_cuts", "has_warnings", "wants_stop", "wants_save", "lacks_storage")
 
 
 class Trainer:
@@ -127,6 +128,8 @@ class Trainer:
         step, seed = self._step_context(scale), keyed_seed(self.run.settings.seed, "model", progress.position.update)
         result = self.accumulator.run("train", pending, step, scale, seed)
         totals, norms = self._all_reduce(result, scale)
+        if totals["lacks_storage"]:
+            self._stop_if_storage_is_lost(saves=True)
         progress.position = update.after
         if totals["has_warnings"]:
             self._gather_warnings(result)
@@ -138,6 +141,19 @@ class Trainer:
             self._optimizer_step(totals, norms, step.freeze_encoder)
             self._check_divergence(self.run.task.loss_over_guessing(totals), step.freeze_encoder)
         return totals
+
+    def _stop_if_storage_is_lost(self, saves: bool) -> None:
+        """Whatever was computed without the audio is dropped, so a resume goes on as if nothing had happened."""
+        failure = self.accumulator.loader.failure
+        failures = [each for each in self.ranks.gather((failure.cause, failure.remedy) if failure else None) if each]
+        if not failures:
+            return
+        if saves:
+            self.checkpoints.save(is_rollback_point=False)
+        self.checkpoints.flush()
+        self.ranks.barrier()  # The launcher kills every rank at the first error.
+        cause, remedy = failures[0]
+        raise StorageError(f"{cause.rstrip('.')}; the run is saved at update {self.progress.position.update}", remedy)
 
     def _step_context(self, scale: float) -> StepContext:
         schedule, audio_s = self.progress.schedule, self.progress.position.audio_s
@@ -157,6 +173,7 @@ class Trainer:
             bool(result.skipped or result.warnings),
             self._stop.is_set(),
             time.monotonic() - self._saved_at > _SAVE_EVERY_S,
+            self.accumulator.loader.failure is not None,
         )
         flat.tail[: len(names)] = result.sums
         flat.tail[len(names) :] = upload(torch.tensor(status, dtype=torch.float32), self.hardware.device)
@@ -243,8 +260,9 @@ class Trainer:
         elif update % CHECKSUM_INTERVAL == 0:
             self.ranks.check_same_weights(self.state.flat.values, update)
 
-    def _validate(self) -> dict[str, float]:
+    def _validate(self, is_final: bool = False) -> dict[str, float]:
         metrics, result = validate(self.accumulator, self.ranks)
+        self._stop_if_storage_is_lost(saves=not is_final)  # The final weights are an average, and no state to resume.
         self._gather_warnings(result)
         return metrics
 
@@ -297,7 +315,7 @@ class Trainer:
             if not self._is_time_to_average():  # the last weights always count
                 self.state.add_to_average()
             self.state.take_average()
-        result = cast(TrainResult, {**self._result(finished=True), **self._validate()})
+        result = cast(TrainResult, {**self._result(finished=True), **self._validate(is_final=True)})
         self.checkpoints.save_weights(self.run.exp_dir.final_path, result)
         return result
 

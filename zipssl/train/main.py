@@ -99,7 +99,7 @@ def _train_rank(
     tune_for_training()
     num_workers, log = count_workers(run.settings.num_workers, device_type, ranks.local_size), None
     with ExitStack() as stack:
-        loader = stack.enter_context(closing(Loader(run.task.datasets, num_workers)))
+        loader = stack.enter_context(closing(Loader(run.task.datasets, num_workers, stop)))
         hardware = Hardware(run.settings, device_type, ranks, host_threads)
         ranks.join(hardware.device)
         hardware.agree_on_precision(ranks)  # the first collective, so NCCL allocates before the model fills the GPU
