@@ -7,11 +7,13 @@ from pathlib import Path
 
 import numpy as np
 
+from manifests.mirror import unmirrored
 from manifests.results import LedgerCounts, LedgerResult
 from manifests.splits import is_test
 from zipssl.data.sorting import DiskTable, disk_array
 from zipssl.files import atomic_write
 from zipssl.messages import format_count, warn
+from zipssl.urls import is_url
 
 _MAX_LISTED = 100
 
@@ -40,6 +42,7 @@ class Reason(StrEnum):
     UNLISTED = "no manifest that was read lists it"
     SIDECAR = "a manifest or another text file was read for its audio instead"
     OTHER_MANIFEST = "another manifest of its folder was read instead; give it as a source to use it"
+    ARCHIVE = "an archive in a tree that has other audio or manifests; give it as a source to use it"
     UNREAD_SPLIT = "named like a split, but not understood; give the held-out audio with --dev or --test"
     UNRECOGNISED = "not recognised as a manifest or as transcripts; a known corpus may need --recipe"
     DOCUMENT = "documentation"
@@ -65,7 +68,8 @@ class Ledger:
 
     def record(self, item: Item, place: Path | str, outcome: str) -> None:
         """`place` identifies the item: a path, or a path and a line. `outcome` is a split, "read" or a Reason."""
-        place = place if isinstance(place, str) and place.startswith("/") else os.path.abspath(place)
+        place = str(place)
+        place = unmirrored(place if place.startswith("/") or is_url(place) else os.path.abspath(place))
         code = _CODES[item, "test" if is_test(outcome) else outcome]
         self._table.append(hash((item, place)) % 2**64, code, self._num_left_out)
         if isinstance(outcome, Reason):

@@ -19,9 +19,24 @@ from zipssl.messages import warn
 RECORD_FILE = "prepared.json"
 PREVIOUS_FOLDER = "previous"
 STORED_AUDIO_FOLDER = "stored-audio"
+SHAR_FOLDER = "shar"
 SKIPPED_FILE = "skipped.txt"
 LEFT_OUT_FILE = "left-out.txt"
-WRITTEN_BESIDE_CUTS = (RECORD_FILE, PREVIOUS_FOLDER, STORED_AUDIO_FOLDER, SKIPPED_FILE, LEFT_OUT_FILE, "labels")
+WRITTEN_BESIDE_CUTS = (
+    RECORD_FILE,
+    PREVIOUS_FOLDER,
+    STORED_AUDIO_FOLDER,
+    SHAR_FOLDER,
+    SKIPPED_FILE,
+    LEFT_OUT_FILE,
+    "labels",
+)
+
+
+def is_prepared(cuts_path: Path) -> bool:
+    """Whether `prepare` wrote this file of cuts, or the Shar shard."""
+    is_packed = cuts_path.parent.parent.name == SHAR_FOLDER
+    return (cuts_path.parents[2 * is_packed] / RECORD_FILE).exists()
 
 
 @contextmanager
@@ -56,9 +71,9 @@ def scratch_in(manifest_dir: Path) -> Iterator[Path]:
 
 
 def install(files: list[Path], manifest_dir: Path) -> None:
-    """Move files into the manifest dir. An unchanged one is not touched, so that its index stays valid."""
+    """Move files and folders into the manifest dir. An unchanged one is not touched, so that its index stays valid."""
     targets = {file: manifest_dir / file.name for file in files}
-    changed = [file for file, target in targets.items() if not (target.exists() and filecmp.cmp(file, target, False))]
+    changed = [file for file, target in targets.items() if not (target.exists() and _are_same(file, target))]
     replaced = [targets[file] for file in changed if targets[file].exists()]
     with suppress(OSError, ValueError, KeyError):  # An earlier run's other test sets may be in train now.
         earlier = json.loads((manifest_dir / RECORD_FILE).read_bytes())["test_sets"]
@@ -67,6 +82,7 @@ def install(files: list[Path], manifest_dir: Path) -> None:
     # All the old ones go first: a kill in between must not leave a new train set beside an old dev set.
     for target in replaced:
         (manifest_dir / PREVIOUS_FOLDER).mkdir(exist_ok=True)
+        shutil.rmtree(manifest_dir / PREVIOUS_FOLDER / target.name, ignore_errors=True)
         os.replace(target, manifest_dir / PREVIOUS_FOLDER / target.name)
     for file in changed:
         os.replace(file, targets[file])
@@ -75,3 +91,10 @@ def install(files: list[Path], manifest_dir: Path) -> None:
             f"the cuts in {manifest_dir} have changed; the earlier ones are now in {manifest_dir / PREVIOUS_FOLDER}. "
             "Labels and runs made from those may have to be made again"
         )
+
+
+def _are_same(one: Path, other: Path) -> bool:
+    if not (one.is_dir() and other.is_dir()):
+        return filecmp.cmp(one, other, False)
+    names = set(os.listdir(one))
+    return names == set(os.listdir(other)) and all(_are_same(one / name, other / name) for name in names)

@@ -11,7 +11,9 @@ from zipssl.paths import MANIFEST_DIR
 class PrepareSettings:
     """Read one corpus or several, in any supported format, and write lhotse cuts for train, dev and test."""
 
-    source: tuple[Path, ...] = option((), "folders, manifests, tables or audio files", positional=True)
+    source: tuple[Path, ...] = option(
+        (), "folders, manifests, tables, archives or audio files, or their URLs", positional=True
+    )
     dev: tuple[Path, ...] = option((), "a dev source; may be repeated. By default some is held out", repeatable=True)
     test: tuple[str, ...] = option((), "[NAME=]SOURCE, for cuts_test[_NAME].jsonl.gz; may be repeated", repeatable=True)
     recipe: str | None = option(None, "read the sources with this lhotse recipe, as in aishell or 'mls --flac'")
@@ -27,6 +29,8 @@ class PrepareSettings:
     max_cut_duration: float = option(
         30.0, "seconds; longer untranscribed audio is cut at pauses, and its silence dropped", at_least=1
     )
+    pack: bool = option(False, "copy the audio into Shar archives in the manifest dir, and read it from there")
+    keep_copies: bool = option(False, "keep mixed, padded and perturbed cuts whose original is there too", "reading")
     audio_root: Path | None = option(None, "where the audio is now, if it is not found", "reading")
     encoding: str | None = option(None, "of all text without a byte-order mark, such as cp1252 or gbk", "reading")
     columns: tuple[str, ...] = option(

@@ -5,8 +5,16 @@ from concurrent.futures import ThreadPoolExecutor
 from itertools import islice
 from typing import TypeVar
 
+from zipssl.storage.remote import CONNECTIONS
+from zipssl.storage.settings import may_use_network
+
 T = TypeVar("T")
 R = TypeVar("R")
+
+
+def count_threads(num_workers: int) -> int:
+    """For reading audio. A server's latency takes many more to hide."""
+    return max(num_workers, CONNECTIONS) if may_use_network() else num_workers
 
 
 def map_in_threads(function: Callable[[T], R], items: Iterator[T], num_workers: int) -> Iterator[R]:

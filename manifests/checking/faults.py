@@ -2,15 +2,19 @@
 
 import os
 from collections.abc import Iterator
+from contextlib import suppress
 from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
+from msgspec.structs import replace
 
-from zipssl.audio.io import LENGTH_TOLERANCE_S, AudioInfo, NotFiniteError, probe_audio, stream_audio
+from zipssl.audio.io import LENGTH_TOLERANCE_S, AudioInfo, NotFiniteError, probe_audio
 from zipssl.data.cut import Cut
-from zipssl.data.lhotse_format import LhotseCut
-from zipssl.errors import AudioError
+from zipssl.data.lhotse_audio import stream_cut
+from zipssl.data.lhotse_format import LhotseCut, plain_parts
+from zipssl.errors import AudioError, MissingAudioError
+from zipssl.storage.address import split_container, without_place
 
 _SILENT_RANGE = 2e-4  # From lowest to highest sample: dither on 16-bit silence, about -80 dB.
 
@@ -30,16 +34,24 @@ def supervision_faults(entry: LhotseCut) -> Iterator[Fault]:
 
 
 def audio_faults(entry: LhotseCut, cut: Cut, read_samples: bool) -> Iterator[Fault]:
-    if not os.path.isfile(cut.audio):
-        yield Fault("missing audio", f"cut {cut.id}: {cut.audio} does not exist.")
-        return
     try:
-        info = _probe(cut.audio, os.stat(cut.audio).st_ctime_ns)
-        yield from _header_faults(entry, cut, info)
-        if read_samples and cut.start_s < info.duration_s and _is_silent(cut, info):
-            yield Fault("silence", f"cut {cut.id} of {cut.audio} is silent.")
+        for part in plain_parts(cut):
+            info = _probe(part.audio, _changed_ns(part.audio))
+        if not cut.is_rendered:
+            yield from _header_faults(entry, cut, info)
+            cut = replace(cut, duration_s=min(cut.duration_s or 0.0, info.duration_s - cut.start_s))
+        if read_samples and (cut.duration_s or 0.0) > 0 and _is_silent(cut):
+            yield Fault("silence", f"cut {cut.id} of {without_place(cut.audio) or 'padding'} is silent.")
+    except MissingAudioError as error:
+        yield Fault("missing audio", f"cut {cut.id}: {error.cause.removeprefix('The audio file ')}")
     except AudioError as error:
         yield Fault("NaN" if isinstance(error, NotFiniteError) else "unreadable audio", f"cut {cut.id}: {error.cause}")
+
+
+def _changed_ns(audio: str) -> int:
+    with suppress(OSError, ValueError):
+        return os.stat(split_container(audio)[0]).st_ctime_ns
+    return 0
 
 
 @lru_cache(1 << 14)
@@ -63,8 +75,7 @@ def _header_faults(entry: LhotseCut, cut: Cut, info: AudioInfo) -> Iterator[Faul
         raise AudioError(f"{cut.audio} has no channel {cut.channel}.", "")
 
 
-def _is_silent(cut: Cut, info: AudioInfo) -> bool:
-    duration_s = min(cut.duration_s or 0.0, info.duration_s - cut.start_s)
-    blocks = stream_audio(cut.audio, cut.start_s, duration_s, cut.channel)
+def _is_silent(cut: Cut) -> bool:
+    blocks = stream_cut(cut)
     # Every block is read, even after a loud one, to find any NaN.
     return max((float(np.ptp(block)) for block in blocks if len(block)), default=0.0) < _SILENT_RANGE

@@ -16,12 +16,13 @@ from manifests.leaks import HeldOutAudio
 from manifests.output import cuts_writer
 from manifests.results import CheckResult, SplitSize, count_cut, empty_split
 from manifests.settings import CheckSettings
-from manifests.threads import map_in_threads
+from manifests.threads import count_threads, map_in_threads
 from zipssl.data.corpus import Corpus, cuts_path_of, find_test_sets
 from zipssl.data.cut import CommandRefused, Cut, where
 from zipssl.data.json_files import entries
 from zipssl.data.labels.store import LabelStore
-from zipssl.data.lhotse_format import LhotseCut, parse_entry, to_cut
+from zipssl.data.lhotse_format import LhotseCut, move_audio, parse_entry, to_cut
+from zipssl.data.lhotse_sources import relocate
 from zipssl.data.locate import AudioLocator
 from zipssl.data.text_files import TextFile
 from zipssl.errors import UserError
@@ -78,7 +79,8 @@ class Checker:
         if copy_path and copy_path.resolve() == path.resolve():
             raise UserError(f"The clean copy would replace {copy_path}.", "Give --clean-dir another folder.")
         size, centiseconds, num_sound = empty_split(), Counter[int](), 0
-        lines = map_in_threads(self._add_audio_faults, self._lines(TextFile(path), split), self._settings.num_workers)
+        num_threads = count_threads(self._settings.num_workers)
+        lines = map_in_threads(self._add_audio_faults, self._lines(TextFile(path), split), num_threads)
         with cuts_writer(copy_path) if copy_path else nullcontext() as copy:
             for line in progress(lines, f"Checking {path.name}"):
                 for fault in line.faults:
@@ -115,7 +117,7 @@ class Checker:
         with DiskDict[int]() as first_lines:
             for line in _parse(file):
                 if line.entry and (cut := line.cut):
-                    cut.audio = locator.find(cut.audio)
+                    move_audio(cut, locator.find)
                     if first := first_lines.add(cut.id, line.number):
                         line.faults.append(Fault("duplicate id", f"cut {cut.id} is already on line {first[0]}."))
                     line.faults += [*supervision_faults(line.entry), *self._leak_faults(cut, split)]
@@ -130,8 +132,8 @@ class Checker:
 
     def _leak_faults(self, cut: Cut, split: str) -> Iterator[Fault]:
         """A shared recording is train's fault, so that the clean copy keeps dev and test whole."""
-        for other in self._held_out.from_same_recording(cut)[:1] if split == "train" else ():
-            files = cut.audio if cut.audio == other.audio else f"the same recording, {cut.audio} and {other.audio}"
+        for part, other in self._held_out.shared_with(cut)[:1] if split == "train" else ():
+            files = part.audio if part.audio == other.audio else f"the same recording, {part.audio} and {other.audio}"
             message = f"cut {cut.id} and {other.split} cut {other.id} are both from {files}."
             yield Fault(f"recording in train and {'dev' if other.split == 'dev' else 'test'}", message)
 
@@ -163,7 +165,7 @@ def _parse(file: TextFile) -> Iterator[_Line]:
             line = _Line(number, text)
             try:
                 line.entry = parse_entry(text, file, number)
-                line.cut, has_cuts = to_cut(line.entry, file, number), True
+                line.cut, has_cuts = to_cut(line.entry, text, file, number), True
             except CommandRefused as error:
                 line.faults.append(Fault("command", str(error)))
             except UserError as error:
@@ -178,13 +180,11 @@ def _parse(file: TextFile) -> Iterator[_Line]:
 def _located_cuts(path: Path, split: str) -> Iterator[Cut]:
     locator = AudioLocator(path)
     for cut in filter(None, (line.cut for line in _parse(TextFile(path)))):
-        cut.audio, cut.split, cut.labels = locator.find(cut.audio), split, None
+        move_audio(cut, locator.find)
+        cut.split, cut.labels = split, None
         yield cut
 
 
 def _with_absolute_paths(text: str, locator: AudioLocator) -> bytes:
     """The entry on one line, with all its fields."""
-    entry = json.loads(text)
-    for source in entry["recording"]["sources"]:
-        source["source"] = locator.find(source["source"])
-    return json.dumps(entry, ensure_ascii=False).encode() + b"\n"
+    return json.dumps(relocate(json.loads(text), locator.find), ensure_ascii=False).encode() + b"\n"

@@ -1,5 +1,6 @@
 """Read and measure every source into the spool, each cut with the split that a flag or its corpus asks for."""
 
+import os
 import re
 from itertools import groupby
 from pathlib import Path
@@ -7,19 +8,24 @@ from typing import IO, NamedTuple
 
 from manifests.ledger import Item, Reason
 from manifests.output import SKIPPED_FILE
+from manifests.preparing.copies import without_copies
 from manifests.preparing.measure import Measurer
 from manifests.preparing.spool import Claim, Spool
+from manifests.readers.archives import archive_by_name
 from manifests.readers.context import Origin, ReadContext
 from manifests.readers.folders import read_source
 from manifests.readers.recipes import read_by_recipe
 from manifests.settings import PrepareSettings
 from manifests.splits import is_test, split_of
-from manifests.threads import map_in_threads
-from zipssl.data.cut import Cut, has_audio_suffix, where
+from manifests.threads import count_threads, map_in_threads
+from zipssl.data.cut import Cut, folder_of, has_audio_suffix, speaker_group_of, where
+from zipssl.data.utterances import SHORT_S
 from zipssl.errors import AudioError, UserError
 from zipssl.limits import LONGEST_TRANSCRIBED_S
 from zipssl.messages import progress
 from zipssl.paths import split_named_source
+from zipssl.storage.address import as_member
+from zipssl.urls import as_path, is_url
 
 _GIVE_UP_CUTS = 2048  # If this many fail before any works, the audio is elsewhere, and reading on would take hours.
 _TOO_LONG = "transcribed, so kept whole, but long enough for training to drop it (give start and end times)"
@@ -35,8 +41,10 @@ def arguments_of(settings: PrepareSettings) -> list[Argument]:
     arguments = []
     for path in settings.source:
         split = split_of(path.name) if len(settings.source) > 1 and not has_audio_suffix(path.name) else None
+        if len(settings.source) > 1 and archive_by_name(path.name):  # as in `corpus/*/*.tar`
+            split = split or split_of(path.parent.name)
         arguments.append(Argument(path, None, None if split == "dev" and settings.dev else split))
-    arguments += [Argument(Path(path), "dev") for path in settings.dev]
+    arguments += [Argument(path, "dev") for path in settings.dev]
     tests = list(map(_parse_test, settings.test))
     unnamed = {path.absolute().parts for name, path in tests if not name}
     for name, path in tests:
@@ -59,15 +67,23 @@ def _parse_test(word: str) -> tuple[str, Path]:
     name, source = split_named_source(word)
     if name is not None and not (re.fullmatch(r"\w[\w.-]{0,99}", name) and source):
         raise UserError(f"--test cannot be {word!r}.", "Give SOURCE, or NAME=SOURCE with a one-word name.")
-    return name or "", Path(source).expanduser()
+    return name or "", as_path(source)
 
 
-def read_argument(number: int, argument: Argument, context: ReadContext, spool: Spool, skipped: IO[str]) -> int:
+def read_argument(
+    number: int,
+    argument: Argument,
+    flagged_splits: set[str | None],
+    context: ReadContext,
+    spool: Spool,
+    skipped: IO[str],
+) -> int:
     """Measure and spool all that the argument holds. Returns how many cuts were skipped for their audio."""
     settings, measurer, path = context.settings, Measurer(context.settings, spool.folder), argument.path
-    flagged_splits = {each.flagged_split for each in arguments_of(settings)}
     recipe = None if argument.flagged_split else settings.recipe
     items = read_by_recipe(recipe, path, context) if recipe else read_source(path, context)
+    items = items if settings.keep_copies else without_copies(items, context)
+    root = str(path if is_url(str(path)) else os.path.abspath(path))
     groups = groupby(progress(items, f"Reading {path.name}"), lambda item: item[1].audio)
 
     def measure(recording: list[tuple[Origin, Cut]]) -> list[tuple[Origin, Cut, list[Cut] | AudioError]]:
@@ -76,11 +92,13 @@ def read_argument(number: int, argument: Argument, context: ReadContext, spool: 
         return [(source, cut, measurer.measure(cut)) for source, cut in recording]
 
     num_read, num_skipped, num_bad, first_error = 0, 0, 0, None
-    for outcomes in map_in_threads(measure, (list(group) for _, group in groups), settings.num_workers):
+    for outcomes in map_in_threads(measure, (list(group) for _, group in groups), count_threads(settings.num_workers)):
         num_read += len(outcomes)
         for source, cut, outcome in outcomes:
             split, claim = _split_and_claim(cut.split, argument, flagged_splits, settings)
             if not isinstance(outcome, AudioError):
+                for piece in outcome:
+                    _name_speaker_group(piece, root, number)
                 spool.add(outcome, number, source, split, claim)
                 if cut.text and (cut.duration_s or 0) > LONGEST_TRANSCRIBED_S:
                     context.note(_TOO_LONG, cut.id)
@@ -102,6 +120,18 @@ def read_argument(number: int, argument: Argument, context: ReadContext, spool: 
             advice = f"None of the {num_read:,} cuts read is usable." if num_read > 1 else ""
         raise UserError(first_error.cause, f"{first_error.remedy} {advice}".strip())
     return num_skipped
+
+
+def _name_speaker_group(cut: Cut, root: str, source_number: int) -> None:
+    """Short clips are joined by speaker, or else by folder. So that a run does not depend on where the corpus lies,
+    their folder is named from the source down. lhotse's cuts stay as they are.
+    """
+    if cut.speaker or (cut.duration_s or 0.0) >= SHORT_S or (cut.entry and not as_member(cut.audio)):
+        return
+    if not (cut.speaker_group or cut.recording_id):
+        folder = speaker_group_of(cut) + "/"
+        inside = next((f"{each}/" for each in (root, folder_of(root)) if folder.startswith(f"{each}/")), "")
+        cut.speaker_group = f"{source_number}/{folder.removeprefix(inside).strip('/')}"
 
 
 def record_cut(cut: Cut, outcome: str, context: ReadContext) -> None:

@@ -13,7 +13,9 @@ import numpy as np
 from manifests.ledger import Reason
 from manifests.readers.context import Origin
 from zipssl.audio.io import AudioInfo, to_samples
-from zipssl.data.cut import Cut, file_stem, folder_of, hash_text, where
+from zipssl.data.cut import Cut, file_stem, hash_text, speaker_group_of, where
+from zipssl.data.lhotse_format import entry_of
+from zipssl.data.lhotse_sources import audio_only, to_json
 from zipssl.data.sorting import DiskTable, disk_array, mix
 
 # The values of `Spool.splits` are places in `Spool.outcomes`. The test sets follow these.
@@ -54,8 +56,10 @@ class Spool:
             self._file.write(msgspec.json.encode(cut) + b"\n")
             text = hash_text(cut.text) | 1 if cut.text else 0
             channel = 0 if cut.channel is None or cut.info.num_channels == 1 else cut.channel + 1
+            if cut.is_rendered:  # Two renderings of one stretch are different audio.
+                channel = hash_text(to_json(audio_only(entry_of(cut))))
             span = to_samples(cut.start_s), to_samples(cut.duration_s), channel
-            groups = _group_hashes(cut.audio, cut.info, cut.speaker)
+            groups = _group_hashes(cut.audio, cut.info, cut.speaker, cut.recording_id)
             self.table.append(number, *origin, hash_text(cut.id), cut.id_is_given, text, *span, *groups)
 
     def finish(self) -> None:
@@ -97,7 +101,8 @@ def span_hashes(rows: np.ndarray) -> np.ndarray:
 
 
 @lru_cache(64)
-def _group_hashes(audio: str, info: AudioInfo, speaker: str | None) -> tuple[int, ...]:
-    speaker = speaker or "folder:" + folder_of(audio).rpartition("/")[2]
+def _group_hashes(audio: str, info: AudioInfo, speaker: str | None, recording_id: str | None) -> tuple[int, ...]:
+    speaker = speaker or "folder:" + speaker_group_of(Cut("", audio)).rpartition("/")[2]
     stem = file_stem(audio)
-    return hash_text(audio), hash_text(stem), hash_text(f"{stem} {info.duration_s:.0f}"), hash_text(speaker)
+    recording = f"{recording_id or stem} {info.duration_s:.0f}"
+    return hash_text(audio), hash_text(stem), hash_text(recording), hash_text(speaker)

@@ -3,28 +3,29 @@
 import codecs
 import os
 from contextlib import ExitStack, closing
+from itertools import starmap
 from pathlib import Path
-
-import numpy as np
 
 from manifests.disk_dict import DiskDict
 from manifests.imported_labels import ImportedLabels
 from manifests.leaks import HeldOutAudio, overlap
-from manifests.output import LEFT_OUT_FILE, RECORD_FILE, SKIPPED_FILE, cuts_writer, install, scratch_in
+from manifests.mirror import expand_shards
+from manifests.output import LEFT_OUT_FILE, RECORD_FILE, SHAR_FOLDER, SKIPPED_FILE, install, scratch_in
 from manifests.preparing.holdout import hold_out
-from manifests.preparing.merge import drop_shared_audio, file_names_clash, qualified_id, separate_ids
-from manifests.preparing.sources import Argument, arguments_of, read_argument, record_cut
+from manifests.preparing.merge import drop_shared_audio, separate_ids
+from manifests.preparing.sources import Argument, arguments_of, read_argument
 from manifests.preparing.spool import DEV, LEAKED, OVERRULED, REPEATED, REPLACED_DEV, TRAIN, Claim, Spool
+from manifests.preparing.writing import write_cuts
 from manifests.readers.context import ReadContext
-from manifests.results import PrepareResult, SplitSize, count_cut, empty_split
+from manifests.results import PrepareResult, empty_split
 from manifests.settings import PrepareSettings
 from manifests.splits import is_test
 from zipssl.data.corpus import Corpus, cuts_path_of
-from zipssl.data.lhotse_format import encode_cut
 from zipssl.errors import UserError
 from zipssl.files import write_json
 from zipssl.messages import format_count, say, warn
 from zipssl.paths import SPLITS, labels_in
+from zipssl.urls import is_url
 
 FORMAT_VERSION = 1
 _OPTIMISTIC = "train shares recordings with dev or test, whose results will be too optimistic"
@@ -38,7 +39,8 @@ def prepare(settings: PrepareSettings) -> PrepareResult:
         stack.callback(context.ledger.close)
         labels = ImportedLabels(stack.enter_context(DiskDict[bytes](str(scratch / "labels.db"))))
         with (scratch / SKIPPED_FILE).open("w", encoding="utf-8", errors="backslashreplace") as skipped:
-            num_skipped = sum(read_argument(*each, context, spool, skipped) for each in enumerate(arguments))
+            flagged = {each.flagged_split for each in arguments}
+            num_skipped = sum(read_argument(*each, flagged, context, spool, skipped) for each in enumerate(arguments))
         _report_sources(spool, folder)
         spool.finish()
         has_train = spool.count(TRAIN) > 0
@@ -47,9 +49,10 @@ def prepare(settings: PrepareSettings) -> PrepareResult:
             _train_on_what_there_is(spool)
         depths = separate_ids(spool)
         held_out_by = _finish_splits(spool, context) if settings.source else None
-        sizes, all_tests = _write(spool, depths, labels if settings.import_labels else None, context)
+        sizes, all_tests, num_unpacked = write_cuts(spool, depths, labels if settings.import_labels else None, context)
+        num_skipped += num_unpacked
 
-        install([cuts_path_of(scratch, split) for split in sizes], folder)
+        install([*scratch.glob(SHAR_FOLDER), *(cuts_path_of(scratch, split) for split in sizes)], folder)
         (folder / SKIPPED_FILE).unlink(missing_ok=True)
         if num_skipped:
             os.replace(scratch / SKIPPED_FILE, folder / SKIPPED_FILE)
@@ -81,8 +84,11 @@ def _check_settings(settings: PrepareSettings, arguments: list[Argument]) -> Non
         cause = f"{settings.manifest_dir} has train or dev cuts, which may hold the audio of --test."
         raise UserError(cause, "Give their sources too, so that it is kept out of train, or another --manifest-dir.")
     for path in [*(argument.path for argument in arguments), *filter(None, [settings.audio_root])]:
-        if not path.exists():
-            raise UserError(f"{path} does not exist.", "Check the path.")
+        if is_url(str(path)) and settings.recipe and path in settings.source:
+            raise UserError(f"lhotse's recipes cannot read {path}.", "Download the corpus, or drop --recipe.")
+        for file in () if is_url(str(path)) or path.exists() else expand_shards(str(path)):
+            if not os.path.exists(file):
+                raise UserError(f"{file} does not exist.", "Check the path.")
     if settings.manifest_dir.is_file():
         raise UserError(f"--manifest-dir {settings.manifest_dir} is a file.", "Give a folder.")
     try:
@@ -134,38 +140,14 @@ def _guard_train(spool: Spool, context: ReadContext, splits: list[int], moves_co
         return
     held_out, copies = HeldOutAudio(spool.cuts(*splits), spool.cuts(TRAIN)), {}
     for number, cut in spool.numbered_cuts(TRAIN):
-        others = held_out.from_same_recording(cut)
-        if moves_copies and others and all(other.audio != cut.audio for other in others):
+        pairs = held_out.shared_with(cut)
+        if moves_copies and pairs and all(other.audio != part.audio for part, other in pairs):
             copies[number] = cut.audio
-        elif any(overlap(cut, other) for other in others):
+        elif any(starmap(overlap, pairs)):
             spool.splits[number] = LEAKED
-        elif others or held_out.is_placeholder:
+        elif pairs or held_out.is_placeholder:
             context.note(_OPTIMISTIC, cut.audio)
     if len(copies) < spool.count(TRAIN):
         spool.splits[list(copies)] = DEV
     elif copies:
         context.note(_OPTIMISTIC, min(copies.values()))
-
-
-def _write(
-    spool: Spool, depths: np.ndarray, labels: ImportedLabels | None, context: ReadContext
-) -> tuple[dict[str, SplitSize], SplitSize]:
-    """Returns the size of each split, and that of all the test sets together."""
-    names_clash, all_tests = file_names_clash(spool), empty_split()
-    even_if_empty = (TRAIN, DEV) if context.settings.source else ()
-    sizes = {spool.outcomes[code]: empty_split() for code in spool.kept() if code in even_if_empty or spool.count(code)}
-    with ExitStack() as stack:
-        files = {split: stack.enter_context(cuts_writer(cuts_path_of(spool.folder, split))) for split in sizes}
-        for number, cut in enumerate(spool.cuts()):
-            record_cut(cut, split := spool.outcomes[spool.splits.item(number)], context)
-            if split not in files:
-                continue
-            if depth := depths.item(number):
-                cut.id = qualified_id(cut, depth, number)
-            files[split].write(encode_cut(cut, names_clash))
-            count_cut(sizes[split], cut.duration_s or 0.0, bool(cut.text))
-            if is_test(split):
-                count_cut(all_tests, cut.duration_s or 0.0, bool(cut.text))
-            elif labels is not None and cut.labels is not None:
-                labels.add(split, cut)
-    return sizes, all_tests

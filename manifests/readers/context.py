@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from manifests.ledger import Item, Ledger
+from manifests.mirror import unmirrored_text
 from manifests.readers.columns import parse_column_flags
 from manifests.settings import PrepareSettings
 from zipssl.data.locate import AudioLocator
@@ -38,13 +39,14 @@ class ReadContext:
             self.note(f"read as {file.encoding}, but also valid as UTF-8 (if it is, prepare it on its own)", path)
         return file
 
-    def locator(self, manifest: Path) -> AudioLocator:
-        return AudioLocator(manifest, self.settings.audio_root)
+    def locator(self, manifest: Path, is_lhotse: bool = False) -> AudioLocator:
+        return AudioLocator(manifest, self.settings.audio_root, finds_downloads=not is_lhotse)
 
     def note(self, warning: str, example: object) -> None:
         """Each warning is printed once, at the end, with its first example and a count."""
         self._counts[warning] += 1
-        self._examples.setdefault(warning, example)
+        if warning not in self._examples:
+            self._examples[warning] = unmirrored_text(str(example), self.scratch)
 
     def print_notes(self) -> None:
         for warning, count in self._counts.items():

@@ -6,18 +6,24 @@ from collections import Counter
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
-from itertools import accumulate
+from itertools import accumulate, repeat
 from pathlib import Path
 
 from manifests.disk_dict import DiskDict
 from manifests.ledger import Item, Reason
+from manifests.mirror import expand_shards, is_mirrored, make_mirror, unmirrored, unmirrored_text
 from manifests.output import RECORD_FILE, STORED_AUDIO_FOLDER, WRITTEN_BESIDE_CUTS
+from manifests.readers.archives import Archive, archive_by_name, archive_kind, read_archive
 from manifests.readers.context import Origin, ReadContext
 from manifests.readers.recognise import Format, found_format, may_hold_text, read_manifest, recognise, unrecognised
+from manifests.readers.shar import find_shards
 from manifests.readers.sidecars import SIDECAR_SUFFIXES, add_text_beside
 from manifests.readers.transcripts import TranscriptIndex
 from manifests.splits import is_held_out, is_test, split_of, split_of_folder, split_of_path
 from zipssl.data.cut import Cut, file_stem, folder_of, has_audio_suffix, unnamed_cut
+from zipssl.data.lhotse_format import move_audio
+from zipssl.errors import UserError
+from zipssl.urls import as_path, is_url
 
 _COMMON_VOICE_EXTRAS = {"invalidated.tsv", "other.tsv", "reported.tsv", "clip_durations.tsv"}
 _JUNK = re.compile(r"\.|~\$|__MACOSX$|__pycache__$")
@@ -37,10 +43,29 @@ Proposals = Iterator[tuple[Origin, Cut]]
 
 def read_source(path: Path, context: ReadContext) -> Proposals:
     """The cuts that `path` holds, each with the split that the corpus gives it, if any."""
+    if is_url(str(path)):
+        return _read_url(str(path), context)
     if path.is_dir():
-        yield from CorpusTree(path, context).read()
+        return CorpusTree(path, context).read()
+    files = [path] if path.exists() else map(Path, expand_shards(str(path)))
+    return ((origin._replace(path=path), cut) for file in files for origin, cut in _read_file(file, context))
+
+
+def _read_url(url: str, context: ReadContext) -> Proposals:
+    try:
+        for origin, cut in read_source(make_mirror(url, context.scratch), context):
+            move_audio(cut, unmirrored)
+            yield origin._replace(path=as_path(unmirrored(str(origin.path)))), cut
+    except UserError as error:
+        raise UserError(unmirrored_text(error.cause, context.scratch), error.remedy) from None
+
+
+def _read_file(path: Path, context: ReadContext) -> Proposals:
+    if archive := archive_kind(path):
+        yield from zip(repeat(Origin(path, archive)), read_archive(path, archive, context))
         return
-    if (kind := recognise(path, context, was_named=True)) is None:
+    is_empty_stand_in = is_mirrored(path) and has_audio_suffix(path.name)
+    if (kind := Format.AUDIO if is_empty_stand_in else recognise(path, context, was_named=True)) is None:
         raise unrecognised(path, context)
     root, origin = os.path.dirname(os.path.abspath(path)), Origin(path, kind)
     for cut in [unnamed_cut(os.path.abspath(path))] if kind is Format.AUDIO else read_manifest(path, kind, context):
@@ -59,6 +84,7 @@ class _Folder:
     audio_without_suffix: list[str] = field(default_factory=list)
     other_text: list[str] = field(default_factory=list)
     has_sidecars: bool = False
+    archives: list[tuple[str, Archive]] = field(default_factory=list)
 
 
 class CorpusTree:
@@ -95,6 +121,25 @@ class CorpusTree:
                     self._context.ledger.record(Item.AUDIO, cut.audio, Reason.REPEATED)
                     origin, cut.audio = Origin(Path(cut.audio).parent, Format.AUDIO), target
                 yield origin, cut
+        yield from self._archive_cuts()
+
+    def _archive_cuts(self) -> Proposals:
+        """A folder's shards are one source. A tar beside other audio is usually what that was unpacked from."""
+        if not any(folder.archives for folder in self._folders):
+            return
+        has_other = any(
+            folder.manifests or self._audio_names(folder) or Archive.SHAR in dict(folder.archives).values()
+            for folder in self._folders
+        )
+        for folder in self._folders:
+            for name, kind in folder.archives:
+                if has_other and kind is not Archive.SHAR:
+                    self._context.ledger.record(Item.TEXT_FILE, folder.path / name, Reason.ARCHIVE)
+                    continue
+                split = split_of_path((*folder.path.relative_to(self._root).parts, name))
+                for cut in read_archive(folder.path / name, kind, self._context):
+                    cut.split = split if is_held_out(split) else cut.split or split
+                    yield Origin(folder.path, kind), cut
 
     def _link_target(self, audio: str) -> str | None:
         """The file of the same name elsewhere in the tree to which `audio` is a link, if it is one."""
@@ -149,7 +194,7 @@ class CorpusTree:
         names, subfolders = self._listing(path)
         self._folders.append(folder := _Folder(path, is_described))
         if self._reads_text:
-            self._choose_manifests(folder, self._sort_files(folder, names))
+            self._choose_manifests(folder, self._sort_files(folder, _take_archives(folder, names)))
         for name in subfolders:
             self._survey(path / name, folder.is_described, visited)
 
@@ -203,10 +248,9 @@ class CorpusTree:
             found = wanted = [each._replace(split=None) for each in wanted]
         elif names_train:  # Any other manifest, such as `all.csv`, mixes the splits.
             wanted = [each for each in wanted if split_of(each.path.name)]
-        for each in wanted:
-            rivals = (other for other in wanted if (other.split or "train") == (each.split or "train"))
-            if _PRECEDENCE[each.format] == min(_PRECEDENCE[other.format] for other in rivals):
-                folder.manifests.append(each)
+        by_rank = sorted(wanted, key=lambda each: -_PRECEDENCE[each.format])
+        best = {each.split or "train": _PRECEDENCE[each.format] for each in by_rank}
+        folder.manifests += [each for each in wanted if _PRECEDENCE[each.format] == best[each.split or "train"]]
         if any(each.format not in _TABLES for each in folder.manifests):
             # Those readers open their own companions, such as Kaldi's `text`, so only lists of held-out clips are kept.
             lists = (name for name in folder.other_text if not name.lower().endswith(_NO_MANIFESTS))
@@ -215,6 +259,16 @@ class CorpusTree:
         is_partial = all(each.format in _TABLES for each in found) and len(folder.manifests) == len(found)
         is_partial &= not (names_train and any(is_test(each.split) for each in found))
         folder.is_described |= not is_partial and any(not is_held_out(each.split) for each in folder.manifests)
+
+
+def _take_archives(folder: _Folder, names: list[str]) -> list[str]:
+    """Returns the names of the other files."""
+    shards = find_shards(names)
+    folder.archives = [(shard.get("cuts") or shard["recording"], Archive.SHAR) for shard in shards]
+    in_shards = {name for shard in shards for name in shard.values()}
+    kinds = {name: archive_by_name(name) for name in names if name not in in_shards}
+    folder.archives += [(name, kind) for name, kind in kinds.items() if kind]
+    return [name for name, kind in kinds.items() if kind is None]
 
 
 def _why_unread(name: str, audio_stems: set[str]) -> Reason:

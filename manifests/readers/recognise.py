@@ -1,11 +1,14 @@
 """Tell from its content what a file is, and read it."""
 
+import os
 import re
 import tarfile
 from collections.abc import Iterator
 from enum import StrEnum
+from functools import partial
 from pathlib import Path
 
+from manifests.mirror import is_mirrored, mirrored
 from manifests.readers.columns import find_roles
 from manifests.readers.context import ReadContext
 from manifests.readers.fairseq import is_fairseq_list, read_fairseq
@@ -16,8 +19,11 @@ from manifests.readers.table_rows import is_workbook
 from manifests.readers.tables import is_table, read_table
 from zipssl.data.cut import AUDIO_SUFFIXES, CommandRefused, Cut, has_audio_suffix, where
 from zipssl.data.json_files import holds_entries
+from zipssl.data.lhotse_format import move_audio
+from zipssl.data.locate import AudioLocator
 from zipssl.data.text_files import TextFile
 from zipssl.errors import UserError
+from zipssl.urls import is_url
 
 _AUDIO_MAGIC = re.compile(rb"RIFF....WAVE|RF64|fLaC|OggS|NIST_1A|ID3[\2-\4]|FORM....AIF|....ftypM4A", re.DOTALL)
 _KEY = re.compile(r'"([^"\\]{1,40})"\s*:|^[ -]*(\w{1,40}):', re.MULTILINE)
@@ -25,7 +31,6 @@ _AUDIO_VALUE = re.compile(f'({"|".join(map(re.escape, AUDIO_SUFFIXES))})"', re.I
 _OTHER_FORMATS = {
     b"\x80": ("a pickle, which could run code", "Export the corpus as JSON lines or CSV."),
     b"\xd0\xcf\x11\xe0": ("an old or password-protected Office file", "Save it as xlsx or CSV."),
-    b"PAR1": ("a Parquet file", "Export its audio as files, with a CSV table."),
     b"PK\3\4": ("an archive", "Unpack it, or if it is a spreadsheet save it as xlsx or CSV."),
 }
 _MANIFEST_SUFFIX = re.compile(r"\.(csv|tsv|xlsx|jsonl?|scp)(\.gz)?$", re.IGNORECASE)
@@ -86,17 +91,23 @@ def read_manifest(path: Path, kind: Format, context: ReadContext) -> Iterator[Cu
     else:
         cause = f"{path} holds lhotse supervisions, and their recordings are not beside it."
         raise UserError(cause, "Name the two files alike, as supervisions_X and recordings_X.")
-    locator = context.locator(path)
+    locator = context.locator(path, is_lhotse=kind in (Format.CUTS, Format.RECORDINGS, Format.SUPERVISIONS))
+    find = partial(_find_in_mirror, path, locator, context) if is_mirrored(path) else locator.find
     for cut in cuts:
-        if not cut.is_command:
-            cut.audio = locator.find(cut.audio)
-            cut.mix = tuple((locator.find(file), channel) for file, channel in cut.mix)
-        elif not context.settings.allow_commands:
+        move_audio(cut, find)
+        if cut.is_command and not context.settings.allow_commands:
             raise CommandRefused(where(path, cut.line), cut.audio)
-        else:
+        if cut.is_command:
             words = (word.strip("\"'") for word in re.findall(r"""'[^']*'|"[^"]*"|[^\s<|;]+""", cut.audio))
-            cut.command_inputs = tuple(locator.find(word) for word in words if has_audio_suffix(word))
+            cut.inputs = tuple(locator.find(word) for word in words if has_audio_suffix(word))
         yield cut
+
+
+def _find_in_mirror(manifest: Path, locator: AudioLocator, context: ReadContext, written: str) -> str:
+    """Audio that was not listed, as on a web server, is taken to lie where the manifest says."""
+    if is_url(written):
+        return str(local) if os.path.isfile(local := mirrored(written, context.scratch)) else written
+    return os.path.normpath(manifest.parent / locator.find(written))
 
 
 def found_format(path: Path, context: ReadContext) -> Format | None:
@@ -121,7 +132,7 @@ def unrecognised(path: Path, context: ReadContext) -> UserError:
         if _start(path).startswith(magic) and not is_workbook(path):
             return UserError(f"{path} is {what}.", remedy)
     if tarfile.is_tarfile(path):
-        return UserError(f"{path} is an archive.", "Unpack it, and give the folder.")
+        return UserError(f"{path} is a compressed tar.", "Give it a name that ends in .tar.gz, and add --pack.")
     if not is_workbook(path) and not context.file(path).head().strip():
         return UserError(f"{path} is empty.", "Give a folder of audio, a manifest or a table.")
     return UserError(
@@ -143,7 +154,7 @@ def _kind_of_entries(head: str, context: ReadContext, was_named: bool) -> Format
     keys = {quoted or bare for quoted, bare in _KEY.findall(head)}
     if "format_version" in keys:  # One of our own reports.
         return None
-    if keys & {"tracks", "supervisions"} or {"recording", "sources"} <= keys:
+    if keys & {"tracks", "supervisions"} or "PaddingCut" in head or {"recording", "sources"} <= keys:
         return Format.CUTS
     if {"sources", "sampling_rate"} <= keys:
         return Format.RECORDINGS

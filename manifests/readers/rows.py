@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from manifests.ledger import Item, Reason
+from manifests.mirror import unmirrored
 from manifests.readers.columns import TIME_ROLES, TimeParser, find_roles, normalise_name, parse_count
 from manifests.readers.context import ReadContext
 from manifests.readers.sidecars import read_sidecar, spoken_words
@@ -66,8 +67,9 @@ def read_entries(entries: Iterator[Entry], file: TextFile, context: ReadContext)
 
 def parse_channel(value: str, audio: str, locator: AudioLocator) -> int | None:
     """A small number, or a side of a stereo file. Corpora scraped from video name the uploader in this column."""
+    value = value.strip().lower()
     with suppress(AudioError):
-        if (value := value.strip().lower()) in _SIDES and probe_audio(locator.find(audio)).num_channels == 2:
+        if value in _SIDES and probe_audio(unmirrored(locator.find(audio))).num_channels == 2:
             return _SIDES[value]
     return int(value) if re.fullmatch(r"\d\d?", value) else None
 
@@ -77,7 +79,7 @@ class _RowReader:
         self._file, self._context = file, context
         self._times = TimeParser(file)
         self._audio, self._texts = context.locator(file.path), context.locator(file.path)
-        self._probe = lru_cache(64)(lambda audio: probe_audio(self._audio.find(audio)))
+        self._probe = lru_cache(64)(lambda audio: probe_audio(unmirrored(self._audio.find(audio))))
         self._channel = lru_cache(64)(partial(parse_channel, locator=self._audio))
         self._counts_samples = False  # Once a row shows it, it holds for the rest.
 

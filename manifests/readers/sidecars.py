@@ -5,6 +5,7 @@ import re
 from contextlib import suppress
 from pathlib import Path
 
+from manifests.mirror import unmirrored
 from manifests.readers.context import ReadContext
 from zipssl.audio.io import probe_audio
 from zipssl.data.cut import Cut, clean_text, file_stem
@@ -45,7 +46,7 @@ def _are_times(start: str, end: str, audio: str) -> bool:
     if float(start) == 0 and ("." in end or float(end) >= 1000):
         return True
     with suppress(AudioError):
-        info = probe_audio(audio)
+        info = probe_audio(unmirrored(audio))
         rates = [1] if "." in start + end else [1000, info.sample_rate, 10**7]  # HTK counts in 100 ns.
         return any(info.duration_s / 2 <= float(end) / rate <= info.duration_s + 0.5 for rate in rates)
     return False

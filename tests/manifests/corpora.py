@@ -56,8 +56,9 @@ def cuts_of(out, splits=("train", "dev")):
     cuts = {}
     for entry in entries(out, splits):
         said = (entry["supervisions"] or [{}])[0]
+        text = " ".join(each.get("text") or "" for each in entry["supervisions"]).strip() or None
         name = Path(entry["recording"]["sources"][0]["source"]).name
-        cuts[entry["id"]] = Seen(name, entry["start"], entry["duration"], said.get("text"), said.get("speaker"))
+        cuts[entry["id"]] = Seen(name, entry["start"], entry["duration"], text, said.get("speaker"))
     return cuts
 
 

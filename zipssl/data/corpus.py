@@ -8,17 +8,22 @@ from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
-import msgspec
 import numpy as np
 
 from zipssl.audio.io import read_audio
 from zipssl.data.cut import Cut, hash_text
 from zipssl.data.index import COLUMNS, FORMAT_VERSION, HEADER_FILE, RECORDS_FILE, build_index, read_record
-from zipssl.data.json_files import decode, entries
+from zipssl.data.json_files import entries
+from zipssl.data.lhotse_audio import load_rendered
+from zipssl.data.lhotse_format import parse_raw, plain_parts
+from zipssl.data.lhotse_sources import relocate
 from zipssl.data.locate import Relocation
 from zipssl.data.text_files import TextFile
 from zipssl.errors import UserError
 from zipssl.files import file_lock
+from zipssl.storage.address import without_place
+from zipssl.storage.content import stamp_of
+from zipssl.urls import as_path
 
 _ROWS_SCANNED, _MAX_SPEAKERS_SAMPLED, _ROWS_SAMPLED = 1 << 18, 4096, 256
 
@@ -60,7 +65,10 @@ class Corpus:
         step = 1 + len(self) // _ROWS_SCANNED
         rows = step * np.unique(self.speakers[::step], return_index=True)[1][:_MAX_SPEAKERS_SAMPLED]
         rows = np.union1d(rows, np.linspace(0, len(self) - 1, _ROWS_SAMPLED, dtype=int))
-        self._relocation = Relocation(cuts_path, map(self.cut, rows), map(self.cut, range(len(self))))
+        sample, every = (
+            (part for row in each for part in plain_parts(self.cut(row))) for each in (rows, range(len(self)))
+        )
+        self._relocation = Relocation(cuts_path, sample, every)
 
     @classmethod
     def open(cls, cuts_path: Path | str) -> "Corpus":
@@ -75,7 +83,9 @@ class Corpus:
             with suppress(OSError, ValueError, KeyError):
                 return cls(cuts_path, index_dir)
             for stale in filter(Path.is_dir, index_dir.parent.iterdir()):
-                shutil.rmtree(stale)
+                # Another release's index of the same cuts may be in use by a run.
+                if stale == index_dir or stale.name.partition("-")[2] != index_dir.name.partition("-")[2]:
+                    shutil.rmtree(stale, ignore_errors=True)
             (unfinished := index_dir.with_name("unfinished")).mkdir()
             try:
                 build_index(cuts_path, unfinished)
@@ -103,20 +113,26 @@ class Corpus:
         return self.cut(row).text
 
     def audio_path(self, row: int) -> Path:
-        return Path(self._relocation.path_of(self.cut(row).audio))
+        """For messages. A member of an archive is named as if that were a folder."""
+        return as_path(without_place(self._relocation.path_of(self.cut(row).audio)))
+
+    def audio_stamp(self, row: int) -> int:
+        """Changes with the cut's files, and is 0 if one is missing."""
+        stamps = [stamp_of(self._relocation.path_of(each.audio)) for each in plain_parts(self.cut(row))]
+        return sum(stamps, 1) % (2**32 - 1) + 1 if all(stamps) else 0
 
     def entries(self) -> Iterator[tuple[str, dict[str, object]]]:
         """Each cut's id and whole lhotse entry, in the file's order, with paths that are valid from any folder."""
         file = TextFile(self.cuts_path)
         for line, text in entries(file):
-            entry = decode(msgspec.json.Decoder(), text, file, line)
-            for source in entry["recording"]["sources"]:
-                source["source"] = os.path.abspath(self._relocation.path_of(source["source"]))
+            entry = relocate(parse_raw(text, file, line), self._relocation.path_of)
             yield str(entry["id"]), entry
 
     def load_audio(self, row: int, *, keep_int16: bool = False) -> np.ndarray:
         """Exactly `num_samples[row]` float32 samples at 16 kHz. For `keep_int16`, see `read_audio`."""
         cut = self.cut(row)
+        if cut.is_rendered:
+            return load_rendered(cut, self._relocation.path_of)
         audio = self._relocation.path_of(cut.audio)
         return read_audio(audio, cut.start_s, cut.duration_s, cut.channel, keep_int16=keep_int16)
 

@@ -50,13 +50,5 @@ class FeatureCache:
                 os.close(descriptor)
 
 
-def audio_stamp(path: Path) -> int:
-    try:
-        status = os.stat(path)
-    except OSError:
-        return 0  # matches no entry, so that reading the audio reports the fault
-    return zlib.crc32(f"{status.st_size} {status.st_mtime_ns}".encode()) | 1
-
-
 def _checksum(data: bytes | memoryview, stamp: int) -> bytes:
     return zlib.crc32(data, stamp).to_bytes(_CHECKSUM_BYTES, "little")

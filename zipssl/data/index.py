@@ -10,16 +10,17 @@ import msgspec
 import numpy as np
 
 from zipssl.audio.io import to_samples
-from zipssl.data.cut import Cut, folder_of, hash_text
+from zipssl.data.cut import Cut, hash_text, speaker_group_of
 from zipssl.data.json_files import entries
-from zipssl.data.lhotse_format import parse_entry, to_cut
+from zipssl.data.lhotse_format import entry_of, parse_entry, to_cut
+from zipssl.data.lhotse_sources import audio_only, to_json
 from zipssl.data.sorting import DiskTable
 from zipssl.data.text_files import TextFile
 from zipssl.errors import UserError
 from zipssl.files import atomic_write, write_json
 from zipssl.messages import progress
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 HEADER_FILE = "index.json"
 RECORDS_FILE = "records.bin"
 COLUMNS = {
@@ -39,9 +40,9 @@ def build_index(cuts_path: Path, folder: Path) -> None:
     with DiskTable(folder, *COLUMNS) as rows, atomic_write(folder / RECORDS_FILE) as records:
         hash_speaker, offset = lru_cache(1)(hash_text), 0
         for line, text in progress(entries(file), f"Indexing {cuts_path.name}", None):
-            cut = to_cut(parse_entry(text, file, line), file, line)
-            cut.labels = None
-            speaker = hash_speaker(cut.speaker or "folder:" + folder_of(cut.audio))
+            cut = to_cut(parse_entry(text, file, line), text, file, line)
+            cut.labels, cut.entry = None, to_json(audio_only(entry_of(cut))) if cut.is_rendered else None
+            speaker = hash_speaker(cut.speaker or "folder:" + speaker_group_of(cut))
             size = records.write(msgspec.msgpack.encode(cut))
             rows.append(to_samples(cut.duration_s or 0.0), hash_text(cut.id), speaker, bool(cut.text), offset, size)
             offset += size

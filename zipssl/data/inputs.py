@@ -11,7 +11,7 @@ from zipssl.audio.io import resample
 from zipssl.audio.rates import FBANK_HOP_SAMPLES, NUM_MEL_BINS, SAMPLE_RATE
 from zipssl.data.corpus import Corpus
 from zipssl.data.epoch_order import IntArray
-from zipssl.data.feature_cache import FeatureCache, audio_stamp, cache_size_bytes
+from zipssl.data.feature_cache import FeatureCache, cache_size_bytes
 from zipssl.data.utterances import RowIndices, total_duration_s
 from zipssl.errors import AudioError
 from zipssl.messages import format_bytes
@@ -83,9 +83,7 @@ class InputReader:
     def _fbank(self, row: int, speed: float) -> np.ndarray:
         """Always rounded to fp16, so that the cache changes no result."""
         cache = self._caches.get(speed)
-        entry, stamp = (
-            (int(np.searchsorted(self._rows, row)), audio_stamp(self.corpus.audio_path(row))) if cache else (0, 0)
-        )
+        entry, stamp = (int(np.searchsorted(self._rows, row)), self.corpus.audio_stamp(row)) if cache else (0, 0)
         features = cache.get(entry, stamp) if cache and stamp else None
         if features is None:
             features = fbank(self._samples(row, speed)).astype(np.float16)

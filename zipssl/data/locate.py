@@ -12,6 +12,10 @@ from zipssl.audio.io import LENGTH_TOLERANCE_S, probe_audio
 from zipssl.data.cut import Cut, has_audio_suffix
 from zipssl.errors import AudioError
 from zipssl.messages import say, warn
+from zipssl.storage.address import split_container
+from zipssl.storage.settings import is_allowed
+from zipssl.storage.tar import find_in_tar
+from zipssl.urls import is_url
 
 _USUAL_SUFFIXES = (".wav", ".flac", ".mp3", ".opus", ".ogg", ".sph", ".m4a")
 _USUAL_FOLDERS = ("clips", "wavs", "wav", "audio", "audios")
@@ -21,7 +25,9 @@ _PARENTS_SEARCHED = 5
 class AudioLocator:
     """Looks under `audio_root`, the manifest's folder, the working directory and the manifest's parents, in turn."""
 
-    def __init__(self, manifest: Path, audio_root: Path | None = None) -> None:
+    def __init__(self, manifest: Path, audio_root: Path | None = None, finds_downloads: bool = False) -> None:
+        """With `finds_downloads`, a URL on a host that was not named is looked for as a path."""
+        self._finds_downloads = finds_downloads
         folder = Path(os.path.abspath(manifest)).parent
         root = [os.path.abspath(audio_root)] if audio_root else []
         usual = [folder / name for name in _USUAL_FOLDERS]
@@ -29,12 +35,21 @@ class AudioLocator:
         self._near = [*root, str(folder), *filter(os.path.isdir, map(str, [*usual, *by_split]))]
         self._bases = [*self._near, os.getcwd(), *map(str, folder.parents[:_PARENTS_SEARCHED])]
         self._has_root = bool(root)
-        self.find = lru_cache(1)(self._find)  # A recording's cuts usually follow each other.
+        self._find_file = lru_cache(4)(self._find)  # A recording's cuts usually follow each other.
         self._move: tuple[str, str] | None = None  # The prefix that was last replaced, and what replaced it.
 
+    def find(self, written: str) -> str:
+        """The address with its file's absolute path, or `written` unchanged if it is nowhere."""
+        container, rest = split_container(written)
+        return self._find_file(container) + rest
+
     def _find(self, written: str) -> str:
-        """The file's absolute path, or `written` unchanged if it is nowhere."""
+        if not written or (is_url(written) and (is_allowed(written) or not self._finds_downloads)):
+            return written
         found = next(filter(None, map(self._search, _spellings(written))), None)
+        stem, mark, name = written.partition(".tar/")
+        if not found and mark and (tar := self._search(stem + ".tar")):
+            return str(find_in_tar(f"{os.path.normpath(tar)}/{name}") or written)
         return os.path.normpath(found) if found else written
 
     def finds_audio(self, name: str) -> bool:
@@ -84,7 +99,16 @@ class Relocation:
             self._learn(all_cuts)
             say(f"{manifest}: some audio files are spelled otherwise on disk, as in {min(self._renamed.values())}")
 
-    def path_of(self, written: str) -> str:
+    def path_of(self, address: str) -> str:
+        if not (self._moves or self._renamed):
+            return address
+        container, rest = split_container(address)
+        stem, mark, name = container.partition(".tar/")
+        if mark and os.path.isfile(tar := self._file_of(stem + ".tar")):
+            return f"{tar}/{name}"
+        return self._file_of(container) + rest
+
+    def _file_of(self, written: str) -> str:
         if written in self._renamed or not self._moves:
             return self._renamed.get(written, written)
         path = written.replace("\\", "/")
@@ -94,19 +118,28 @@ class Relocation:
     def _learn(self, cuts: Iterable[Cut]) -> None:
         locator, rejected = AudioLocator(self._manifest), None
         for cut in cuts:
-            known = self.path_of(cut.audio)
-            if (known.startswith("/") and os.path.isfile(known)) or (found := locator.find(cut.audio)) == cut.audio:
+            if is_url(cut.audio):
                 continue
-            old, new = cut.audio.replace("\\", "/").split("/"), found.split("/")
+            written = split_container(cut.audio)[0]
+            if (known := self._file_of(written)).startswith("/") and os.path.isfile(known):
+                continue
+            if (address := locator.find(cut.audio)) == cut.audio:
+                continue
+            found, rest = split_container(address)
+            if rest and written == cut.audio:  # lhotse's `shard.tar/name`
+                written = written.partition(".tar/")[0] + ".tar"
+                if self._file_of(written) == found:
+                    continue
+            old, new = written.replace("\\", "/").split("/"), found.split("/")
             num_kept = len(list(takewhile(bool, map(str.__eq__, old[::-1], new[::-1]))))  # the shared tail
-            if num_kept < len(old) and not _holds(found, cut):  # A relative path that is found whole has not moved.
-                rejected = f"{cut.audio} is missing, and {found} is not used for it, as its length differs"
+            if num_kept < len(old) and not _holds(address, cut):  # A relative path that is found whole has not moved.
+                rejected = f"{written} is missing, and {found} is not used for it, as its length differs"
             elif num_kept:
                 move = "/".join([*old[:-num_kept], ""]), "/".join([*new[:-num_kept], ""])
                 self._moves.append(move)
                 say(f"{self._manifest}: audio listed under {move[0] or './'} is read from {move[1]}")
             else:
-                self._renamed[cut.audio] = found
+                self._renamed[written] = found
         if rejected:
             warn(rejected)
 

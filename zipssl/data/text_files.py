@@ -25,6 +25,7 @@ _UNDECODED = re.compile("[\udc80-\udcff]")  # What errors="surrogateescape" make
 class TextFile:
     path: Path
     encoding: str = "UTF-8"  # Named by the user, and never guessed. A byte-order mark overrides it.
+    content: bytes | None = None  # Of a member of an archive, for which `path` is only a name.
 
     def error(self, line: int, cause: str, remedy: str) -> UserError:
         return UserError(f"{where(self.path, line)}: {cause}", remedy)
@@ -63,7 +64,7 @@ class TextFile:
     @contextmanager
     def open(self) -> Iterator[IO[str]]:
         try:
-            with self.path.open("rb") as raw:
+            with self.path.open("rb") if self.content is None else io.BufferedReader(io.BytesIO(self.content)) as raw:
                 data = gzip.GzipFile(fileobj=raw) if raw.peek(2)[:2] == b"\x1f\x8b" else raw
                 marked = json.detect_encoding(data.peek(4)[:4])  # "utf-8" unless the first bytes say otherwise
                 yield io.TextIOWrapper(data, self.encoding if marked == "utf-8" else marked, "surrogateescape")
