@@ -157,7 +157,7 @@ class Trainer:
 
     def _step_context(self, scale: float) -> StepContext:
         schedule, audio_s = self.progress.schedule, self.progress.position.audio_s
-        clock = audio_s / schedule.regulariser_tick_s
+        clock = self.run.task.first_clock + audio_s / schedule.regulariser_tick_s
         regularisation = Regularisation(clock, 0, scale) if self.run.settings.regularisers else None
         return StepContext(regularisation, schedule.loss_warmup(audio_s), audio_s < schedule.freeze_s)
 
