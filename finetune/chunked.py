@@ -99,7 +99,7 @@ class ChunkedDecoding:
 
 def read_word_ends(path: Path, normalisation: Normalisation) -> dict[str, list[TimedWord]]:
     """By cut id. Of an entry that becomes several words, only the last has a known end."""
-    ends = defaultdict(list)
+    ends: dict[str, list[TimedWord]] = defaultdict(list)
     for line in sorted(ctm_lines(TextFile(path), "WORD")):
         ends[line.cut_id] += [(word, line.end_s) for word in normalisation(line.symbol).split()[-1:]]
     return ends

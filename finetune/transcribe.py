@@ -137,7 +137,7 @@ def describe(result: TranscribeResult) -> str:
     return "\n".join(f"{file.get('id', file['audio'])}\t" * is_labelled + _render(file, form) for file in files)
 
 
-COMMAND = Command(TranscribeSettings, run, describe)
+COMMAND = Command(TranscribeSettings, run, describe, live=live_lines)
 
 if __name__ == "__main__":
     COMMAND.main()

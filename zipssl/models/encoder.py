@@ -2,8 +2,7 @@
 
 import copy
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import ClassVar, Literal, Self
 
@@ -105,15 +104,6 @@ class Encoder(nn.Module, ABC):
         view = copy.copy(self)
         view.chunking = chunking
         return view
-
-    @contextmanager
-    def chunked(self, chunking: Chunking | None) -> Iterator[None]:
-        """Use this chunking for a while. None changes nothing."""
-        before, self.chunking = self.chunking, chunking or self.chunking
-        try:
-            yield
-        finally:
-            self.chunking = before
 
     @property
     def valid_chunking(self) -> Chunking | None:

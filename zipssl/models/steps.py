@@ -1,6 +1,7 @@
 """The interface of a causal encoder that runs one chunk at a time."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 
 from torch import Tensor
 
@@ -14,6 +15,10 @@ class EncoderSteps(ABC):
     chunking: Chunking
     window: int  # filterbank frames or samples that a step reads
     shift: int  # between the windows of two steps
+
+    @abstractmethod
+    def stack_sizes(self) -> dict[str, Sequence[int]]:
+        """What a runtime needs to build the first state, under the names that icefall's export gives them."""
 
     @abstractmethod
     def initial_state(self, batch_size: int) -> State: ...

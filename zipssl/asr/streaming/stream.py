@@ -97,4 +97,4 @@ class StreamDecoder:
 
 def _own_rows(batch: Tensor) -> Sequence[Tensor]:
     """Copies, or a stream that falls idle would keep the whole batch's memory alive."""
-    return [batch] if len(batch) == 1 else torch.split_copy(batch, 1)
+    return [batch] if len(batch) == 1 else [row.clone() for row in batch.split(1)]

@@ -60,7 +60,8 @@ class Zipformer(Encoder):
                 f"A stream cannot be decoded on {chunking.describe(self.frontend.spec.rate_hz)}: its state would grow.",
                 "Give a --chunk-size and --left-context-frames other than -1, such as 32 and 128.",
             )
-        return ZipformerSteps(self, Chunking(chunking.size, chunking.past_frames))
+        stacks, whole_chunks = cast(list[Stack], self.stacks), Chunking(chunking.size, chunking.past_frames)
+        return ZipformerSteps(self.config, self.frontend, stacks, self.join_outputs, whole_chunks)
 
     def converted_state(self, state: Mapping[str, Tensor]) -> Mapping[str, Tensor]:
         return causal_state(state) if self.config.causal else state

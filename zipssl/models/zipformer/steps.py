@@ -1,21 +1,20 @@
 """A causal Zipformer, one chunk at a time. It runs the plain layers, whose modules prepend their cached frames."""
 
-from typing import TYPE_CHECKING, cast
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
 
 from zipssl.models.chunking import UNLIMITED, Chunking
+from zipssl.models.frontends.base import Frontend
 from zipssl.models.shapes import valid_frames
 from zipssl.models.steps import EncoderSteps, State
 from zipssl.models.zipformer.causal import Cache
 from zipssl.models.zipformer.chunks import HIDDEN_KEY_SCORE, ChunkInfo, mark_edges
+from zipssl.models.zipformer.config import ZipformerConfig
 from zipssl.models.zipformer.draws import NO_DRAWS, ModuleDraws
 from zipssl.models.zipformer.layer import FrameInfo, LayerCaches, encode_positions
 from zipssl.models.zipformer.stack import LayerPath, Stack
-
-if TYPE_CHECKING:
-    from zipssl.models.zipformer.model import Zipformer
 
 _PLAIN = LayerPath()
 
@@ -26,30 +25,49 @@ class ZipformerSteps(EncoderSteps):
     The caches hold exactly `chunking.left_context` frames. If that is `past_frames`, the steps equal the masked pass.
     """
 
-    def __init__(self, encoder: "Zipformer", chunking: Chunking) -> None:
-        self.encoder, self.chunking = encoder, chunking
-        self._stacks, spec = cast(list[Stack], encoder.stacks), encoder.frontend.spec
-        self.window = spec.input_length(chunking.size + encoder.frontend.lookahead_frames)
+    def __init__(
+        self,
+        config: ZipformerConfig,
+        frontend: Frontend,
+        stacks: Sequence[Stack],
+        join_outputs: Callable[[list[Tensor], Tensor], tuple[Tensor, Tensor]],
+        chunking: Chunking,
+    ) -> None:
+        self._config, self._frontend, self._stacks, self._join_outputs = config, frontend, stacks, join_outputs
+        self.chunking, self._like, spec = chunking, next(frontend.parameters()), frontend.spec
+        self.window = spec.input_length(chunking.size + frontend.lookahead_frames)
         self.shift = spec.input_length(2 * chunking.size) - spec.input_length(chunking.size)
         self._positions = {}
         for stack in self._stacks:
             size, left = (frames // stack.factor for frames in chunking)
-            positions = encode_positions(left + size, stack.pos_dim, encoder.mask_emb.device)
-            self._positions[stack.factor] = positions[: left + 2 * size - 1].to(encoder.mask_emb.dtype)
+            positions = encode_positions(left + size, stack.pos_dim, self._like.device)
+            self._positions[stack.factor] = positions[: left + 2 * size - 1].to(self._like.dtype)
+
+    def stack_sizes(self) -> dict[str, Sequence[int]]:
+        config, count = self._config, len(self._stacks)
+        return {
+            "num_encoder_layers": config.num_encoder_layers,
+            "encoder_dims": config.encoder_dim,
+            "cnn_module_kernels": config.cnn_module_kernel,
+            "left_context_len": [self.chunking.left_context // factor for factor in config.downsampling_factor],
+            "query_head_dims": [config.query_head_dim] * count,
+            "value_head_dims": [config.value_head_dim] * count,
+            "num_heads": config.num_heads,
+        }
 
     def initial_state(self, batch_size: int) -> State:
-        config, like, shapes = self.encoder.config, self.encoder.mask_emb, []
+        config, like, shapes = self._config, self._like, []
         for stack in self._stacks:
             left = self.chunking.left_context // stack.factor
             keys, values = ((left, stack.num_heads * size) for size in (config.query_head_dim, config.value_head_dim))
             conv = (stack.kernel_size // 2, stack.dim)
             shapes += [keys, (left, 3 * stack.dim // 4), values, values, conv, conv] * len(stack.layers)
-        caches = [like.new_zeros(batch_size, *shape) for shape in (*shapes, self.encoder.frontend.cache_shape)]
+        caches = [like.new_zeros(batch_size, *shape) for shape in (*shapes, self._frontend.cache_shape)]
         return [*caches, like.new_zeros(batch_size, dtype=torch.long)]
 
     def __call__(self, inputs: Tensor, lengths: Tensor | None, state: State) -> tuple[Tensor, State]:
         *cached, frontend_cache, frames_done = state
-        frontend, size = self.encoder.frontend, self.chunking.size
+        frontend, size = self._frontend, self.chunking.size
         # One constant row stands for all whole windows, so an export folds away everything that follows from lengths.
         input_lengths = torch.full((1,), self.window, device=inputs.device) if lengths is None else lengths
         x, frontend_cache = frontend.step(inputs, input_lengths, frontend_cache)
@@ -67,7 +85,7 @@ class ZipformerSteps(EncoderSteps):
                 x = layer(x, frame_infos[kind], NO_DRAWS, LayerCaches(*(next(unused) for _ in LayerCaches._fields)))
             x = _PLAIN.combine(stack, src, x, ModuleDraws()) if stack.factor > 1 else x
             outputs.append(x)
-        frames, _ = self.encoder.join_outputs(outputs, frame_lengths)
+        frames, _ = self._join_outputs(outputs, frame_lengths)
         return frames, [*(cache.frames for cache in caches), frontend_cache, frames_done + size]
 
     def _frame_info(self, stack: Stack, lengths: Tensor, total_lengths: Tensor, frames_done: Tensor) -> FrameInfo:
