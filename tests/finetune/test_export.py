@@ -33,7 +33,8 @@ print(json.dumps([[stream.result.text, stream.result.timestamps] for stream in s
 @pytest.fixture(autouse=True)
 def no_trace_log(monkeypatch):
     """pytest's log capture would make torch write out every graph that it builds."""
-    monkeypatch.setattr(logging.getLogger("torch.__trace"), "handlers", [])
+    monkeypatch.setattr(logger := logging.getLogger("torch.__trace"), "handlers", [])
+    monkeypatch.setattr(logger, "addHandler", lambda _: None)  # pytest adds its own again before the test's body
 
 
 def in_sherpa(folder, bundle, files):
@@ -49,7 +50,7 @@ def test_a_joint_model_runs_in_sherpa_and_a_faulty_export_replaces_nothing(
     out = tmp_path / "out"
     result = result_of(COMMAND, "--checkpoint", checkpoint, "--out", out, "--cuts", cuts)
     names = [f"{graph}{kind}.onnx" for graph in ("decoder", "encoder", "joiner", "model") for kind in (".int8", "")]
-    assert sorted(file.name for file in out.iterdir()) == [*names, "tokens.txt"]
+    assert sorted(file.name for file in out.iterdir()) == ["bpe.vocab", *names, "tokens.txt"]
     assert len(result["warnings"]) == 1 and "attention head is left out" in result["warnings"][0]
     for name in ("encoder.int8.onnx", "joiner.int8.onnx", "model.int8.onnx"):
         assert "MatMulInteger" in {node.op_type for node in onnx.load(out / name).graph.node}

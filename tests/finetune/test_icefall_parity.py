@@ -11,11 +11,13 @@ from zipssl.asr.heads.pruned_loss import Targets
 from zipssl.asr.heads.transducer import NO_TOKEN
 from zipssl.asr.loading import load_model
 from zipssl.asr.model import AsrModel
+from zipssl.asr.onnx.streaming import StepGraph
 from zipssl.asr.search.transducer import TransducerSearch
 from zipssl.audio.fbank import fbank
 from zipssl.models.chunking import Chunking
 from zipssl.models.pretrained import read_encoder
 from zipssl.models.zipformer.config import ZipformerConfig
+from zipssl.models.zipformer.steps import ZipformerSteps
 
 FBANK_ROUNDING = 5e-3  # `x` is an input. In its quietest bins it is itself 2e-3 from a filterbank in float64.
 
@@ -108,18 +110,21 @@ def test_the_masked_pass_of_a_causal_model(causal):
     close(encode(model, arrays["x"][:29], Chunking(16, 32)), arrays["c16_l32/short"])
 
 
-@pytest.mark.parametrize(("size", "left"), [(16, 32), (8, 24)])
-def test_the_steps_of_a_causal_model(causal, size, left):
+@pytest.mark.parametrize(("size", "left"), [(16, 32), (8, 24), (16, 40)])
+def test_the_steps_of_a_causal_model_and_their_state_as_exported(causal, size, left):
     arrays, _, model = causal
-    steps, prefix, outputs = model.encoder.in_steps(Chunking(size, left)), f"c{size}_l{left}", []
-    state = steps.initial_state(1)
+    encoder, prefix, outputs = model.encoder, f"c{size}_l{left}", []
+    # `in_steps` would round 40 frames down to whole chunks, as the masked pass does. icefall's steps do not.
+    steps = ZipformerSteps(encoder.config, encoder.frontend, encoder.stacks, encoder.join_outputs, Chunking(size, left))
+    step = StepGraph(steps)
+    _, *state = step.first_inputs(1).values()
     for count, window in enumerate(arrays["x"].unfold(0, steps.window, steps.shift).mT, start=1):
-        frames, state = steps(window[None], None, state)
+        frames, state = step(window[None], state)
         outputs.append(frames)
-        if (key := f"{prefix}/state{count}/42") in arrays:
-            close(state[42], arrays[key])
+        if left == 32 and count in (1, 3):
+            close([each.float() for each in state], [arrays[f"{prefix}/state{count}/{i}"].float() for i in range(44)])
     close((frames := torch.cat(outputs, dim=1))[0], arrays[f"{prefix}/streamed"])
-    if size == 16:
+    if left == 32:
         close(model.ctc(frames[0]), arrays["c16_l32/ctc_log_probs"])
         search = TransducerSearch(model.transducer, 2)
         emitted, _ = search.greedy_emissions(search.start().prefixes, frames, torch.tensor([40]))
