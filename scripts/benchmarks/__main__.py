@@ -17,13 +17,16 @@ from zipssl.messages import say
 # The least that each ratio or speed should reach, and the most that each count may.
 TARGETS = {"encoder": 1.5, "step": 5.5, "step_waveform": 1.6, "optimizer": 4, "memory": 3, "tiny": 1.5}
 TARGETS |= {"loader": 0.9, "kmeans": 10, "loader_core": 3000}
-LIMITS = {"device_kernels": 3500, "device_gb": 55, "device_syncs": 1, "device_recompiles": 0}
+_DEVICE_LIMITS = {"device_kernels": 3500, "device_gb": 55, "device_syncs": 1, "device_recompiles": 0}
+LIMITS = _DEVICE_LIMITS | {"stream_rtf": 0.15}
 # By device and precision, where they differ. In fp32 the waveform convolutions leave less to gain.
 _OTHER_TARGETS: dict[str, dict[str, float]] = {"cuda": {"encoder": 3}, "fp32": {"step_waveform": 1.2}}
 MODEL_ROWS = ("encoder", "step", "optimizer", "tiny", "lengths", "compiled", "plain", "profile")  # in model.py
-MODULE_ROWS = ("loader", "guards", "kmeans", "kmeans_memory", "transducer", "device")  # modules with a `measure`
+# Modules with a `measure`.
+MODULE_ROWS = ("loader", "guards", "kmeans", "kmeans_memory", "transducer", "device", "stream", "stream_hour")
 DEFAULT_ROWS = "encoder,step,optimizer,tiny,loader,guards,kmeans,transducer,lengths"
-_MEASURED_WITH = {"step_waveform": "step", "memory": "step", "loader_core": "device"} | dict.fromkeys(LIMITS, "device")
+_MEASURED_WITH = {"step_waveform": "step", "memory": "step", "loader_core": "device", "stream_rtf": "stream"}
+_MEASURED_WITH |= dict.fromkeys(_DEVICE_LIMITS, "device")
 
 
 @dataclass(frozen=True)
