@@ -11,6 +11,7 @@ import msgspec
 from finetune.pseudolabelling.shards import Label
 from zipssl.data.corpus import Corpus, cuts_path_of, find_test_sets
 from zipssl.data.cut import Cut
+from zipssl.data.text_files import TextFile
 from zipssl.files import atomic_write
 
 
@@ -32,7 +33,8 @@ def write_manifests(out: Path, corpus: Corpus, kept: Mapping[str, tuple[int, Lab
     """`kept` gives a row and a label by cut id. The held-out sets are copied, so that `out` serves by itself."""
     source = corpus.cuts_path.parent
     for path in filter(Path.is_file, [cuts_path_of(source, "dev"), *find_test_sets(source).values()]):
-        _write(out / path.name, (entry for _, entry in Corpus.open(path).entries()))
+        entries = Corpus.open(path).entries() if any(TextFile(path).lines()) else ()
+        _write(out / path.name, (entry for _, entry in entries))
     train = (
         _labelled(cast(_Entry, entry), corpus.cut(kept[cut_id][0]), kept[cut_id][1], teacher)
         for cut_id, entry in corpus.entries()

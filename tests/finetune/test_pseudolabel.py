@@ -15,6 +15,7 @@ from manifests import prepare
 from tests.finetune import icefall, tones
 from tests.support import call, environment, succeeding
 from zipssl.audio.io import read_audio
+from zipssl.data.corpus import Corpus
 
 KEEP_ALL = ["--keep-share", 1, "--max-rate-ratio", 10]
 
@@ -51,6 +52,21 @@ def test_only_untranscribed_cuts_are_labelled_and_they_never_become_references(
     assert "a model's own do not count" in refusal_of(decode.COMMAND, *flags, "--cuts", out / "cuts_train.jsonl.gz")
     succeeding(prepare.COMMAND.main, out / "cuts_train.jsonl.gz", "--manifest-dir", tmp_path / "again")
     assert "to score against" in refusal_of(decode.COMMAND, *flags, "--manifest-dir", tmp_path / "again")
+
+
+@pytest.mark.parametrize("flags", [[], ["--pack", 1]])
+def test_joined_and_padded_cuts_are_labelled_where_they_are(label, tmp_path, flags):
+    clips = {f"part{index}": (tones.speak(text)[0], None) for index, text in enumerate(["ab", "cab", "ba c", "ƒa"])}
+    one, two, three, four = lhotse.CutSet.from_file(tones.write_cuts(tmp_path / "parts.jsonl", clips))
+    cuts = [one.append(two).with_id("joined"), three.pad(1.5, direction="left").with_id("padded"), four]
+    lhotse.CutSet.from_cuts(cuts).to_file(source := tmp_path / "source.jsonl")
+    succeeding(prepare.COMMAND.main, source, "--dev-fraction", 0, "--manifest-dir", tmp_path / "mixed", *flags)
+    label("--manifest-dir", tmp_path / "mixed")
+    before, after = (Corpus.of_split(tmp_path / name, "train") for name in ("mixed", "out"))
+    found = [after.cut(row) for row in range(len(after))]
+    assert {cut.id: cut.text for cut in found} == {"joined": "ab cab", "padded": "ba c", "part3": "ƒa"}
+    assert all(cut.model_labelled for cut in found)
+    assert all(np.array_equal(before.load_audio(row), after.load_audio(row)) for row in range(3))
 
 
 def test_a_repeat_does_only_what_is_missing_and_other_settings_are_refused(

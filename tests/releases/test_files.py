@@ -161,7 +161,8 @@ def test_the_final_checkpoint_decodes_and_transcribes_as_it_did(release):
     files = result_of(*words_of(release, "transcribe"))["files"]
     for found, expected in zip(files, release.results["transcribe"]["files"], strict=True):
         assert found["text"] == expected["text"] == Path(expected["audio"]).with_suffix(".txt").read_text()
-        assert found["words"] == expected["words"]
+        pairs = zip(found["words"], expected["words"], strict=True)
+        assert all(word.items() >= stored.items() for word, stored in pairs)  # A word may gain keys.
 
 
 def test_report_reads_the_runs(release):

@@ -4,8 +4,8 @@ import json
 from dataclasses import dataclass
 from pathlib import Path
 
-from zipssl.data.corpora import has_dev
 from zipssl.data.corpus import Corpus, cuts_path_of, find_test_sets
+from zipssl.data.text_files import TextFile
 from zipssl.errors import UserError
 from zipssl.files import check_version, write_json
 from zipssl.messages import say
@@ -34,7 +34,7 @@ class Prepared:
 def prepare(settings: PipelineSettings) -> Prepared:
     record, folder = _record(settings), settings.manifest_dir
     summary, train = record["corpus"], record["corpus"]["train"]
-    can_tune = has_dev(folder) and _has_references(cuts_path_of(folder, "dev"))
+    can_tune = _has_references(cuts_path_of(folder, "dev"))
     can_score = can_tune or any(map(_has_references, find_test_sets(folder).values()))
     rounds = settings.self_training_rounds
     if rounds is None:  # A run from a release without self-training goes on without it.
@@ -77,5 +77,7 @@ def _absolute_test_source(word: str) -> str:
 
 
 def _has_references(cuts_path: Path) -> bool:
+    if not (cuts_path.exists() and any(TextFile(cuts_path).lines())):
+        return False
     corpus = Corpus.open(cuts_path)
     return any(not corpus.cut(row).model_labelled for row in corpus.has_text.nonzero()[0].tolist())
