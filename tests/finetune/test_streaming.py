@@ -165,12 +165,18 @@ def test_a_long_stream_holds_no_more_than_a_short_one(causal_checkpoint):
     assert max(held[12:])[0] < 1.2 * max(held[:12])[0] and held[-1][1] == held[0][1]
 
 
-def test_a_streams_own_hot_words_change_only_its_text(causal_checkpoint):
-    recognizer = zipssl.load_recognizer(causal_checkpoint, decoding_method="prefix_beam_search", beam_size=8)
-    audio, streams = tones.speak("ab cab")[0], [recognizer.stream(), recognizer.stream(hotwords=["cabƒ :12"])]
-    recognizer.accept(dict.fromkeys(streams, audio))
-    usual, favoured = (results[-1].text for results in recognizer.accept(dict.fromkeys(streams)).values())
-    assert usual == "ab cab" and "cabƒ" in favoured
+@pytest.mark.parametrize("search", SEARCHES[2:], ids=str)
+def test_hot_words_act_in_every_segment_of_their_own_stream(causal_checkpoint, search, tmp_path):
+    recognizer = zipssl.load_recognizer(causal_checkpoint, beam_size=8, **search)
+    audio = np.concatenate([tones.speak("ab cab")[0], pause(3.2), tones.speak("cab")[0]])
+    streams = [recognizer.stream(), recognizer.stream(hotwords=["cabƒ :4"])]
+    during, at_end = recognizer.accept(dict.fromkeys(streams, audio)), recognizer.accept(dict.fromkeys(streams))
+    usual, favoured = ([each.text for each in finals(during[stream] + at_end[stream])] for stream in streams)
+    assert " ".join(usual) == recognizer.transcribe(audio) and "cabƒ" not in " ".join(usual)
+    assert len(favoured) > 1 and "cabƒ" in favoured[0] and "cabƒ" in favoured[-1]
+    (path := tmp_path / "hot.txt").write_text("cabƒ :4\n", encoding="utf-8")
+    from_file = zipssl.load_recognizer(causal_checkpoint, beam_size=8, hotwords_file=path, **search)
+    assert [each.text for each in finals(streamed(from_file, audio, 999))] == favoured
 
 
 def test_mistakes_are_refused_by_name(causal_checkpoint, tmp_path):
