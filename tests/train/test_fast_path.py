@@ -11,7 +11,7 @@ from tests.support import succeeding
 from tests.train.kit import SIZES, Job, relative_error, train
 from zipssl.cli import main
 from zipssl.compiling import compiled
-from zipssl.tools.selftest.runs import SMALL_MODEL
+from zipssl.tools.selftest.runs import OWN_SIZES, SMALL_MODEL
 
 SHORT = "--batch-duration 24 --num-updates 6"
 
@@ -22,7 +22,8 @@ def losses(job):
 
 def test_a_compiled_run_follows_the_default_one_and_resumes_with_the_same_bits(tunes, tmp_path, device):
     """This one really compiles, which takes minutes unless the cache has the code."""
-    flags = f"{SMALL_MODEL} --device {device} --deterministic 1 --batch-duration 20 --num-updates 8 --save-every-n 3"
+    flags = f"{SMALL_MODEL} {OWN_SIZES['zipformer']} --device {device} --deterministic 1"
+    flags += " --batch-duration 20 --num-updates 8 --save-every-n 3"
 
     def compiled_run(name, status=0, **faults):
         return Job("finetune", tunes, tmp_path / name, f"{flags} --compile 1", **faults).wait(status, timeout_s=1200)

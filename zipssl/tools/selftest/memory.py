@@ -12,7 +12,7 @@ from zipssl.data.loader import PendingBatches
 from zipssl.data.sampler import PlannedUpdate
 from zipssl.tools.selftest.context import CheckContext
 from zipssl.tools.selftest.results import CheckFailed, CheckSkipped, Figures
-from zipssl.tools.selftest.runs import SMALL_MODEL, new_run, open_trainer, preloaded, train
+from zipssl.tools.selftest.runs import new_run, open_trainer, preloaded, small_model, train
 from zipssl.train.loop import Trainer
 from zipssl.train.metrics import EVENTS_NAME, read_lines
 
@@ -30,7 +30,7 @@ def recovers(context: CheckContext) -> Figures:
         raise CheckSkipped("only Linux lets a process limit its own memory")
     share_s = _SHARE_S[context.device_type]
     # The waveform front end needs much memory for little audio. Regularisers would differ between the two runs.
-    flags = f"{SMALL_MODEL} --frontend waveform --regularisers 0 --num-updates 2 --num-workers 0"
+    flags = f"{small_model(context)} --frontend waveform --regularisers 0 --num-updates 2 --num-workers 0"
     flags += f" --batch-duration {share_s * context.ranks.world_size} --max-duration {share_s / _PIECES}"
     gradients: list[Tensor] = []
     for trainer_class in (Trainer, _OverloadedTrainer):

@@ -8,6 +8,7 @@ from functools import partial
 from itertools import repeat
 from pathlib import Path
 
+from zipssl.config import flag
 from zipssl.data.loader import Loader, PendingBatches, count_workers
 from zipssl.tools.selftest.context import CheckContext
 from zipssl.tools.selftest.results import CheckFailed
@@ -23,9 +24,10 @@ from zipssl.train.setup import Run, set_up
 
 # Every layer has the same shape, as each shape takes a minute to compile.
 SMALL_MODEL = (
-    "--model tiny --downsampling-factor 2,2 --num-encoder-layers 1 --encoder-dim 48 --encoder-unmasked-dim 32 "
+    "--model tiny --downsampling-factor 2,2 --num-encoder-layers 1 --encoder-dim 48 "
     "--feedforward-dim 96 --num-heads 2 --cnn-module-kernel 15 --query-head-dim 8 --value-head-dim 8 --pos-dim 16"
 )
+OWN_SIZES = {"zipformer": "--encoder-unmasked-dim 32", "zapformer": "--residual-dim 48"}
 HEADS = {"ctc": "--use-ctc 1", "transducer": "--use-transducer 1", "attention": "--use-attention-decoder 1"}
 _CORPORA: dict[str, Callable[[Path], Path]] = {
     "short": partial(make_corpus, num_train=48, num_dev=8),
@@ -33,6 +35,10 @@ _CORPORA: dict[str, Callable[[Path], Path]] = {
     "short-notes": partial(make_corpus, num_train=48, num_dev=8, notes=(6, 14), note_frames=8),
     "long": partial(make_corpus, num_train=24, num_dev=2, notes=(17, 26), audio_format="flac"),  # like LibriSpeech
 }
+
+
+def small_model(context: CheckContext) -> str:
+    return f"{SMALL_MODEL} {OWN_SIZES[context.settings.encoder]}"
 
 
 def preloaded(loaded: PendingBatches) -> PendingBatches:
@@ -51,8 +57,9 @@ def new_run(context: CheckContext, stage: str, name: str, flags: str, corpus: st
     words = ["--manifest-dir", str(root / corpus / "manifests"), "--exp-dir", str(root / name), "--tensorboard", "0"]
     words += ["--device", context.device_type, "--precision", context.hardware.precision]
     words += ["--compile", str(context.hardware.compiles), "--valid-interval", "1000", "--feature-cache-gb", "0"]
-    if context.settings.num_workers is not None:
-        words += ["--num-workers", str(context.settings.num_workers)]
+    for name_of_flag in ("encoder", "optimizer", "num_workers"):
+        if (value := getattr(context.settings, name_of_flag)) is not None:
+            words += [flag(name_of_flag), str(value)]
     settings = command.parse([*words, *flags.split()], f"zipssl {stage}")[0]
     run = set_up(settings, command.import_task(), ExpDir(root / name, stage), context.ranks.world_size)
     context.joined_ranks.barrier()  # every rank has read the folder before the first one writes to it
@@ -80,13 +87,13 @@ def open_trainer(context: CheckContext, run: Run, trainer_class: type[Trainer] =
 
 def train(context: CheckContext, trainer: Trainer) -> TrainResult:
     """Train, and fail the check if the loop had to recover from anything, which a healthy machine never needs."""
-    result = trainer.train()
+    first_path, result = trainer.state.model.encoder.path_name, trainer.train()
     if context.ranks.is_first:
         run, may_overflow = trainer.run, context.hardware.precision == "fp16"  # its loss scale grows until it does
         for event in read_lines(run.exp_dir.path / EVENTS_NAME):
             if event["kind"] in ("fallback", "rollback") or (event["kind"] == "skipped_update" and not may_overflow):
                 raise CheckFailed(str(event["text"]))
-        if result["path"] == "plain" and context.has_fast_path:
+        if result["path"] != first_path:
             raise CheckFailed("the run took the plain path, and its log does not say why")
         if run.exp_dir.skipped_path.exists():
             cut_id, _, reason = run.exp_dir.skipped_path.read_text().splitlines()[0].partition("\t")

@@ -9,15 +9,15 @@ import torch
 from zipssl.data.sampler import SamplerState
 from zipssl.tools.selftest.context import CheckContext
 from zipssl.tools.selftest.results import CheckFailed, CheckSkipped, Figures
-from zipssl.tools.selftest.runs import HEADS, SMALL_MODEL, new_run, open_trainer, train
+from zipssl.tools.selftest.runs import HEADS, new_run, open_trainer, small_model, train
 from zipssl.train.metrics import METRICS_NAME, read_lines
 from zipssl.train.parity import compare_with_plain
 from zipssl.train.setup import Run
 
 # Fine-tuning's flags are chosen so that the transducer learns in few updates.
 _FLAGS = {
-    "pretrain": SMALL_MODEL,
-    "finetune": f"{SMALL_MODEL} {' '.join(HEADS.values())} --ctc-loss-scale 0.3 "
+    "pretrain": "",
+    "finetune": f"{' '.join(HEADS.values())} --ctc-loss-scale 0.3 "
     "--joiner-dim 256 --lm-scale 0 --base-lr 0.07 --lr-batches 1000 --lr-epochs 1000 "
     "--spectral-jitter 0 --mask-prob 0 --speed-perturb 0",
 }
@@ -33,8 +33,8 @@ def fast_path_agrees(context: CheckContext, frontend: str, head: str) -> Figures
     if not context.has_fast_path:
         raise CheckSkipped("with --compile 0 a GPU has only the plain path")
     stage, head_flags = ("finetune", f"--use-ctc 0 {HEADS[head]}") if head in HEADS else ("pretrain", "")
-    flags = f"{SMALL_MODEL} --frontend {frontend} {head_flags} --batch-duration 12 --max-duration 20 --num-workers 0"
-    run = new_run(context, stage, f"agreement-{frontend}-{head}", flags)
+    flags = f"{small_model(context)} --frontend {frontend} {head_flags} --batch-duration 12 --max-duration 20"
+    run = new_run(context, stage, f"agreement-{frontend}-{head}", f"{flags} --num-workers 0")
     with open_trainer(context, run) as trainer:
         batch = run.task.datasets["train"].load(run.sampler().plan(SamplerState()).sampled)
         agreement = compare_with_plain(trainer.accumulator, batch)
@@ -48,7 +48,7 @@ def fast_path_agrees(context: CheckContext, frontend: str, head: str) -> Figures
 def _short_run(context: CheckContext, stage: str, name: str, flags: str) -> Run:
     """When compiling, the batch grows with the ranks, as a single utterance would take the plain path."""
     batch_s = max(_BATCH_S[stage], _LEAST_SHARE_S * context.ranks.world_size * context.hardware.compiles)
-    flags = f"{_FLAGS[stage]} --batch-duration {batch_s} --max-duration 30 {flags}"
+    flags = f"{small_model(context)} {_FLAGS[stage]} --batch-duration {batch_s} --max-duration 30 {flags}"
     return new_run(context, stage, name, flags, _CORPUS[stage])
 
 

@@ -1,0 +1,153 @@
+"""Both encoders with both optimisers: `python -m scripts.experiments.encoders LIBRISPEECH_DIR OUT SECONDS [ENCODER...]`
+
+Each pretraining of `tiny` gets SECONDS of processor time for its updates, and each fine-tuning three quarters of that.
+Rates are chosen on one seed, by the validation loss, and the best is repeated with another. Fine-tuning keeps the
+optimiser and the rate, has one transcript in twenty, and is scored on training speakers whose text it never sees.
+"""
+
+import math
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+from scripts.experiments.corpora import read_speech
+from scripts.experiments.runner import Result, StageRunner, rate_with_interval
+from zipssl.tools.diagnose.data import load_probe_data
+from zipssl.tools.diagnose.loading import InspectedModel
+from zipssl.tools.diagnose.stats import ForwardBackward, TensorStats
+from zipssl.train.checkpointing import ExpDir
+
+ENCODERS = ("zipformer", "zapformer")
+FIRST_RATES = {"scaled-adam": 0.05, "rubik": 0.1}
+SEEDS = (42, 2)
+_FINETUNE_SHARE, _STRESS_SHARE = 0.75, 1 / 3  # of SECONDS
+_TIMED_UPDATES = (5, 55)
+_LEARNT_BELOW = 0.9 * math.log(500)  # of the loss of a uniform guess
+_STRESS_FACTOR = 4  # between the rates that are tried above the best
+# Growth follows the count of updates, so the long run has many small ones: this many for each of SECONDS.
+_LONG_BATCH_S, _LONG_UPDATES_PER_S, _LONG_SNAPSHOTS = 10, 12.5, 4
+_PROBE_S = 20
+
+
+@dataclass
+class Cell:
+    librispeech: Path
+    runner: StageRunner
+    seconds: float
+    encoder: str
+    optimizer: str
+
+    @cached_property
+    def losses_by_rate(self) -> dict[float, float]:
+        """Rates a factor of two apart: at least three, and as many as it takes for the best to lie between two."""
+        losses: dict[float, float] = {}
+        best = FIRST_RATES[self.optimizer]
+        while untried := [rate for rate in (best, best * 2, best / 2) if rate not in losses]:
+            result = self.pretrained(untried[0], SEEDS[0])
+            losses[untried[0]] = math.inf if result["rollbacks"] else result["valid_loss"]
+            best = min(losses, key=losses.__getitem__)
+        return dict(sorted(losses.items()))
+
+    @property
+    def best_rate(self) -> float:
+        return min(self.losses_by_rate, key=self.losses_by_rate.__getitem__)
+
+    def pretrained(self, rate: float, seed: int, share: float = 1) -> Result:
+        updates = _updates_in(self.seconds * share, self._pretrain)
+        return self._pretrain(f"--base-lr {rate:g} --seed {seed} --num-updates {updates}")
+
+    def finetuned(self, seed: int) -> Result:
+        def finetune(flags: str, encoder_seed: int = SEEDS[0]) -> Result:
+            flags = f"--optimizer {self.optimizer} --base-lr {self.best_rate:g} {flags}"
+            return self.runner.finetune(self._cuts(tuning=True), self.pretrained(self.best_rate, encoder_seed), flags)
+
+        return finetune(f"--seed {seed} --num-updates {_updates_in(self.seconds * _FINETUNE_SHARE, finetune)}", seed)
+
+    def stressed(self) -> dict[float, Result]:
+        """Shorter runs at ever higher rates, up to the first that is rolled back or learns nothing."""
+        results, rate = {}, self.best_rate
+        while not results or _converged(results[rate]):
+            rate *= _STRESS_FACTOR
+            results[rate] = self.pretrained(rate, SEEDS[0], _STRESS_SHARE)
+        return results
+
+    def long_run(self) -> Result:
+        interval = round(self.seconds * _LONG_UPDATES_PER_S / _LONG_SNAPSHOTS)
+        return self._pretrain(
+            f"--base-lr {2 * self.best_rate:g} --batch-duration {_LONG_BATCH_S} --save-every-n {interval} "
+            f"--num-updates {interval * _LONG_SNAPSHOTS} --keep-last-k {_LONG_SNAPSHOTS + 1}"
+        )
+
+    def warm_up(self) -> None:
+        """The first run of each stage fills caches, and must not be one that is timed."""
+        self.runner.finetune(self._cuts(tuning=True), self._pretrain("--num-updates 1"), "--num-updates 1")
+
+    def _cuts(self, tuning: bool) -> Path:
+        return read_speech(self.librispeech, self.runner.folder / ("read-20" + "-tuning" * tuning), 20, tuning)
+
+    def _pretrain(self, flags: str) -> Result:
+        audio, flags = self._cuts(tuning=False), f"--encoder {self.encoder} --optimizer {self.optimizer} {flags}"
+        return self.runner.pretrain(audio, self.runner.labels(audio), flags)
+
+
+def _updates_in(seconds: float, train: Callable[[str], Result]) -> int:
+    """The difference between two short runs leaves out starting, validating and saving."""
+    few, many = (train(f"--num-updates {count}") for count in _TIMED_UPDATES)
+    return round(seconds / 60 * (many["updates"] - few["updates"]) / (many["minutes"] - few["minutes"]))
+
+
+def _converged(result: Result) -> bool:
+    return not result["rollbacks"] and result["valid_loss"] < _LEARNT_BELOW
+
+
+def _growth(result: Result) -> str:
+    """At each checkpoint, the largest rms of any of the encoder's matrices, and of any of its modules' outputs."""
+    exp_dir, lines = ExpDir(Path(result["folder"]), "pretrain"), []
+    for update in exp_dir.saved_updates():
+        inspected = InspectedModel(exp_dir.checkpoint_path(update))
+        outputs = ForwardBackward(inspected.model, load_probe_data(inspected, _PROBE_S, None, None)).activations
+        weight = max(TensorStats.of(each).rms for each in inspected.model.encoder.parameters() if each.ndim > 1)
+        output = max(stats.rms for name, stats in outputs.items() if name.startswith("encoder"))
+        lines.append(f"{weight:.2f} and {output:.1f} at update {update}")
+    return "; ".join(lines)
+
+
+def main(librispeech: str, out: str, seconds: str, *encoders: str) -> None:
+    if unknown := set(encoders) - set(ENCODERS):
+        sys.exit(f"There is no encoder {min(unknown)}. Give some of: {' '.join(ENCODERS)}")
+    cells = {
+        f"{encoder}, {optimizer}": Cell(Path(librispeech), StageRunner(Path(out)), float(seconds), encoder, optimizer)
+        for encoder in encoders or ENCODERS
+        for optimizer in FIRST_RATES
+    }
+    next(iter(cells.values())).warm_up()
+    for name, cell in cells.items():
+        losses = ", ".join(f"{loss:.3f} at {rate:g}" for rate, loss in cell.losses_by_rate.items())
+        print(f"{name}: validation loss {losses}", flush=True)
+    for name, cell in cells.items():
+        for seed in SEEDS:
+            encoder, result = cell.pretrained(cell.best_rate, seed), cell.finetuned(seed)
+            print(
+                f"{name}, seed {seed}: validation loss {encoder['valid_loss']:.3f} after {_effort(encoder)}; "
+                f"CER {rate_with_interval(result, 'cer')} after {_effort(result)}",
+                flush=True,
+            )
+    for name, cell in cells.items():
+        for rate, result in cell.stressed().items():
+            print(f"{name}, at {rate:g}: {_outcome(result)}", flush=True)
+        result = cell.long_run()
+        print(f"{name}, long at {2 * cell.best_rate:g}: {_outcome(result)}; largest rms {_growth(result)}", flush=True)
+
+
+def _effort(result: Result) -> str:
+    return f"{result['updates']} updates in {result['minutes']:.2f} min"
+
+
+def _outcome(result: Result) -> str:
+    return "rolled back" if result["rollbacks"] else f"validation loss {result['valid_loss']:.3f}"
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
