@@ -17,16 +17,19 @@ from zipssl.messages import say
 # The least that each ratio or speed should reach, and the most that each count may.
 TARGETS = {"encoder": 1.5, "step": 5.5, "step_waveform": 1.6, "optimizer": 4, "memory": 3, "tiny": 1.5}
 TARGETS |= {"loader": 0.9, "kmeans": 10, "loader_core": 3000}
-_DEVICE_LIMITS = {"device_kernels": 3500, "device_gb": 55, "device_syncs": 1, "device_recompiles": 0}
-LIMITS = _DEVICE_LIMITS | {"stream_rtf": 0.15}
+_DEVICE_LIMITS = {"kernels": 3500, "gb": 55, "syncs": 1, "recompiles": 0}
+_DEVICE_ROWS = ("device", "device_zapformer")
+LIMITS: dict[str, float] = {f"{row}_{name}": most for row in _DEVICE_ROWS for name, most in _DEVICE_LIMITS.items()}
+LIMITS |= {"rubik": 0.15, "rubik_zapformer": 0.15, "stream_rtf": 0.15}
 # By device and precision, where they differ. In fp32 the waveform convolutions leave less to gain.
 _OTHER_TARGETS: dict[str, dict[str, float]] = {"cuda": {"encoder": 3}, "fp32": {"step_waveform": 1.2}}
-MODEL_ROWS = ("encoder", "step", "optimizer", "tiny", "lengths", "compiled", "plain", "profile")  # in model.py
-# Modules with a `measure`.
-MODULE_ROWS = ("loader", "guards", "kmeans", "kmeans_memory", "transducer", "device", "stream", "stream_hour")
-DEFAULT_ROWS = "encoder,step,optimizer,tiny,loader,guards,kmeans,transducer,lengths"
-_MEASURED_WITH = {"step_waveform": "step", "memory": "step", "loader_core": "device", "stream_rtf": "stream"}
-_MEASURED_WITH |= dict.fromkeys(_DEVICE_LIMITS, "device")
+# The functions of model.py, and the modules that have a `measure`.
+MODEL_ROWS = ("encoder", "step", "optimizer", "tiny", "zapformer", "rubik", "lengths", "compiled", "plain", "profile")
+MODULE_ROWS = ("loader", "guards", "kmeans", "kmeans_memory", "transducer", *_DEVICE_ROWS, "stream", "stream_hour")
+DEFAULT_ROWS = "encoder,step,optimizer,tiny,zapformer,rubik,loader,guards,kmeans,transducer,lengths"
+_MEASURED_WITH = {"step_waveform": "step", "memory": "step", "loader_core": "device", "rubik_zapformer": "rubik"}
+_MEASURED_WITH |= {"stream_rtf": "stream"}
+_MEASURED_WITH |= {f"{row}_{name}": row for row in _DEVICE_ROWS for name in _DEVICE_LIMITS}
 
 
 @dataclass(frozen=True)
@@ -79,6 +82,7 @@ def run(settings: BenchmarkSettings) -> dict[str, object]:
             arguments: dict[str, Mapping[str, object]] = {
                 "kmeans": speech,
                 "device": {**speech, "clock": settings.clock},
+                "device_zapformer": {"clock": settings.clock},
             }
             samples |= importlib.import_module(f"scripts.benchmarks.{row}").measure(**arguments.get(row, {}))
     hardware = torch.cuda.get_device_name() if on_gpu else _processor()

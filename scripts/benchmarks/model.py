@@ -9,12 +9,15 @@ from torch.autograd.profiler_util import FunctionEvent
 from scripts.benchmarks import peer, workloads
 from scripts.benchmarks.turns import Measured, Side, start_workload, take_turns
 from scripts.benchmarks.workloads import Case
+from zipssl.data.sampler import REAL_SHARE
+from zipssl.models.registry import FAMILIES
 from zipssl.optim.scaled_adam import SIZE_PERIOD
 
 Samples = dict[str, list[float]]
 
 _UTTERANCE_SECONDS = (5, 15, 60)
 _TINY_RUNS_PER_TURN = 5
+_UPDATE_S = 600
 _OPERATION_KINDS = {
     "linear": ("mm", "addmm", "addmm_", "_linear_pointwise"),
     "batched_products": ("bmm", "baddbmm_"),
@@ -67,6 +70,29 @@ def optimizer(case: Case, turns: int) -> Samples:
     sides: dict[str, Side] = {"ours": (workloads.our_optimizer, case), "peer": (workloads.peer_optimizer, case)}
     ours, theirs = take_turns(sides, turns, SIZE_PERIOD).values()  # Every fourth step also learns the sizes.
     return {"optimizer": _ratios(theirs, ours), "optimizer_s": ours.seconds, "optimizer_peer_s": theirs.seconds}
+
+
+def zapformer(case: Case, turns: int) -> Samples:
+    """Forward and backward, against our Zipformer with as many parameters."""
+    results = take_turns({family: _passes(family, case) for family in FAMILIES}, turns)
+    speeds = {f"{family}_audio_s_per_s": _speeds(case, result) for family, result in results.items()}
+    sizes = {f"{family}_saved_mb": [result.saved_mb] for family, result in results.items()}
+    return {"zapformer": _ratios(results["zipformer"], results["zapformer"]), **speeds, **sizes}
+
+
+def rubik(case: Case, turns: int) -> Samples:
+    """The step's share of an update. The passes are timed on less audio, and scaled up to the update's."""
+    samples, passes_per_update = {}, _UPDATE_S * REAL_SHARE / case.audio_s
+    for family, key in {"zipformer": "rubik", "zapformer": "rubik_zapformer"}.items():
+        sides = {key: (partial(workloads.rubik, family=family), case), family: _passes(family, case)}
+        steps, passes = take_turns(sides, turns).values()
+        samples[key] = [1 / (1 + passes_per_update * ratio) for ratio in _ratios(passes, steps)]
+        samples[f"{key}_s"] = steps.seconds
+    return samples
+
+
+def _passes(family: str, case: Case) -> Side:
+    return partial(workloads.our_step, family=family, updates=False), case
 
 
 def lengths(case: Case, turns: int) -> Samples:

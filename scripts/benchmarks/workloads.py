@@ -11,11 +11,14 @@ from scripts.benchmarks import peer
 from zipssl.audio.rates import FBANK_HOP_SAMPLES, FRAME_RATE_HZ, NUM_MEL_BINS, SAMPLE_RATE
 from zipssl.data.masking import span_mask
 from zipssl.devices import autocast
+from zipssl.models.config import EncoderConfig
 from zipssl.models.encoder import Encoder
+from zipssl.models.registry import FAMILIES
 from zipssl.models.regularisers import Regularisation
-from zipssl.models.zipformer.config import PRESETS, ZipformerConfig
+from zipssl.models.zipformer.config import PRESETS
 from zipssl.models.zipformer.draws import RandomDraws
 from zipssl.models.zipformer.model import Zipformer
+from zipssl.optim.build import Optimizer, build_optimizer
 from zipssl.optim.flat import FlatParameters
 from zipssl.optim.scaled_adam import ScaledAdam
 from zipssl.pretrain.model import PretrainModel
@@ -104,9 +107,12 @@ def peer_encoder(case: Case) -> Workload:
     return Workload(encoder, run)
 
 
-def our_step(case: Case, frontend: str = "fbank", checkpointing: bool = False) -> Workload:
+def our_step(
+    case: Case, frontend: str = "fbank", checkpointing: bool = False, family: str = "zipformer", updates: bool = True
+) -> Workload:
+    """Without `updates`, only the forward and backward passes."""
     tune_for_training()
-    config = replace(PRESETS[case.model], frontend=frontend)
+    config = replace(FAMILIES[family].presets[case.model], frontend=frontend)
     model = PretrainModel(config, NUM_CLASSES).to(case.device)
     model.encoder.activation_checkpointing = checkpointing
     (flat, optimizer), batch = _optimizer(model, case), _batch(case, config)
@@ -117,7 +123,7 @@ def our_step(case: Case, frontend: str = "fbank", checkpointing: bool = False) -
         with torch.profiler.record_function("optimizer"):
             optimizer.step(LEARNING_RATE)
 
-    return Workload(model, run)
+    return Workload(model, run if updates else backpropagate)
 
 
 def baseline_step(case: Case) -> Workload:
@@ -138,7 +144,17 @@ def baseline_step(case: Case) -> Workload:
 def our_optimizer(case: Case) -> Workload:
     tune_for_training()
     model = PretrainModel(replace(PRESETS[case.model], frontend="waveform"), NUM_CLASSES).to(case.device)
-    _, optimizer = _optimizer(model, case)
+    return _stepping(model, _optimizer(model, case)[1])
+
+
+def rubik(case: Case, family: str) -> Workload:
+    tune_for_training()
+    model = PretrainModel(FAMILIES[family].presets[case.model], NUM_CLASSES).to(case.device)
+    group = FlatParameters({"all": list(model.named_parameters())}).groups["all"]
+    return _stepping(model, build_optimizer("rubik", group, case.compiles, DTYPES[case.precision]))
+
+
+def _stepping(model: nn.Module, optimizer: Optimizer) -> Workload:
     for parameter in model.parameters():
         assert parameter.grad is not None
         parameter.grad.normal_()
@@ -165,7 +181,7 @@ def _frames(case: Case) -> tuple[Tensor, Tensor]:
     return frames, torch.full((case.batch_size,), shape[1], device=case.device)
 
 
-def _batch(case: Case, config: ZipformerConfig) -> dict[str, Tensor]:
+def _batch(case: Case, config: EncoderConfig) -> dict[str, Tensor]:
     """Noise, with half of its frames masked."""
     num_samples, rng = round(case.seconds * SAMPLE_RATE), np.random.default_rng(0)
     if config.frontend == "waveform":

@@ -41,11 +41,12 @@ def test_the_schedule_falls_to_a_fortieth_and_stays_there():
     assert [rubik_factor(p) for p in (0, 1 / 3, 0.5, 1, 2)] == pytest.approx([1, 0.715625, 0.5125, 0.025, 0.025])
 
 
+@pytest.mark.parametrize("rows", [48, 300])
 @pytest.mark.parametrize("decades", [1, 4, 8])
-def test_shared_grams_keep_their_precision_on_ill_conditioned_matrices(decades):
+def test_shared_grams_keep_their_precision_on_ill_conditioned_matrices(decades, rows):
     torch.manual_seed(decades)
-    left, _, right = torch.linalg.svd(torch.randn(3, 48, 160, dtype=torch.float64), full_matrices=False)
-    values = torch.logspace(0, -decades, 48, dtype=torch.float64)
+    left, _, right = torch.linalg.svd(torch.randn(2, rows, 400, dtype=torch.float64), full_matrices=False)
+    values = torch.logspace(0, -decades, rows, dtype=torch.float64)
     values /= 1.01 * values.norm()
     found = orthogonalise((left * values @ right).float(), _POLAR_EXPRESS, share_grams=True)
     for a, b, c in _POLAR_EXPRESS:

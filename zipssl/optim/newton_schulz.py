@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 Quintic = tuple[float, float, float]  # (a, b, c): a step maps each singular value s to a s + b s^3 + c s^5
+_BAND_ROWS = 128  # of a symmetric product; fewer would slow the multiplication down
 
 
 def orthogonalise(x: Tensor, steps: Sequence[Quintic], share_grams: bool = False) -> Tensor:
@@ -23,12 +24,35 @@ def orthogonalise(x: Tensor, steps: Sequence[Quintic], share_grams: bool = False
     return x
 
 
+def shares_pay(x: Tensor) -> bool:
+    """Whether `share_grams` saves arithmetic."""
+    return 2 * x.shape[-1] > 3 * x.shape[-2] or _is_banded(x)
+
+
+def _is_banded(x: Tensor) -> bool:
+    return x.is_cpu and x.shape[-2] >= 2 * _BAND_ROWS
+
+
 def _compose(x: Tensor, steps: Sequence[Quintic]) -> Tensor:
-    gram, total = x @ x.mT, None
+    """Every small matrix here is a polynomial of the first, so their products are symmetric."""
+    gram, total = _symmetric_product(x, x.mT), None
     for index, (a, b, c) in enumerate(steps):
-        factor = (gram @ gram).mul_(c).add_(gram, alpha=b)
+        factor = _symmetric_product(gram, gram).mul_(c).add_(gram, alpha=b)
         factor.diagonal(dim1=-2, dim2=-1).add_(a)
-        total = factor if total is None else factor @ total
+        total = factor if total is None else _symmetric_product(factor, total)
         if index < len(steps) - 1:
-            gram = factor @ gram @ factor
+            gram = _symmetric_product(_symmetric_product(factor, gram), factor)
     return x if total is None else total @ x
+
+
+def _symmetric_product(left: Tensor, right: Tensor) -> Tensor:
+    """`left @ right`, which must be symmetric. A CPU computes it in bands, up to the diagonal, and mirrors those."""
+    size = left.shape[-2]
+    if not _is_banded(left):
+        return left @ right
+    product = left.new_empty(*left.shape[:-1], size)
+    for start in range(0, size, _BAND_ROWS):
+        end = start + _BAND_ROWS
+        band = product[..., start:end, :end] = left[..., start:end, :] @ right[..., :end]
+        product[..., :start, start:end] = band[..., :start].mT
+    return product

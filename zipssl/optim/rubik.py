@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from zipssl.optim.flat import ROW_SIZE, FlatGroup, OptimizerState, RowOwners, rows_needed
-from zipssl.optim.newton_schulz import orthogonalise
+from zipssl.optim.newton_schulz import orthogonalise, shares_pay
 
 MIN_SIZE, MAX_SIZE = 0.03, 0.15
 _SIZE_RATE, _SIZE_BETA, _SCALAR_SIZE = 0.05, 0.95, 0.05
@@ -133,7 +133,7 @@ class Rubik:
             for view, part, part_scales in _parts(views, x, scales):
                 torch.mul(view, part_scales, out=part)
             x /= torch.linalg.vector_norm(x, dim=(1, 2), keepdim=True).mul_(1.01).add_(1e-6)
-            is_cheaper = x.dtype == torch.float32 and 2 * x.shape[2] > 3 * x.shape[1]
+            is_cheaper = x.dtype == torch.float32 and shares_pay(x)
             results.append(orthogonalise(x, _POLAR_EXPRESS, share_grams=is_cheaper))
             _column_norms(results[-1], out=norms)
         self.line_power.lerp_(line_norms.square_().div_(self._line_lengths), 1 - power_beta)
