@@ -7,7 +7,7 @@ from zipssl.config import option
 
 _GROUP = "encoder (default: the preset's, or the checkpoint's)"
 FamilyName = Literal["zipformer", "zapformer"]
-FrontendName = Literal["fbank", "waveform"]
+FrontendName = Literal["fbank", "waveform", "conv2d"]
 ModelSize = Literal["tiny", "small", "base", "large"]
 PerStack = tuple[int, ...] | None
 
@@ -15,7 +15,9 @@ PerStack = tuple[int, ...] | None
 @dataclass(frozen=True)
 class EncoderSettings:
     encoder: FamilyName | None = option(None, "the family (default: zipformer)", _GROUP)
-    frontend: FrontendName | None = option(None, "filterbanks, or k2SSL's convolutions", _GROUP)
+    frontend: FrontendName | None = option(
+        None, "a projection of filterbanks, k2SSL's convolutions, or icefall's", _GROUP
+    )
     num_encoder_layers: PerStack = option(None, "layers per stack", _GROUP, at_least=1)
     downsampling_factor: PerStack = option(None, "downsampling per stack", _GROUP, at_least=1)
     encoder_dim: PerStack = option(None, "width per stack", _GROUP, at_least=1)

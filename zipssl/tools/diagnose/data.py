@@ -6,7 +6,7 @@ either with random targets, and the demo's synthetic speech with random targets.
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import cast
 
@@ -26,6 +26,7 @@ from zipssl.data.masking import span_mask
 from zipssl.errors import AudioError, UserError
 from zipssl.messages import warn
 from zipssl.models.encoder import EncoderModel
+from zipssl.models.settings import EncoderSettings
 from zipssl.tools.data_dirs import find_data_dirs
 from zipssl.tools.demo import CORPUS
 from zipssl.tools.diagnose.loading import InspectedModel
@@ -42,6 +43,7 @@ _MAX_CLIP_SAMPLES, _FRAMES_PER_TOKEN = 8 * SAMPLE_RATE, 5  # with random targets
 _OVERRIDES = {"on_the_fly_feats": True, "enable_musan": False, "max_dropped_share": 1.0, "transducer_backend": "torch"}
 _OVERRIDES |= dict.fromkeys(["init", "model", "bpe_model", "lang_dir", "noise_cuts", "noise_prob", "mix_temperature"])
 _OVERRIDES |= {"corpus": (), "corpus_weight": (), "mix_by": "corpus"}  # of a mix, the first corpus is enough
+_OVERRIDES |= vars(EncoderSettings())  # It has the encoder's sizes too.
 
 
 @dataclass(frozen=True)
@@ -105,7 +107,7 @@ def _rebuild_task(inspected: InspectedModel, manifest_dir: Path, label_dir: Path
     if not header or not header.settings:
         raise UserError("the checkpoint does not say what it was trained on", "Leave out --label-dir")
     saved = {name: tuple(value) if isinstance(value, list) else value for name, value in header.settings.items()}
-    flags = {**saved, **asdict(inspected.config), **_OVERRIDES, "manifest_dir": manifest_dir, "label_dir": label_dir}
+    flags = {**saved, **_OVERRIDES, "manifest_dir": manifest_dir, "label_dir": label_dir}
     if text := cast(Mapping[str, object] | None, header.task.get("normalisation")):
         flags |= {"text_case": text["case"], "keep_punctuation": text["keep_punctuation"]}
     command = find_training_command(inspected.stage)

@@ -27,8 +27,8 @@ class InspectedModel:
     def __init__(self, path: Path) -> None:
         saved = read_encoder(path)
         self.path, self.config = saved.path, saved.config
-        self.header = header = saved.checkpoint and replace(saved.checkpoint, model={}, training=None)  # None: k2SSL's
-        self.stage, self.update = header.stage if header else "k2ssl", header.update if header else None
+        self.header = header = saved.checkpoint and replace(saved.checkpoint, model={}, training=None)  # or None
+        self.stage, self.update = header.stage if header else saved.toolkit, header.update if header else None
         self.is_user_task = header is not None and header.stage not in ("pretrain", "finetune")
         try:
             with torch.random.fork_rng(devices=[]):

@@ -3,10 +3,8 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from operator import itemgetter
-from typing import get_args
 
 from zipssl.errors import UserError
-from zipssl.models.settings import FrontendName
 from zipssl.tools.selftest import results
 
 
@@ -32,7 +30,7 @@ CHECKS = (
     Check(ALL_REDUCE, "machine:all_reduce", compiles=False),
     *(
         Check(f"agreement-{frontend}-{head}", "training:fast_path_agrees", (frontend, head), results.largest)
-        for frontend in get_args(FrontendName)
+        for frontend in ("fbank", "waveform")
         for head in ("pretraining", "ctc", "transducer", "attention")
     ),
     Check("pretrain", "training:loss_falls", ("pretrain",)),
