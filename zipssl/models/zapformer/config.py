@@ -93,7 +93,7 @@ PRESETS = {
         extractor_dim=256,
     ),
     "base": ZapformerConfig(
-        num_encoder_layers=(2, 3, 5, 3), encoder_dim=(256, 512, 768, 512), value_head_dim=64, feature_grad_mult=0.1
+        num_encoder_layers=(2, 2, 6, 2), encoder_dim=(256, 512, 768, 512), value_head_dim=64, feature_grad_mult=0.1
     ),
     "large": ZapformerConfig(do_normalize=True),
 }
