@@ -81,8 +81,9 @@ class Cell:
         )
 
     def warm_up(self) -> None:
-        """The first run of each stage fills caches, and must not be one that is timed."""
-        self.runner.finetune(self._cuts(tuning=True), self._pretrain("--num-updates 1"), "--num-updates 1")
+        """The first epoch of each stage fills the feature cache, and must not be in a run that is timed."""
+        smallest = "--encoder-dim 2 --feedforward-dim 2 --num-encoder-layers 1 --num-heads 1 --batch-duration 400"
+        self.runner.finetune(self._cuts(tuning=True), self._pretrain(f"{smallest} --num-epochs 1"), "--num-epochs 1")
 
     def _cuts(self, tuning: bool) -> Path:
         return read_speech(self.librispeech, self.runner.folder / ("read-20" + "-tuning" * tuning), 20, tuning)

@@ -6,9 +6,9 @@ from torch._dynamo.backends.debugging import aot_eager
 
 from tests.models.helpers import random_batch, small_encoder
 from zipssl.compiling import compiled
+from zipssl.models.registry import FAMILIES
 from zipssl.models.regularisers import Regularisation
 from zipssl.models.shapes import valid_frames
-from zipssl.models.zipformer.compiled.path import CompiledPath
 from zipssl.optim.flat import FlatParameters
 from zipssl.train.parity import compare_optimizers
 
@@ -40,15 +40,14 @@ class Pair:
     def __init__(self, device="cpu", dtype=torch.float32, **sizes):
         self.encoder, self.dtype = small_encoder(**sizes).to(device), dtype
         self.flat = FlatParameters({"all": list(self.encoder.named_parameters())})
-        self.path = CompiledPath(self.encoder.stacks, self.flat.values, self.flat.grads, dtype)
-        self.encoder.compiled_path = self.path
+        self.encoder.compile_layers(self.flat.values, self.flat.grads, dtype)
 
     def update(self, is_compiled, now, *micro_batches, dtype=None):
         """The last output, and each parameter's gradient."""
         encoder, dtype = self.encoder, dtype or self.dtype
         encoder.fast_path = is_compiled
         self.flat.grads.zero_()
-        self.path.working.cast_weights()
+        encoder.weights_changed()
         for num_samples in micro_batches:
             inputs, lengths = random_batch(encoder, num_samples)
             with torch.autocast(inputs.device.type, dtype, enabled=dtype != torch.float32):
@@ -56,7 +55,7 @@ class Pair:
             frames = encoded.frames.float() * valid_frames(encoded.lengths, encoded.frames.shape[1])
             noise = torch.randn(frames.shape, generator=torch.Generator().manual_seed(2))
             (frames * noise.to(frames.device)).sum().backward()
-            self.path.working.collect_grads()
+            encoder.backward_finished()
         return {"frames": frames.detach(), **{name: each.grad.clone() for name, each in encoder.named_parameters()}}
 
     def assert_paths_agree(self, now, *micro_batches):
@@ -83,6 +82,15 @@ def test_its_forms_equal_the_plain_ones_with_the_same_draws(uncompiled, sizes, n
     pair.assert_paths_agree(now, [12345, 9000, 2500, 0])
 
 
+@pytest.mark.parametrize("now", [None, Regularisation(0, 0, 50.0)], ids=str)
+def test_a_zapformers_forms_equal_the_plain_ones(uncompiled, now):
+    pair = Pair(family="zapformer")
+    with torch.no_grad():  # so that the penalties have something to act on
+        for weight in pair.encoder.stacks[1].layers[0].self_attn.parameters():
+            weight *= 4
+    pair.assert_paths_agree(now, [12345, 9000, 2500, 0], [8000], [400, 400])
+
+
 def test_micro_batches_add_up_whichever_path_each_takes(uncompiled):
     """A lone utterance takes the plain one."""
     pair, now = Pair(), Regularisation(0, 3)
@@ -98,8 +106,9 @@ def test_activation_checkpointing_changes_no_gradient(uncompiled):
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
-def test_low_precision_costs_it_about_as_much_as_the_plain_path(uncompiled, dtype, device):
-    pair, batch = Pair(device, dtype), [12345, 9000, 2500]
+@pytest.mark.parametrize("family", FAMILIES)
+def test_low_precision_costs_it_about_as_much_as_the_plain_path(uncompiled, family, dtype, device):
+    pair, batch = Pair(device, dtype, family=family), [12345, 9000, 2500]
     exact = pair.update(False, None, batch, dtype=torch.float32)
 
     def errors(is_compiled):
@@ -109,7 +118,7 @@ def test_low_precision_costs_it_about_as_much_as_the_plain_path(uncompiled, dtyp
     assert errors(True).median() < 2 * errors(False).median() and errors(True).quantile(0.9) < 0.1
 
 
-@pytest.mark.parametrize("variant", [{}, CAUSAL], ids=["non-causal", "causal"])
+@pytest.mark.parametrize("variant", [{}, CAUSAL, {"family": "zapformer"}], ids=["non-causal", "causal", "zapformer"])
 def test_after_the_first_batch_no_shape_draw_or_clock_compiles_anything(compiling_with, device, variant):
     graphs, compile_really = [], torch.compile
 
@@ -126,7 +135,8 @@ def test_after_the_first_batch_no_shape_draw_or_clock_compiles_anything(compilin
     pair.assert_paths_agree(None, [9000, 8000])
     assert len(graphs) == warmed_up > 0
     code = "".join(graph.print_readable(print_output=False) for graph in graphs)
-    assert "zipssl.depthwise" in code and ".gather(" not in code  # whose gradient adds in no fixed order on a GPU
+    assert ("zipssl.convolve_frames" if "family" in variant else "zipssl.depthwise") in code
+    assert ".gather(" not in code  # whose gradient adds in no fixed order on a GPU
 
 
 def test_the_fused_optimiser_takes_the_plain_ones_steps(uncompiled):
