@@ -5,10 +5,10 @@ import torch
 
 from tests.models.helpers import random_batch, small_encoder
 from zipssl.errors import UserError
+from zipssl.models.registry import FAMILIES, build_encoder
 from zipssl.models.regularisers import Regularisation
 from zipssl.models.shapes import count_rows, round_up_frames
 from zipssl.models.zipformer.config import PRESETS, ZipformerConfig
-from zipssl.models.zipformer.model import Zipformer
 
 VARIANTS = [
     asdict(PRESETS["tiny"]),
@@ -81,11 +81,12 @@ def test_impossible_sizes_are_explained(sizes):
         ZipformerConfig(**sizes)
 
 
+@pytest.mark.parametrize("family", FAMILIES)
 @torch.no_grad()
-def test_quick_first_weights_let_the_layers_act_from_the_start():
+def test_quick_first_weights_let_the_layers_act_from_the_start(family):
     def share_from_other_frames(first_weights):
         torch.manual_seed(0)
-        encoder = Zipformer(replace(PRESETS["tiny"], first_weights=first_weights)).eval()
+        encoder = build_encoder(replace(FAMILIES[family].presets["tiny"], first_weights=first_weights)).eval()
         inputs, lengths = random_batch(encoder, [32000])
         changed = inputs.clone()
         changed[:, 104:112] = inputs[:, :8]  # just after the frames that are compared

@@ -60,3 +60,10 @@ def convolve_frames(x: Tensor, weight: Tensor) -> Tensor:
 @custom_op("(Tensor x, Tensor grad, Tensor weight) -> Tensor", lambda x, _, weight: x.new_empty(weight.shape))
 def filter_grad(x: Tensor, grad: Tensor, weight: Tensor) -> Tensor:
     return weight_grad(x, grad, weight).contiguous()
+
+
+def draw_narrow_(filters: Tensor, norm: float, reach_frames: float = 1.5) -> Tensor:
+    """The nearest frames say most about a sound, so these first filters are narrow."""
+    distances = (torch.arange(filters.shape[2]) - filters.shape[2] // 2).abs()
+    filters.normal_().mul_(torch.exp(-distances / reach_frames))
+    return filters.mul_(norm / filters.norm(dim=2, keepdim=True))

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Self
+from typing import Literal, Self
 
 from zipssl.errors import UserError
 from zipssl.models.config import StackedConfig, is_size
@@ -13,6 +13,7 @@ class ZapformerConfig(StackedConfig):
     """The defaults are the published model's. A stack's `downsampling_factor` is the number of frames that it folds."""
 
     family = "zapformer"
+    training_only = (*StackedConfig.training_only, "first_weights")
 
     downsampling_factor: tuple[int, ...] = (1, 2, 4, 2)
     num_encoder_layers: tuple[int, ...] = (6, 8, 14, 8)
@@ -26,11 +27,13 @@ class ZapformerConfig(StackedConfig):
     pos_head_dim: int = 4
     pos_dim: int = 128  # the real and the imaginary part of each frequency
     residual_dim: int = 384
+    first_weights: Literal["published", "quick"] = "published"
     design_version: int = 1  # The published design is still changing. Weights of another must not be run as this one.
 
     def __post_init__(self) -> None:
         super().__post_init__()
         self._require_one_of("design_version", 1)
+        self._require_one_of("first_weights", "published", "quick")
         self._require_one_of("dropout_input", 0)
         self._require("pos_dim", self.pos_dim >= 4, "at least 4")
         least = max(-(-dim // factor) for dim, factor in zip(self.encoder_dim, self.downsampling_factor, strict=True))
@@ -82,6 +85,7 @@ PRESETS = {
         pos_dim=32,
         residual_dim=128,
         extractor_dim=64,
+        first_weights="quick",
     ),
     "small": ZapformerConfig(
         num_encoder_layers=(2, 3, 4, 3),

@@ -40,9 +40,9 @@ def activation(x: Tensor) -> Tensor:
 
 
 class RmsNorm(nn.Module):
-    def __init__(self) -> None:
+    def __init__(self, scale: float = 0.2) -> None:
         super().__init__()
-        self.scale, self.eps = nn.Parameter(torch.tensor(0.2)), nn.Parameter(torch.tensor(0.1))
+        self.scale, self.eps = nn.Parameter(torch.tensor(scale)), nn.Parameter(torch.tensor(0.1))
 
     def forward(self, x: Tensor) -> Tensor:
         power = x.float().square().mean(dim=2, keepdim=True) + self.eps.square()

@@ -35,7 +35,8 @@ class Zapformer(Encoder):
         super().__init__(config)
         self.working: WorkingLayers[Layer] | None = None
         self.stacks = nn.ModuleList(Stack(config, index) for index in range(len(config.encoder_dim)))
-        self.out_norm = RmsNorm()
+        # Rubik bounds a head's weights, so its logits stay faint until this scale has grown.
+        self.out_norm = RmsNorm(scale=1.0) if config.first_weights == "quick" else RmsNorm()
 
     @property
     def path_name(self) -> PathName:

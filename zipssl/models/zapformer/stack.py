@@ -33,7 +33,7 @@ class Stack(nn.Module):
         first = Layer(config, index)
         if not self.input_scale.is_meta:  # There, this arithmetic would import torch._dynamo, which takes seconds.
             nn.init.normal_(self.proj.weight, std=_PROJECTION_STD)
-            init_layer(first)
+            init_layer(first, is_quick=config.first_weights == "quick")
         # As in icefall, a stack's layers start out equal.
         self.layers = nn.ModuleList([first, *(copy.deepcopy(first) for _ in range(num_layers - 1))])
 

@@ -7,6 +7,7 @@ starts near the sizes that training arrives at.
 import torch
 from torch import nn
 
+from zipssl.models.depthwise import draw_narrow_
 from zipssl.models.frontends.fbank import FbankFrontend
 from zipssl.models.zipformer.causal import ChunkCausalConv, split_filter
 from zipssl.models.zipformer.layer import Bypass, Convolution, FeedForward, NonlinAttention, SelfAttention
@@ -15,7 +16,7 @@ _INPUT_GAINS = {FeedForward: 4.0, Convolution: 2.0}
 _OUTPUT_GAINS = {FeedForward: 3.0, Convolution: 6.0, NonlinAttention: 3.0, SelfAttention: 3.0}
 _FRONTEND_GAIN = 1.5
 _BYPASS_SCALE = 0.9  # the least that the regularisers allow at first
-_FILTER_NORM, _FILTER_REACH_FRAMES = 3.0, 1.5
+_FILTER_NORM = 3.0
 
 
 @torch.no_grad()
@@ -31,14 +32,7 @@ def apply_quick_init(encoder: nn.Module) -> None:
         elif isinstance(module, Convolution):
             conv = module.depthwise_conv
             if isinstance(conv, ChunkCausalConv):
-                filters = _draw_narrow(torch.empty_like(conv.chunkwise_conv.weight))
+                filters = draw_narrow_(torch.empty_like(conv.chunkwise_conv.weight), _FILTER_NORM)
                 conv.load_state_dict(split_filter(filters, conv.get_parameter("causal_conv.bias")))
             else:
-                _draw_narrow(conv.weight)
-
-
-def _draw_narrow(filters: torch.Tensor) -> torch.Tensor:
-    """In place. The nearest frames say most about a sound, so the filters start narrow."""
-    distances = (torch.arange(filters.shape[2]) - filters.shape[2] // 2).abs()
-    filters.normal_().mul_(torch.exp(-distances / _FILTER_REACH_FRAMES))
-    return filters.mul_(_FILTER_NORM / filters.norm(dim=2, keepdim=True))
+                draw_narrow_(conv.weight, _FILTER_NORM)
