@@ -19,6 +19,7 @@ FAMILY_SIZES = {
     "zapformer": SIZES.replace("--encoder-unmasked-dim 12", "--encoder zapformer --residual-dim 16"),
 }
 HEADS = "--use-ctc 1 --use-transducer 1 --use-attention-decoder 1 --attention-decoder-num-layers 1"
+DEV_CUTS = "data/manifests/cuts_dev.jsonl.gz"
 UNAUGMENTED = "--speed-perturb 0 --mask-prob 0 --spectral-jitter 0"
 
 
@@ -61,8 +62,9 @@ def test_every_command_works(family, tmp_path, monkeypatch):
     if family == "zapformer":
         assert "--causal 1" in refusal_of("finetune", "--init", "pretrain.pt", "--causal", "1", "--exp-dir", "other")
         monkeypatch.setattr(logging.getLogger("torch.__trace"), "handlers", [])  # or torch writes out every graph
-        exported = command("export --checkpoint finetune.pt --out onnx")["sherpa_onnx"]
-        assert [exported[head]["fp32"]["same_text"] for head in ("ctc", "transducer")] == [exported["cuts"]] * 2
+        trials = command(f"export --checkpoint finetune.pt --out onnx --cuts {DEV_CUTS}")["sherpa_onnx"]
+        assert all(trials[head]["fp32"]["same_text"] == 5 for head in ("ctc", "transducer"))
+        assert trials["ctc"]["fp32"]["cer"] < 50
 
 
 def test_equal_layouts_give_equal_runs_and_a_killed_run_ends_with_the_same_bits(family, tunes, tmp_path):
@@ -113,3 +115,14 @@ def test_a_run_switches_to_rubik_whose_rate_then_ends_with_the_run_however_long(
     rates = column(longer, "lr")
     assert "spans the longer run" in longer.stderr and rates[70] < rates[69] < 0.25 * max(rates[70:])
     assert rates[-1] == pytest.approx(0.2 / 40, rel=0.2)
+
+
+def test_rubik_does_not_shrink_the_weights_of_init(tunes, tmp_path):
+    train("pretrain", tunes, tmp_path / "first", "--batch-duration 12 --num-updates 1")
+    saved, name = torch.load(path := tmp_path / "first" / "pretrain.pt"), "encoder.mask_emb"
+    saved["model"][name].fill_(3.0)
+    torch.save(saved, path)
+    flags = f"--init {path} --optimizer rubik --base-lr 0.02 --batch-duration 12 --num-updates 2"
+    train("pretrain", tunes, tmp_path / "second", flags)
+    state = torch.load(max((tmp_path / "second").rglob("update-*.pt")))["training"]["optimizer_states"]["encoder"]
+    assert state["sizes"].max() == pytest.approx(3, rel=0.01)

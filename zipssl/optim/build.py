@@ -32,7 +32,7 @@ def build_optimizer(
     dtype: torch.dtype = torch.float32,
     takes_over: bool = False,
 ) -> Optimizer:
-    """`dtype` is the run's precision, and `takes_over` says that another optimiser has trained these weights.
+    """`dtype` is the run's precision, and `takes_over` says that these weights have been trained before.
 
     The rates of ScaledAdam and Rubik are relative to each tensor's size. The others' are absolute, and far smaller.
     """

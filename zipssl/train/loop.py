@@ -61,7 +61,8 @@ class Trainer:
         model.to(hardware.device)
         model.encoder.activation_checkpointing = run.settings.checkpoint_activations
         tail_size = len(task.sum_names) + len(_STATUS_NAMES)
-        self.state = TrainState(model, run.progress, tail_size, hardware.compiles, hardware.dtype)
+        is_trained = run.identity.init_checksum is not None
+        self.state = TrainState(model, run.progress, tail_size, hardware.compiles, hardware.dtype, is_trained)
         if hardware.compiles:
             model.encoder.compile_layers(self.state.flat.values, self.state.flat.grads, hardware.dtype)
         self.accumulator = GradAccumulator(

@@ -16,7 +16,7 @@ _AVERAGE_POWER = 8
 
 
 class TrainState:
-    """`tail_size` is the count of numbers that are all-reduced together with the gradients."""
+    """`tail_size` counts the numbers that are all-reduced with the gradients. `is_trained` is for a run with --init."""
 
     def __init__(
         self,
@@ -25,6 +25,7 @@ class TrainState:
         tail_size: int,
         is_compiled: bool = False,
         dtype: torch.dtype = torch.float32,
+        is_trained: bool = False,
     ) -> None:
         self.model, self.progress, self.is_compiled, self._dtype = model, progress, is_compiled, dtype
         groups: dict[str, list[tuple[str, nn.Parameter]]] = {"encoder": [], "head": []}
@@ -32,7 +33,7 @@ class TrainState:
             groups["encoder" if name.startswith("encoder.") else "head"].append((name, weight))
         self.flat = FlatParameters(groups, tail_size)
         self.average = torch.zeros_like(self.flat.values)
-        self._optimizers = {name: self._new_optimizer(name) for name in groups}
+        self._optimizers = {name: self._new_optimizer(name, takes_over=is_trained) for name in groups}
 
     @property
     def lr(self) -> float:
@@ -77,6 +78,6 @@ class TrainState:
             if states:
                 self._optimizers[name].load_state_dict(states[name])
 
-    def _new_optimizer(self, group: str, takes_over: bool = False) -> Optimizer:
+    def _new_optimizer(self, group: str, takes_over: bool) -> Optimizer:
         name = self.progress.schedule.optimizer
         return build_optimizer(name, self.flat.groups[group], self.is_compiled, self._dtype, takes_over)
