@@ -2,7 +2,7 @@
 
 Each pretraining of `tiny` gets SECONDS of processor time for its updates, and each fine-tuning three quarters of that.
 Rates are chosen on one seed, by the validation loss, and the best is repeated with another. Fine-tuning keeps the
-optimiser and the rate, has one transcript in twenty, and is scored on training speakers whose text it never sees.
+optimiser and the rate, has one transcript in five, and is scored on training speakers whose text it never sees.
 """
 
 import math
@@ -20,14 +20,16 @@ from zipssl.tools.diagnose.stats import ForwardBackward, TensorStats
 from zipssl.train.checkpointing import ExpDir
 
 ENCODERS = ("zipformer", "zapformer")
-FIRST_RATES = {"scaled-adam": 0.05, "rubik": 0.1}
+OPTIMIZERS = ("scaled-adam", "rubik")
+FIRST_RATE = 0.1
 SEEDS = (42, 2)
 _FINETUNE_SHARE, _STRESS_SHARE = 0.75, 1 / 3  # of SECONDS
-_TIMED_UPDATES = (5, 55)
+_TIMED_UPDATES = (5, 45)
 _LEARNT_BELOW = 0.9 * math.log(500)  # of the loss of a uniform guess
 _STRESS_FACTOR = 4  # between the rates that are tried above the best
-# Growth follows the count of updates, so the long run has many small ones: this many for each of SECONDS.
-_LONG_BATCH_S, _LONG_UPDATES_PER_S, _LONG_SNAPSHOTS = 10, 12.5, 4
+# Growth follows the count of updates, so the long run has many cheap ones: this many for each of SECONDS.
+_LONG_UPDATES_PER_S, _LONG_SNAPSHOTS = 30, 4
+_NARROW = "--encoder-dim 32 --feedforward-dim 96"
 _PROBE_S = 20
 
 
@@ -43,7 +45,7 @@ class Cell:
     def losses_by_rate(self) -> dict[float, float]:
         """Rates a factor of two apart: at least three, and as many as it takes for the best to lie between two."""
         losses: dict[float, float] = {}
-        best = FIRST_RATES[self.optimizer]
+        best = FIRST_RATE
         while untried := [rate for rate in (best, best * 2, best / 2) if rate not in losses]:
             result = self.pretrained(untried[0], SEEDS[0])
             losses[untried[0]] = math.inf if result["rollbacks"] else result["valid_loss"]
@@ -76,17 +78,18 @@ class Cell:
     def long_run(self) -> Result:
         interval = round(self.seconds * _LONG_UPDATES_PER_S / _LONG_SNAPSHOTS)
         return self._pretrain(
-            f"--base-lr {2 * self.best_rate:g} --batch-duration {_LONG_BATCH_S} --save-every-n {interval} "
+            f"--base-lr {self.best_rate:g} {_NARROW} --batch-duration 10 --save-every-n {interval} "
             f"--num-updates {interval * _LONG_SNAPSHOTS} --keep-last-k {_LONG_SNAPSHOTS + 1}"
         )
 
     def warm_up(self) -> None:
-        """The first epoch of each stage fills the feature cache, and must not be in a run that is timed."""
-        smallest = "--encoder-dim 2 --feedforward-dim 2 --num-encoder-layers 1 --num-heads 1 --batch-duration 400"
-        self.runner.finetune(self._cuts(tuning=True), self._pretrain(f"{smallest} --num-epochs 1"), "--num-epochs 1")
+        """Fill the feature cache, at every speed, so that no run that is timed has to."""
+        cheap = "--batch-duration 400 --num-epochs"
+        self.runner.finetune(self._cuts(tuning=True), self._pretrain(f"{_NARROW} {cheap} 1"), f"{cheap} 8")
 
     def _cuts(self, tuning: bool) -> Path:
-        return read_speech(self.librispeech, self.runner.folder / ("read-20" + "-tuning" * tuning), 20, tuning)
+        name, every = ("tuning-5", 5) if tuning else ("read-20", 20)
+        return read_speech(self.librispeech, self.runner.folder / name, every, tuning)
 
     def _pretrain(self, flags: str) -> Result:
         audio, flags = self._cuts(tuning=False), f"--encoder {self.encoder} --optimizer {self.optimizer} {flags}"
@@ -121,7 +124,7 @@ def main(librispeech: str, out: str, seconds: str, *encoders: str) -> None:
     cells = {
         f"{encoder}, {optimizer}": Cell(Path(librispeech), StageRunner(Path(out)), float(seconds), encoder, optimizer)
         for encoder in encoders or ENCODERS
-        for optimizer in FIRST_RATES
+        for optimizer in OPTIMIZERS
     }
     next(iter(cells.values())).warm_up()
     for name, cell in cells.items():
@@ -139,7 +142,7 @@ def main(librispeech: str, out: str, seconds: str, *encoders: str) -> None:
         for rate, result in cell.stressed().items():
             print(f"{name}, at {rate:g}: {_outcome(result)}", flush=True)
         result = cell.long_run()
-        print(f"{name}, long at {2 * cell.best_rate:g}: {_outcome(result)}; largest rms {_growth(result)}", flush=True)
+        print(f"{name}, long at {cell.best_rate:g}: {_outcome(result)}; largest rms {_growth(result)}", flush=True)
 
 
 def _effort(result: Result) -> str:
