@@ -28,15 +28,19 @@ def digits(fsdd: Path, folder: Path, tuning: bool) -> Path:
 
 def read_speech(librispeech: Path, folder: Path, every: int, tuning: bool, audio_every: int = 1) -> Path:
     """Mini LibriSpeech, with one transcript in `every`. For tuning, a few training speakers stand in for dev."""
-    train, scored = _utterances(librispeech / "train"), _utterances(librispeech / "dev")
-    held_out = sorted({speaker for _, speaker, _ in train})[4::9][:TUNING_SPEAKERS] if tuning else []
+    train, scored = utterances(librispeech / "train"), utterances(librispeech / "dev")
+    held_out = tuning_speakers(train) if tuning else []
     if tuning:
         scored = [row for row in train if row[1] in held_out][::2]
     kept = [(path, speaker, text * (index % every == 0)) for index, (path, speaker, text) in enumerate(train)]
     return prepare_rows(folder, [row for row in kept[::audio_every] if row[1] not in held_out], scored)
 
 
-def _utterances(folder: Path) -> list[Row]:
+def tuning_speakers(train: Iterable[Row]) -> list[str]:
+    return sorted({speaker for _, speaker, _ in train})[4::9][:TUNING_SPEAKERS]
+
+
+def utterances(folder: Path) -> list[Row]:
     audio = {path.stem: path for path in folder.rglob("*") if path.suffix in (".opus", ".flac", ".ogg")}
     lines = sorted(line.split(" ", 1) for path in folder.rglob("*.trans.txt") for line in path.read_text().splitlines())
     return [(audio[name], name.split("-")[0], text) for name, text in lines]
@@ -45,9 +49,13 @@ def _utterances(folder: Path) -> list[Row]:
 def prepare_rows(folder: Path, train: Iterable[Row], dev: Iterable[Row]) -> Path:
     if (folder / "prepared.json").exists():
         return folder
-    folder.mkdir(parents=True, exist_ok=True)
-    for split, rows in {"train": train, "dev": dev}.items():
-        with open(folder / f"{split}.csv", "w", newline="") as file:
-            csv.writer(file).writerows([("path", "speaker", "text"), *((p.resolve(), s, t) for p, s, t in rows)])
-    run_stage("prepare", [folder / "train.csv", "--dev", folder / "dev.csv", "--manifest-dir", folder])
+    tables = write_table(folder / "train.csv", train), "--dev", write_table(folder / "dev.csv", dev)
+    run_stage("prepare", [*tables, "--manifest-dir", folder])
     return folder
+
+
+def write_table(path: Path, rows: Iterable[Row]) -> Path:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with open(path, "w", newline="") as file:
+        csv.writer(file).writerows([("path", "speaker", "text"), *((p.resolve(), s, t) for p, s, t in rows)])
+    return path

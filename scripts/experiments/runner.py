@@ -65,10 +65,10 @@ class StageRunner:
         with file_lock(folder.with_suffix(".lock")):
             if not record_path.exists():
                 os.environ["OMP_NUM_THREADS"] = "1"
-                before_s = _children_cpu_s()
+                before_s = children_cpu_s()
                 place = ["--label-dir" if command == "kmeans" else "--exp-dir", str(folder)]
                 result = dict(run_stage(command, [*words, *place]))
-                minutes = (_children_cpu_s() - before_s) / 60
+                minutes = (children_cpu_s() - before_s) / 60
                 if command == "finetune":
                     result |= run_stage("decode", [*data, "--checkpoint", result["checkpoint"]])
                 total_minutes = minutes + (earlier["total_minutes"] if earlier else 0)
@@ -82,6 +82,6 @@ def rate_with_interval(result: Result, measure: Measure) -> str:
     return f"{result[measure]:.1f}% ({low:.1f} to {high:.1f})"
 
 
-def _children_cpu_s() -> float:
+def children_cpu_s() -> float:
     usage = resource.getrusage(resource.RUSAGE_CHILDREN)
     return usage.ru_utime + usage.ru_stime

@@ -9,14 +9,13 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from scripts.experiments.corpora import read_speech
-from scripts.experiments.payoff import read_speech_audio, read_speech_encoder
 from scripts.experiments.runner import Result, StageRunner, rate_with_interval
 
 # A later flag wins, so each trial names only what it changes.
 _START = "--output-rate 25 --base-lr 0.06 --mask-prob 0.3 --mask-length 4 --spectral-jitter 1 --num-updates 600"
 _LIGHT = "--mask-prob 0.1 --mask-length 5"
 _SCALE = "--encoder-lr-scale 0.5"
-_SHORT_PRETRAINING = "--num-updates 1000"
+_PRETRAINING, _SHORT_PRETRAINING = "--num-updates 5000", "--num-updates 1000"
 _PROBE = (
     "--num-updates 200 --freeze-encoder-updates 200 --mask-prob 0 --spectral-jitter 0 --speed-perturb 0 "
     "--regularisers 0 --base-lr 0.1 --warmup-batches 10"
@@ -77,15 +76,15 @@ class Trials:
         runner = self.runner
         if name in FROM_SCRATCH:
             return None
+        audio = read_speech(self.librispeech, runner.folder / "read-20", 20, tuning=False)
         if name in FINETUNING:
-            return read_speech_encoder(self.librispeech, runner)
+            return runner.pretrain(audio, runner.labels(audio), _PRETRAINING)
         if name == "outside-teacher":  # On a CPU, it takes an hour for all of the audio.
             fifth = read_speech(self.librispeech, runner.folder / "read-fifth-tuning", 20, tuning=True, audio_every=5)
             return runner.pretrain(fifth, runner.labels(fifth, _TEACHER), _SHORT_PRETRAINING)
         teacher = None
         if name in TEACHERS:
             teacher = self._encoder("pretrained") if name == "second-round" else self.finetuned("pretrained")
-        audio = read_speech_audio(self.librispeech, runner)
         labels = runner.labels(audio, LABELS.get(name, ""), teacher)
         return runner.pretrain(audio, labels, f"{_SHORT_PRETRAINING} {PRETRAINING.get(name, '')}")
 

@@ -1,0 +1,132 @@
+"""What the search and self-training add: `python -m scripts.experiments.decoding LIBRISPEECH_DIR OUT [TRIAL...]`
+
+The recogniser is the `clean` one of the noise experiment. Weights are tuned on three training speakers whose
+transcripts it never sees, and scores are on dev/. LIBRISPEECH_DIR also holds lm-text.txt.gz.
+"""
+
+import json
+import os
+import sys
+from collections import Counter
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+from scripts.experiments.corpora import read_speech
+from scripts.experiments.noise import FINETUNING, PRETRAINING
+from scripts.experiments.runner import Result, StageRunner
+from zipssl.asr.scoring import GAP
+from zipssl.asr.text import Normalisation
+from zipssl.data.corpus import Corpus, cuts_path_of
+from zipssl.data.text_files import TextFile
+from zipssl.files import write_text
+from zipssl.tools.pipeline.calls import call_once
+from zipssl.tools.stages import StageResult
+
+BEAM = ("--decoding-method", "beam_search")
+TRANSDUCER = "--use-transducer 1 --use-ctc 1 --num-updates 800"
+STUDENT_MIX = "--corpus-weight main=0.3 --corpus-weight pseudo=0.7"
+HOT_WORD_SCORES = (1.5, 3.0)
+MOST_IN_TEXT, FEWEST_LETTERS = 2, 5  # what makes a word rare
+
+
+@dataclass
+class Trials:
+    librispeech: Path
+    runner: StageRunner
+
+    @cached_property
+    def audio(self) -> Path:
+        return read_speech(self.librispeech, self.runner.folder / "read-20", 20, tuning=False)
+
+    @cached_property
+    def tuning(self) -> Path:
+        return read_speech(self.librispeech, self.runner.folder / "tuning-5", 5, tuning=True)
+
+    @cached_property
+    def encoder(self) -> Result:
+        return self.runner.pretrain(self.audio, self.runner.labels(self.audio), PRETRAINING)
+
+    def model(self, head: str = "ctc") -> Result:
+        ctc = self.runner.finetune(self.tuning, self.encoder, FINETUNING)
+        return ctc if head == "ctc" else self.runner.finetune(self.tuning, ctc, TRANSDUCER)
+
+    def decode(self, model: Result, name: str, *words: object) -> StageResult:
+        out, sets = Path(model["folder"], name), ["--manifest-dir", self.tuning]
+        words = (*sets, "--cuts", cuts_path_of(self.audio, "dev"), "--checkpoint", model["checkpoint"], *words)
+        return call_once(out, "decode", *words, "--out", out)
+
+    def with_lm(self, model: Result) -> tuple[StageResult, list[object]]:
+        """The scores, and the flags of the tuned search."""
+        folder = self.runner.folder / "lm"
+        lm = call_once(folder, "lm", self.librispeech / "lm-text.txt.gz", "--out", folder / "words.lm")["lm"]
+        scores = self.decode(model, "lm", *BEAM, "--lm", lm, "--tune-lm", 1)
+        return scores, [*BEAM, "--lm", lm, "--lm-scale", scores["lm_scale"], "--lm-bonus", scores["lm_bonus"]]
+
+    def searches(self, head: str) -> None:
+        model = self.model(head)
+        _show(f"{head}, greedy", self.decode(model, "greedy"))
+        _show(f"{head}, beam", self.decode(model, "beam", *BEAM))
+        scores, search = self.with_lm(model)
+        _show(f"{head}, {' '.join(map(str, search[-4:]))}", scores)
+        _show(f"{head}, the same with a beam of 16", self.decode(model, "lm-16", *search, "--beam-size", 16))
+
+    def hot_words(self, head: str) -> None:
+        model, normalise, dev = self.model(head), Normalisation(), Corpus.of_split(self.audio, "dev")
+        lines = TextFile(self.librispeech / "lm-text.txt.gz").lines()
+        counts = Counter(word for _, line in lines for word in line.lower().split())
+        said = {word for row in range(len(dev)) for word in normalise(dev.text(row) or "").split()}
+        rare = {word for word in said if counts[word] <= MOST_IN_TEXT and len(word) >= FEWEST_LETTERS}
+        if not (path := self.runner.folder / "hot-words.txt").exists():
+            write_text(path, "\n".join(sorted(rare)))
+        _show_recall(f"{head}, none of {len(rare)} listed", self.decode(model, "beam", *BEAM), rare)
+        for score in HOT_WORD_SCORES:
+            scores = self.decode(model, f"hot-{score}", *BEAM, "--hotwords-file", path, "--hotwords-score", score)
+            _show_recall(f"{head}, score {score}", scores, rare)
+
+    def student(self) -> None:
+        """The first round of `zipssl run`, but with only as many updates as its teacher had."""
+        teacher, out = self.model(), self.runner.folder / "pseudo-5"
+        words = ["--teacher", teacher["checkpoint"], "--manifest-dir", self.tuning, "--out", out]
+        call_once(out, "pseudolabel", *words, *self.with_lm(teacher)[1], "--keep-share", 0.5)
+        model = self.runner.finetune(self.tuning, self.encoder, f"{FINETUNING} --corpus pseudo={out} {STUDENT_MIX}")
+        _show("student, greedy", self.decode(model, "greedy"))
+        _show("student, language model", self.with_lm(model)[0])
+
+
+def _show(title: str, scores: StageResult) -> None:
+    (low, high), wrong = scores["cer_details"]["interval"], scores["errors_by_confidence"]
+    rates = f"WER {scores['wer']:.1f}%, CER {scores['cer']:.1f}% ({low:.1f} to {high:.1f})"
+    print(f"{title}: {rates}; wrong words by confidence {wrong}", flush=True)
+
+
+def _show_recall(title: str, scores: StageResult, listed: set[str]) -> None:
+    """The others' errors are their substitutions and deletions, and every insertion."""
+    pairs = [
+        pair for _, line in TextFile(Path(scores["results_file"])).lines() for pair in json.loads(line)["alignment"]
+    ]
+    found = [said == heard for said, heard in pairs if said in listed]
+    others = [(said, heard) for said, heard in pairs if said not in listed]
+    wer = sum(said != heard for said, heard in others) / sum(said != GAP for said, _ in others)
+    false = sum(heard in listed and said != heard for said, heard in pairs)
+    print(f"{title}: {sum(found)} of {len(found)} found, {false} written wrongly, others' WER {wer:.1%}", flush=True)
+
+
+def main(librispeech: str, out: str, *names: str) -> None:
+    os.environ["OMP_NUM_THREADS"] = "1"
+    trials = Trials(Path(librispeech), StageRunner(Path(out)))
+    known = {
+        "hot-words": lambda: trials.hot_words("ctc"),
+        "searches": lambda: trials.searches("ctc"),
+        "transducer-hot-words": lambda: trials.hot_words("transducer"),
+        "transducer-searches": lambda: trials.searches("transducer"),
+        "student": trials.student,
+    }
+    if unknown := set(names) - set(known):
+        sys.exit(f"There is no trial {min(unknown)}. Give some of: {' '.join(known)}")
+    for name in names or known:
+        known[name]()
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
