@@ -77,7 +77,8 @@ def run(settings: ExportSettings) -> ExportResult:
             sherpa_onnx=None,
             warnings=[],
         )
-    result["files"] |= publisher.write(result["sherpa_onnx"])
+    streaming = result["streaming"]
+    result["files"] |= publisher.write(result["sherpa_onnx"], streaming["description"] if streaming else None)
     return result
 
 

@@ -51,12 +51,12 @@ class Publisher:
         needs_heads = settings.onnx or cuts or source.avg > 1
         self.recogniser = model_of(saved, source.avg, source.icefall) if has_heads or needs_heads else None
 
-    def write(self, trials: SherpaTrials | None = None) -> dict[str, int]:
-        """Returns the files' sizes. `trials` are those of the ONNX files, on the same cuts."""
+    def write(self, trials: SherpaTrials | None, onnx_chunks: str | None) -> dict[str, int]:
+        """Returns the files' sizes. `trials` are of the ONNX files on the same cuts, streamed in any `onnx_chunks`."""
         model = self.recogniser
         weights, header = _recogniser_content(model) if model else _encoder_content(self._encoder)
         config = model.model.encoder.config if model else self._encoder.config
-        scores = [*_decoded_scores(model), *self._measured_scores(model, trials or {})] if model else []
+        scores = [*_decoded_scores(model), *self._measured_scores(model, trials or {}, onnx_chunks)] if model else []
         if model and not scores:
             warn("the model card has no scores. Give --cuts, or run `zipssl decode` on this checkpoint first")
         card = ModelCard(
@@ -80,19 +80,26 @@ class Publisher:
                 os.replace(staging / file, self._out / file)
         return sizes
 
-    def _measured_scores(self, saved: SavedModel, trials: SherpaTrials) -> Iterator[Score]:
+    def _measured_scores(self, saved: SavedModel, trials: SherpaTrials, onnx_chunks: str | None) -> Iterator[Score]:
         if not self._cuts:
             return
         references = References(Corpus.open(self._cuts), saved.record.normalisation)
         is_seen = not set(saved.record.trained_on).isdisjoint(references.hashes())
         name, count = _set_name(references.name, is_seen), len(references.rows)
         for head in saved.model.heads.names:
-            transcripts = Recognizer(saved, SearchSettings(head=head)).recognize_all([x] for x in references.clips())
+            recognizer = Recognizer(saved, SearchSettings(head=head))
+            transcripts = recognizer.recognize_all([x] for x in references.clips())
             texts = [transcript.text for transcript in progress(transcripts, f"Scoring the {head} head", count)]
             rates = scoring.score(references.texts, texts)
-            yield Score(name, count, f"{head}, greedy search", rates["wer"], rates["cer"])
+            chunks = recognizer.chunking and recognizer.chunking.describe(saved.model.encoder.config.input_spec.rate_hz)
+            yield Score(name, count, _listed(head, "greedy search", chunks or None), rates["wer"], rates["cer"])
             for precision, trial in trials.get(head, {}).items():
-                yield Score(name, count, f"{head}, {precision} ONNX in sherpa-onnx", trial["wer"], trial["cer"])
+                method = _listed(head, f"{precision} ONNX in sherpa-onnx", onnx_chunks)
+                yield Score(name, count, method, trial["wer"], trial["cer"])
+
+
+def _listed(*parts: str | None) -> str:
+    return ", ".join(filter(None, parts))
 
 
 def _recogniser_content(saved: SavedModel) -> tuple[Mapping[str, Tensor], dict[str, object]]:

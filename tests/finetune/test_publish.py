@@ -21,6 +21,7 @@ from finetune.model_card import ModelCard, Score
 from finetune.train import COMMAND as FINETUNE
 from kmeans.command import COMMAND as KMEANS
 from tests.finetune import hub_mock, icefall, tones
+from tests.finetune.test_export import no_trace_log  # noqa: F401
 from tests.support import refusal, succeeding
 from tests.train.kit import QUIET
 from zipssl.asr.config import HeadSettings
@@ -101,6 +102,16 @@ def test_an_icefall_model_is_published_with_onnx_files_that_sherpa_onnx_runs(rep
         assert trials["fp32"]["same_text"] == 5
         assert card_rates()["dev", f"WER: {head}, int8 ONNX in sherpa-onnx"] == round(trials["int8"]["wer"], 2)
     assert_same_model(load_model(Path("out")), load_model(repo / "exp/pretrained.pt"))
+
+
+def test_the_card_of_a_causal_model_says_how_much_each_score_heard(causal_checkpoint, cuts, tmp_path):
+    model = shutil.copy(causal_checkpoint, tmp_path)
+    succeeding(DECODE.main, "--checkpoint", model, "--cuts", cuts, "--head", "ctc", "--chunk-size", 16)
+    publish(model, "--cuts", cuts)
+    assert {method for _, method in card_rates() if "ctc" in method} == {
+        "WER: ctc, greedy search, chunks of 320 ms with 0.32 s of the past",
+        "WER: ctc, greedy search, whole utterances",
+    }
 
 
 def test_a_pretrained_encoder_is_published(model, tunes):
