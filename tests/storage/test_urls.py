@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from kmeans.command import COMMAND as KMEANS
-from scripts.benchmarks.servers import ACCESS_KEY, LOOPBACK, SECRET_KEY, upload
+from scripts.benchmarks.servers import ACCESS_KEY, LOOPBACK, SECRET_KEY, s3_environment, upload
 from tests.manifests.corpora import (
     lhotse_cut,
     recording,
@@ -106,6 +106,20 @@ def test_a_tree_in_a_bucket_is_read_as_on_a_disk(s3_port, tmp_path):
         tmp_path / "one", root / "train/anna", "--dev", "s3://tree/c/dev/list.csv", "--test", "x=s3://tree/c/test"
     )
     assert splits_of(tmp_path / "one") == {"train": {"a": "yes"}, "dev": {"c": "no"}, "test_x": {"d": "hi", "e": None}}
+
+
+@pytest.mark.parametrize("status", [None, 200, 301, 403])
+def test_signed_urls_are_used_only_where_they_work(status, web, monkeypatch):
+    bucket = f"signed-{status}".lower()
+    expected = read_audio(write_audio(web.folder / bucket / "a.wav"))
+    for name, value in s3_environment(web.server_port).items():
+        monkeypatch.setenv(name, value)
+    web.status_for = lambda _: status if "Signature=" in web.requests[-1] else None
+    with allowing(bucket):
+        for _ in range(6):
+            np.testing.assert_array_equal(read_audio(f"s3://{bucket}/a.wav"), expected)
+    num_signed = sum("Signature=" in request for request in web.requests)
+    assert (num_signed, len(web.requests) - num_signed) == ((3, 6) if status else (5, 1))
 
 
 def test_shards_on_a_web_server(archives, cuts, tmp_path):

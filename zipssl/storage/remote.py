@@ -14,6 +14,7 @@ from zipssl.errors import StorageError, missing_extra
 from zipssl.messages import warn
 from zipssl.storage.cache import DiskCache
 from zipssl.storage.settings import check_allowed, current_storage, is_allowed
+from zipssl.storage.signed import read_signed
 from zipssl.urls import host_of, without_secrets
 
 if TYPE_CHECKING:
@@ -74,6 +75,9 @@ def _cached(url: str, what: str, call: Callable[["AbstractFileSystem", float], b
 
 
 def _read_range(files: "AbstractFileSystem", timeout_s: float, url: str, start: int, stop: int) -> bytes:
+    is_up = (host := host_of(url)) in _known_objects and host not in _outages
+    if is_up and host.startswith("s3:") and (data := read_signed(files, url, start, stop, timeout_s)) is not None:
+        return data
     try:
         return bytes(files.cat_file(url, start=start, end=stop, timeout=timeout_s))
     except Exception as error:
@@ -169,10 +173,9 @@ def _open_filesystem(host: str, _pid: int) -> "AbstractFileSystem":
 
             return GCSFileSystem(**uncached)
         if scheme == "s3":
+            defaults = {"max_pool_connections": CONNECTIONS, "signature_version": "s3v4"}
             configured = fsspec.config.conf.get("s3", {}).get("config_kwargs", {})
-            return fsspec.filesystem(
-                "s3", config_kwargs={"max_pool_connections": CONNECTIONS, **configured}, **uncached
-            )
+            return fsspec.filesystem("s3", config_kwargs=defaults | configured, **uncached)
         return fsspec.filesystem(scheme, **_web_options(), **uncached)
     except ImportError:
         raise StorageError(*missing_extra(f"Reading {host}", "data")) from None
