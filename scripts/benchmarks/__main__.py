@@ -16,16 +16,19 @@ from zipssl.messages import say
 
 # The least that each ratio or speed should reach, and the most that each count may.
 TARGETS = {"encoder": 1.5, "step": 5.5, "step_waveform": 1.6, "optimizer": 4, "memory": 3, "tiny": 1.5}
-TARGETS |= {"loader": 0.9, "kmeans": 10, "loader_core": 3000}
+TARGETS |= {"loader": 0.9, "kmeans": 10, "loader_core": 3000, "shar": 1.5, "remote": 0.8}
 _DEVICE_LIMITS = {"kernels": 3500, "gb": 55, "syncs": 1, "recompiles": 0}
 _DEVICE_ROWS = ("device", "device_zapformer")
 LIMITS: dict[str, float] = {f"{row}_{name}": most for row in _DEVICE_ROWS for name, most in _DEVICE_LIMITS.items()}
-LIMITS |= {"rubik": 0.15, "rubik_zapformer": 0.15, "stream_rtf": 0.15}
+LIMITS |= {"rubik": 0.15, "rubik_zapformer": 0.15, "stream_rtf": 0.15, "indexing_time": 12, "indexing_memory": 1.2}
 # By device and precision, where they differ. In fp32 the waveform convolutions leave less to gain.
 _OTHER_TARGETS: dict[str, dict[str, float]] = {"cuda": {"encoder": 3}, "fp32": {"step_waveform": 1.2}}
 # The functions of model.py, and the modules that have a `measure`.
 MODEL_ROWS = ("encoder", "step", "optimizer", "tiny", "zapformer", "rubik", "lengths", "compiled", "plain", "profile")
-MODULE_ROWS = ("loader", "guards", "kmeans", "kmeans_memory", "transducer", *_DEVICE_ROWS, "stream", "stream_hour")
+MODULE_ROWS = (
+    *("loader", "guards", "kmeans", "kmeans_memory", "transducer", *_DEVICE_ROWS, "stream", "stream_hour"),
+    *("shar", "remote", "indexing"),
+)
 DEFAULT_ROWS = "encoder,step,optimizer,tiny,zapformer,rubik,loader,guards,kmeans,transducer,lengths"
 _MEASURED_WITH = {"step_waveform": "step", "memory": "step", "loader_core": "device", "rubik_zapformer": "rubik"}
 _MEASURED_WITH |= {"stream_rtf": "stream"}
@@ -38,7 +41,7 @@ class BenchmarkSettings:
 
     rows: str = option(DEFAULT_ROWS, f"what to measure: all, or some of {', '.join(MODEL_ROWS + MODULE_ROWS)}")
     corpus: Path | None = option(
-        None, "the speech of the kmeans row and of loader_core (default: the synthetic demo corpus)"
+        None, "the speech of kmeans, loader_core, shar and remote (default: the synthetic demo corpus)"
     )
     device: Literal["cpu", "cuda"] = option("cpu", "where the model's rows run")
     precision: Literal["auto", "bf16", "fp16", "fp32"] = option("auto", "of both sides; `auto` is what training takes")
@@ -80,7 +83,7 @@ def run(settings: BenchmarkSettings) -> dict[str, object]:
         else:
             speech = {"source": settings.corpus}
             arguments: dict[str, Mapping[str, object]] = {
-                "kmeans": speech,
+                **dict.fromkeys(["kmeans", "shar", "remote"], speech),
                 "device": {**speech, "clock": settings.clock},
                 "device_zapformer": {"clock": settings.clock},
             }

@@ -66,7 +66,8 @@ def _audio_s_per_core_s(manifest_dir: Path) -> float:
     return _BATCHES * int(sampled.lengths.sum()) / SAMPLE_RATE / (times_s[-1] - times_s[-1 - _BATCHES])
 
 
-def _flac_corpus(source: Path, folder: Path) -> Path:
+def write_clips(source: Path, folder: Path) -> None:
+    """As 16-bit FLAC, in `train` and `dev`."""
     clips = list(islice(_clips(source), _NUM_CLIPS + 1))
     if len(clips) < 2:
         raise UserError(f"{source} holds too little audio to time a loader", "Give a folder with 10 minutes of it")
@@ -74,6 +75,10 @@ def _flac_corpus(source: Path, folder: Path) -> Path:
         path = folder / ("train" if index else "dev") / f"clip{index}.flac"
         path.parent.mkdir(exist_ok=True)
         soundfile.write(path, samples.clip(-1, 1), SAMPLE_RATE, "PCM_16")
+
+
+def _flac_corpus(source: Path, folder: Path) -> Path:
+    write_clips(source, folder)
     manifest_dir = folder / "manifests"
     run_stage("prepare", [folder / "train", "--dev", folder / "dev", "--manifest-dir", manifest_dir])
     for split in ("train", "dev"):

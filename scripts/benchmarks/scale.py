@@ -7,7 +7,6 @@ new process, and times are that process's CPU time. Ten million cuts need about 
 """
 
 import gzip
-import re
 import tempfile
 import time
 from dataclasses import dataclass
@@ -19,7 +18,7 @@ import numpy as np
 import soundfile
 
 from manifests import prepare
-from scripts.benchmarks.processes import in_own_process
+from scripts.benchmarks.processes import in_own_process, memory_mb
 from zipssl.audio.io import AudioInfo
 from zipssl.audio.rates import FRAME_HOP_SAMPLES, FRAME_RATE_HZ, SAMPLE_RATE
 from zipssl.command import Command
@@ -116,7 +115,7 @@ def _prepare(folder: Path) -> dict[str, float]:
     return {
         "prepare_s": time.process_time() - sum(index_s),
         "index_s": sum(index_s),
-        "prepare_and_index_peak_mb": _memory_mb("VmHWM"),
+        "prepare_and_index_peak_mb": memory_mb("VmHWM"),
         "cuts_and_index_disk_mb": sum(path.stat().st_size for path in (folder / "manifests").rglob("*")) / 1e6,
     }
 
@@ -169,13 +168,7 @@ def _start(folder: Path, resume: bool) -> dict[str, float]:
         training.batcher.for_rank(update.sampled, rank=0)
         times_ms.append((time.process_time() - began) * 1000)
     figures |= {"plan_mean_ms": float(np.mean(times_ms)), "plan_worst_ms": max(times_ms)}
-    return figures | {"private_mb": _memory_mb("RssAnon"), "peak_mb": _memory_mb("VmHWM")}
-
-
-def _memory_mb(name: str) -> float:
-    found = re.search(rf"{name}:\s*(\d+) kB", Path("/proc/self/status").read_text())
-    assert found is not None
-    return int(found[1]) * 1024 / 1e6
+    return figures | {"private_mb": memory_mb("RssAnon"), "peak_mb": memory_mb("VmHWM")}
 
 
 COMMAND = Command(ScaleSettings, run, describe)
