@@ -1,13 +1,13 @@
-"""Both encoders with both optimisers: `python -m scripts.experiments.encoders LIBRISPEECH_DIR OUT SECONDS [ENCODER...]`
+"""Both encoders with both optimisers: `python -m scripts.experiments.encoders LIBRISPEECH_DIR OUT SECONDS [NAME...]`
 
-Each pretraining of `tiny` gets SECONDS of processor time for its updates, and each fine-tuning three quarters of that.
-Rates are chosen on one seed, by the validation loss, and the best is repeated with another. Fine-tuning keeps the
-optimiser and the rate, has one transcript in five, and is scored on training speakers whose text it never sees.
+Each pretraining of `tiny` gets SECONDS of processor time for its updates. Rates are chosen on one seed, by the
+validation loss, and the best is repeated with another. Fine-tuning keeps the optimiser and the rate, has one transcript
+in five, and is scored on training speakers whose text it never sees. NAMEs pick encoders or optimisers.
 """
 
 import math
+import statistics
 import sys
-from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -23,7 +23,8 @@ ENCODERS = ("zipformer", "zapformer")
 OPTIMIZERS = ("scaled-adam", "rubik")
 FIRST_RATE = 0.1
 SEEDS = (42, 2)
-_FINETUNE_SHARE, _STRESS_SHARE = 0.75, 1 / 3  # of SECONDS
+_FINETUNE_SHARE, _STRESS_SHARE = 0.8, 1 / 3  # of the updates of pretraining
+_TIME_TOLERANCE = 0.1
 _TIMED_UPDATES = (5, 45)
 _LEARNT_BELOW = 0.9 * math.log(500)  # of the loss of a uniform guess
 _STRESS_FACTOR = 4  # between the rates that are tried above the best
@@ -42,37 +43,43 @@ class Cell:
     optimizer: str
 
     @cached_property
-    def losses_by_rate(self) -> dict[float, float]:
+    def sweep(self) -> dict[float, Result]:
         """Rates a factor of two apart: at least three, and as many as it takes for the best to lie between two."""
-        losses: dict[float, float] = {}
+        updates = self._updates_in_time(self._pretrain(f"--num-updates {_TIMED_UPDATES[1]}"))
+        results: dict[float, Result] = {}
         best = FIRST_RATE
-        while untried := [rate for rate in (best, best * 2, best / 2) if rate not in losses]:
-            result = self.pretrained(untried[0], SEEDS[0])
-            losses[untried[0]] = math.inf if result["rollbacks"] else result["valid_loss"]
-            best = min(losses, key=losses.__getitem__)
-        return dict(sorted(losses.items()))
+        while untried := [rate for rate in (best, best * 2, best / 2) if rate not in results]:
+            results[untried[0]] = self.pretrained(untried[0], SEEDS[0], updates)
+            best = min(results, key=lambda rate: _loss(results[rate]))
+        return dict(sorted(results.items()))
 
     @property
     def best_rate(self) -> float:
-        return min(self.losses_by_rate, key=self.losses_by_rate.__getitem__)
+        return min(self.sweep, key=lambda rate: _loss(self.sweep[rate]))
 
-    def pretrained(self, rate: float, seed: int, share: float = 1) -> Result:
-        updates = _updates_in(self.seconds * share, self._pretrain)
+    @property
+    def updates(self) -> int:
+        """The sweep's count came from two short runs. Its own times correct that, if it is far off."""
+        swept, timed = (
+            self.sweep[FIRST_RATE]["updates"],
+            statistics.mean(map(self._updates_in_time, self.sweep.values())),
+        )
+        return swept if math.isclose(swept, timed, rel_tol=_TIME_TOLERANCE) else round(timed)
+
+    def pretrained(self, rate: float, seed: int, updates: int) -> Result:
         return self._pretrain(f"--base-lr {rate:g} --seed {seed} --num-updates {updates}")
 
-    def finetuned(self, seed: int) -> Result:
-        def finetune(flags: str, encoder_seed: int = SEEDS[0]) -> Result:
-            flags = f"--optimizer {self.optimizer} --base-lr {self.best_rate:g} {flags}"
-            return self.runner.finetune(self._cuts(tuning=True), self.pretrained(self.best_rate, encoder_seed), flags)
-
-        return finetune(f"--seed {seed} --num-updates {_updates_in(self.seconds * _FINETUNE_SHARE, finetune)}", seed)
+    def finetuned(self, encoder: Result, seed: int) -> Result:
+        flags = f"--optimizer {self.optimizer} --base-lr {self.best_rate:g} --seed {seed}"
+        updates = round(self.updates * _FINETUNE_SHARE)
+        return self.runner.finetune(self._cuts(tuning=True), encoder, f"{flags} --num-updates {updates}")
 
     def stressed(self) -> dict[float, Result]:
         """Shorter runs at ever higher rates, up to the first that is rolled back or learns nothing."""
         results, rate = {}, self.best_rate
-        while not results or _converged(results[rate]):
+        while not results or _loss(results[rate]) < _LEARNT_BELOW:
             rate *= _STRESS_FACTOR
-            results[rate] = self.pretrained(rate, SEEDS[0], _STRESS_SHARE)
+            results[rate] = self.pretrained(rate, SEEDS[0], round(self.updates * _STRESS_SHARE))
         return results
 
     def long_run(self) -> Result:
@@ -95,15 +102,14 @@ class Cell:
         audio, flags = self._cuts(tuning=False), f"--encoder {self.encoder} --optimizer {self.optimizer} {flags}"
         return self.runner.pretrain(audio, self.runner.labels(audio), flags)
 
+    def _updates_in_time(self, many: Result) -> int:
+        """The difference from a short run leaves out starting, validating and saving."""
+        few = self._pretrain(f"--num-updates {_TIMED_UPDATES[0]}")
+        return round(self.seconds / 60 * (many["updates"] - few["updates"]) / (many["minutes"] - few["minutes"]))
 
-def _updates_in(seconds: float, train: Callable[[str], Result]) -> int:
-    """The difference between two short runs leaves out starting, validating and saving."""
-    few, many = (train(f"--num-updates {count}") for count in _TIMED_UPDATES)
-    return round(seconds / 60 * (many["updates"] - few["updates"]) / (many["minutes"] - few["minutes"]))
 
-
-def _converged(result: Result) -> bool:
-    return not result["rollbacks"] and result["valid_loss"] < _LEARNT_BELOW
+def _loss(result: Result) -> float:
+    return math.inf if result["rollbacks"] else result["valid_loss"]
 
 
 def _growth(result: Result) -> str:
@@ -118,21 +124,23 @@ def _growth(result: Result) -> str:
     return "; ".join(lines)
 
 
-def main(librispeech: str, out: str, seconds: str, *encoders: str) -> None:
-    if unknown := set(encoders) - set(ENCODERS):
-        sys.exit(f"There is no encoder {min(unknown)}. Give some of: {' '.join(ENCODERS)}")
+def main(librispeech: str, out: str, seconds: str, *names: str) -> None:
+    if unknown := set(names) - {*ENCODERS, *OPTIMIZERS}:
+        sys.exit(f"There is no encoder or optimiser {min(unknown)}. Give some of: {' '.join(ENCODERS + OPTIMIZERS)}")
+    encoders, optimizers = ([name for name in known if name in names] or known for known in (ENCODERS, OPTIMIZERS))
     cells = {
         f"{encoder}, {optimizer}": Cell(Path(librispeech), StageRunner(Path(out)), float(seconds), encoder, optimizer)
-        for encoder in encoders or ENCODERS
-        for optimizer in OPTIMIZERS
+        for encoder in encoders
+        for optimizer in optimizers
     }
     next(iter(cells.values())).warm_up()
     for name, cell in cells.items():
-        losses = ", ".join(f"{loss:.3f} at {rate:g}" for rate, loss in cell.losses_by_rate.items())
+        losses = ", ".join(f"{_loss(result):.3f} at {rate:g}" for rate, result in cell.sweep.items())
         print(f"{name}: validation loss {losses}", flush=True)
     for name, cell in cells.items():
         for seed in SEEDS:
-            encoder, result = cell.pretrained(cell.best_rate, seed), cell.finetuned(seed)
+            encoder = cell.pretrained(cell.best_rate, seed, cell.updates)
+            result = cell.finetuned(encoder, seed)
             print(
                 f"{name}, seed {seed}: validation loss {encoder['valid_loss']:.3f} after {_effort(encoder)}; "
                 f"CER {rate_with_interval(result, 'cer')} after {_effort(result)}",
