@@ -63,6 +63,14 @@ def test_a_sound_machine_passes_every_check(tmp_path):
 
 
 @pytest.mark.parametrize(
+    ("encoder", "optimizer"), [("zapformer", "rubik"), ("zapformer", "scaled-adam"), ("zipformer", "rubik")]
+)
+def test_either_encoder_learns_with_either_optimiser(tmp_path, encoder, optimizer):
+    checks = selftest(tmp_path, f"--encoder {encoder} --optimizer {optimizer} --checks pretrain")
+    assert causes(checks) == {} and checks["pretrain"]["status"] == "passed"
+
+
+@pytest.mark.parametrize(
     ("name", "fault", "cause"),
     [
         ("versions", "missing_library", "soxr cannot be imported"),

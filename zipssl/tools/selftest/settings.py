@@ -6,7 +6,6 @@ from typing import Literal
 
 from zipssl.config import option
 from zipssl.models.settings import FamilyName, ModelSize
-from zipssl.optim.schedules import OptimizerName
 from zipssl.tools.selftest.checks import PREFIXES
 
 TIMEOUT_S, COMPILING_TIMEOUT_S = 120.0, 900.0
@@ -21,7 +20,7 @@ class SelftestSettings:
     precision: Literal["auto", "fp32", "bf16", "fp16"] = option("auto", "`auto` takes what training would")
     compile: bool | None = option(None, "train under torch.compile (default: 1 on a GPU, 0 on a CPU)")
     encoder: FamilyName = option("zipformer", "the family that is checked")
-    optimizer: OptimizerName | None = option(None, "the one that is checked (default: as in training)")
+    optimizer: Literal["scaled-adam", "rubik"] = option("scaled-adam", "the one that is checked")
     model: ModelSize | None = option(None, "the size whose speed is measured (default: base on a GPU, tiny on a CPU)")
     num_workers: int | None = option(None, "loader processes per rank (default: as in training)", at_least=0)
     checks: tuple[str, ...] = option((), f"run only the checks whose names start with: {', '.join(PREFIXES)}")

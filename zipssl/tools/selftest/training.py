@@ -53,7 +53,9 @@ def _short_run(context: CheckContext, stage: str, name: str, flags: str) -> Run:
 
 
 def learning_run(context: CheckContext, stage: str) -> Run:
-    return _short_run(context, stage, stage, f"--num-updates {_UPDATES[stage]} --log-interval 1")
+    # Rubik's rate falls to almost nothing within the run, so one as short as this needs a high one.
+    rate = "--base-lr 0.1" if (stage, context.settings.optimizer) == ("pretrain", "rubik") else ""
+    return _short_run(context, stage, stage, f"--num-updates {_UPDATES[stage]} --log-interval 1 {rate}")
 
 
 def loss_falls(context: CheckContext, stage: str) -> Figures:
