@@ -62,7 +62,7 @@ class Cell:
         """The sweep's count came from two short runs. Its own times correct that, if it is far off."""
         swept, timed = (
             self.sweep[FIRST_RATE]["updates"],
-            statistics.mean(map(self._updates_in_time, self.sweep.values())),
+            statistics.median(map(self._updates_in_time, self.sweep.values())),
         )
         return swept if math.isclose(swept, timed, rel_tol=_TIME_TOLERANCE) else round(timed)
 
