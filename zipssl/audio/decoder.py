@@ -3,6 +3,7 @@
 import io
 import os
 import tempfile
+import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
@@ -126,7 +127,7 @@ def open_decoder(path: Path | str, needed_s: float | None = None, content: bytes
                 return
             if needed_s is not None:
                 with open_content(address) as stored:
-                    if (sound := open_sound(stored)) is not None:
+                    if (sound := open_sound(_for_this_thread(stored, stack))) is not None:
                         with sound:
                             if _header_covers(sound, needed_s):
                                 yield Decoder(name, sound, _UNCHECKED)
@@ -139,6 +140,17 @@ def open_decoder(path: Path | str, needed_s: float | None = None, content: bytes
             yield _open_file(copy.name, name, needed_s, stack)
         except soundfile.SoundFileError as error:
             raise AudioError(f"{name} is damaged ({_reason(error)}).", REPLACE) from error
+
+
+def _for_this_thread(stored: io.IOBase, stack: ExitStack) -> io.IOBase | str:
+    """libsndfile reads a Python file by a hundred calls, and among threads each would have to wait for the GIL."""
+    is_alone = threading.current_thread() is threading.main_thread()
+    if is_alone or not isinstance(stored, io.BytesIO) or not hasattr(os, "memfd_create"):
+        return stored
+    file = stack.enter_context(open(os.memfd_create("zipssl-audio"), "wb"))  # noqa: SIM115
+    file.write(stored.getvalue())
+    file.flush()
+    return f"/proc/self/fd/{file.fileno()}"
 
 
 def _open_file(file: Path | str, name: Path | str, needed_s: float | None, stack: ExitStack) -> Decoder:

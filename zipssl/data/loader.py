@@ -42,7 +42,7 @@ _CPU_WORKERS = 2
 _MAX_WORKERS = 16  # these decode FLAC about twice as fast as a GPU trains
 _SPARE_PIECES = 2  # a worker that finishes finds the next piece waiting
 _JOINING_THREADS = 2
-_REMOTE_TURNS = 3  # workers in the place of one, so that one decodes while the others wait
+_REMOTE_TURNS = 2  # workers in the place of one, so that one decodes while the other waits
 _STALLED_S = 5.0  # after a request to stop, a server gets this long
 
 _worker_datasets: Mapping[Split, Dataset]
