@@ -8,6 +8,7 @@ import json
 import os
 import sys
 from collections import Counter
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -25,8 +26,7 @@ from zipssl.tools.stages import StageResult
 
 BEAM = ("--decoding-method", "beam_search")
 TRANSDUCER = "--use-transducer 1 --use-ctc 1 --num-updates 800"
-STUDENT_MIX = "--corpus-weight main=0.3 --corpus-weight pseudo=0.7"
-HOT_WORD_SCORES = (1.5, 3.0)
+HOT_WORD_SCORES = (0.5, 1.5, 3.0)
 MOST_IN_TEXT, FEWEST_LETTERS = 2, 5  # what makes a word rare
 
 
@@ -69,29 +69,25 @@ class Trials:
         _show(f"{head}, beam", self.decode(model, "beam", *BEAM))
         scores, search = self.with_lm(model)
         _show(f"{head}, {' '.join(map(str, search[-4:]))}", scores)
-        _show(f"{head}, the same with a beam of 16", self.decode(model, "lm-16", *search, "--beam-size", 16))
 
     def hot_words(self, head: str) -> None:
         model, normalise, dev = self.model(head), Normalisation(), Corpus.of_split(self.audio, "dev")
-        lines = TextFile(self.librispeech / "lm-text.txt.gz").lines()
-        counts = Counter(word for _, line in lines for word in line.lower().split())
-        said = {word for row in range(len(dev)) for word in normalise(dev.text(row) or "").split()}
-        rare = {word for word in said if counts[word] <= MOST_IN_TEXT and len(word) >= FEWEST_LETTERS}
+        rare = rare_words(self.librispeech, (normalise(dev.text(row) or "") for row in range(len(dev))))
         if not (path := self.runner.folder / "hot-words.txt").exists():
             write_text(path, "\n".join(sorted(rare)))
-        _show_recall(f"{head}, none of {len(rare)} listed", self.decode(model, "beam", *BEAM), rare)
+        show_recall(f"{head}, none of {len(rare)} listed", _pairs(self.decode(model, "beam", *BEAM)), rare)
         for score in HOT_WORD_SCORES:
             scores = self.decode(model, f"hot-{score}", *BEAM, "--hotwords-file", path, "--hotwords-score", score)
-            _show_recall(f"{head}, score {score}", scores, rare)
+            show_recall(f"{head}, score {score}", _pairs(scores), rare)
 
     def student(self) -> None:
-        """The first round of `zipssl run`, but with only as many updates as its teacher had."""
+        """The first round of `zipssl run`, on an hour of audio, with its teacher's updates and search."""
         teacher, out = self.model(), self.runner.folder / "pseudo-5"
-        words = ["--teacher", teacher["checkpoint"], "--manifest-dir", self.tuning, "--out", out]
-        call_once(out, "pseudolabel", *words, *self.with_lm(teacher)[1], "--keep-share", 0.5)
-        model = self.runner.finetune(self.tuning, self.encoder, f"{FINETUNING} --corpus pseudo={out} {STUDENT_MIX}")
+        words = ["--teacher", teacher["checkpoint"], "--manifest-dir", self.tuning, "--out", out, "--max-hours", 1]
+        call_once(out, "pseudolabel", *words, *(search := self.with_lm(teacher)[1]), "--keep-share", 0.5)
+        model = self.runner.finetune(self.tuning, self.encoder, f"{FINETUNING} --corpus pseudo={out}")
         _show("student, greedy", self.decode(model, "greedy"))
-        _show("student, language model", self.with_lm(model)[0])
+        _show("student, language model", self.decode(model, "lm", *search))
 
 
 def _show(title: str, scores: StageResult) -> None:
@@ -100,16 +96,26 @@ def _show(title: str, scores: StageResult) -> None:
     print(f"{title}: {rates}; wrong words by confidence {wrong}", flush=True)
 
 
-def _show_recall(title: str, scores: StageResult, listed: set[str]) -> None:
-    """The others' errors are their substitutions and deletions, and every insertion."""
-    pairs = [
+def _pairs(scores: StageResult) -> list[tuple[str, str]]:
+    return [
         pair for _, line in TextFile(Path(scores["results_file"])).lines() for pair in json.loads(line)["alignment"]
     ]
+
+
+def rare_words(librispeech: Path, references: Iterable[str]) -> set[str]:
+    lines = TextFile(librispeech / "lm-text.txt.gz").lines()
+    counts = Counter(word for _, line in lines for word in line.lower().split())
+    said = {word for text in references for word in text.split()}
+    return {word for word in said if counts[word] <= MOST_IN_TEXT and len(word) >= FEWEST_LETTERS}
+
+
+def show_recall(title: str, pairs: list[tuple[str, str]], listed: set[str]) -> None:
+    """The others' errors are their substitutions and deletions, and every insertion."""
     found = [said == heard for said, heard in pairs if said in listed]
     others = [(said, heard) for said, heard in pairs if said not in listed]
     wer = sum(said != heard for said, heard in others) / sum(said != GAP for said, _ in others)
     false = sum(heard in listed and said != heard for said, heard in pairs)
-    print(f"{title}: {sum(found)} of {len(found)} found, {false} written wrongly, others' WER {wer:.1%}", flush=True)
+    print(f"{title}: {sum(found)} of {len(found)} found, {false} written wrongly, others' WER {wer:.2%}", flush=True)
 
 
 def main(librispeech: str, out: str, *names: str) -> None:
