@@ -179,6 +179,20 @@ def test_hot_words_add_their_bonus_wherever_they_stand_as_whole_words(seed):
     assert {each.tokens: each.score for each in found} == pytest.approx(wanted)
 
 
+@pytest.mark.parametrize(
+    ("text", "bonus"),
+    [("a Zo", 2), ("a Zo.", 2), ('"Zo," a', 2), ("Zoa.", 0), ("Zo-a", 0), ("a.Z.", 4), ("a.Z", 0)],
+)
+def test_a_hot_word_beside_punctuation_is_a_whole_word(text, bonus):
+    tokenizer = Tokenizer(["<blk>", "<unk>", "▁", *'Zoa.,"-'])
+    guide = HotWords(parse_phrases(["Zo", "a.Z."]), tokenizer, Normalisation("keep", keep_punctuation=True), 1.0)
+    state, total = guide.start, 0.0
+    for token in tokenizer.encode(text):
+        state, score = guide.advance(state, token)
+        total += score
+    assert total + guide.finish(state) == pytest.approx(bonus)
+
+
 @pytest.mark.parametrize("seed", range(3))
 @torch.no_grad()
 def test_rescoring_a_wide_beam_equals_exhaustive_search(seed):

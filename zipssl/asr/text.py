@@ -97,6 +97,11 @@ def is_unspaced(character: str) -> bool:
     return _UNSPACED_CHARACTER.fullmatch(character) is not None
 
 
+def is_separating_mark(character: str) -> bool:
+    """Punctuation that is no part of the word beside it, as an apostrophe or a hyphen may be."""
+    return _is_punctuation(character) and character not in _WORD_JOINERS
+
+
 def mixed_units(text: str) -> list[str]:
     """Each Chinese or Japanese character alone, and everything else word by word."""
     return _MIXED_UNIT.findall(text)

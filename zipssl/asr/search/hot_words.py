@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from zipssl.asr.text import Normalisation, is_unspaced
+from zipssl.asr.text import Normalisation, is_separating_mark, is_unspaced
 from zipssl.asr.tokens import Tokenizer
 from zipssl.data.text_files import TextFile
 from zipssl.errors import UserError
@@ -110,9 +110,10 @@ class HotWords:
 
 
 def _spaced(spelling: bytes) -> bytes:
-    """With spaces around Chinese and Japanese characters, so that a Latin word between them is a whole word."""
+    """With spaces around punctuation and Chinese and Japanese characters, so that a word beside them is whole."""
     characters = spelling.decode(errors="surrogateescape")
-    return "".join(f" {each} " if is_unspaced(each) else each for each in characters).encode(errors="surrogateescape")
+    spaced = (f" {each} " if is_unspaced(each) or is_separating_mark(each) else each for each in characters)
+    return "".join(spaced).encode(errors="surrogateescape")
 
 
 def _ends(text: bytes) -> Iterator[bytes]:
