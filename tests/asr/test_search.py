@@ -193,6 +193,13 @@ def test_a_hot_word_beside_punctuation_is_a_whole_word(text, bonus):
     assert total + guide.finish(state) == pytest.approx(bonus)
 
 
+def test_a_table_without_unk_leaves_out_the_hot_words_that_it_cannot_spell(capsys):
+    tokenizer = Tokenizer(["<blk>", "▁", "z", "o"])
+    assert tokenizer.lost_characters(["zoë ëë", "zo"]) == {"ë": 3}
+    HotWords(parse_phrases(["zoë", "ëë", "zo"]), tokenizer, Normalisation(), 1.0)
+    assert "cannot spell 2 hot words" in capsys.readouterr().err
+
+
 @pytest.mark.parametrize("seed", range(3))
 @torch.no_grad()
 def test_rescoring_a_wide_beam_equals_exhaustive_search(seed):

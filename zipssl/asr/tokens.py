@@ -81,7 +81,8 @@ class Tokenizer:
             if not self._prefix:
                 lost[" "] += sum(not (is_unspaced(a[-1]) or is_unspaced(b[0])) for a, b in pairwise(parts))
         for word, count in words.items():
-            if self.unknown_id in (tokens := self._encode_word(word)):
+            tokens = self._encode_word(word)
+            if self.unknown_id is None or self.unknown_id in tokens:  # A table without <unk> drops what it lacks.
                 spelled = self.decode(token for token in tokens if token != self.unknown_id)
                 lost.update({character: count * n for character, n in (Counter(word) - Counter(spelled)).items()})
         return +lost
