@@ -20,7 +20,7 @@ from tests.models.test_pretrained import Touches
 from tests.support import refusal, succeeding
 from tests.train.kit import QUIET
 from zipssl.asr.loading import load_model
-from zipssl.asr.tokens import SentencePieceTokenizer
+from zipssl.asr.tokens import SentencePieceTokenizer, read_model_tokens
 from zipssl.checkpoint import load_checkpoint
 from zipssl.models.pretrained import read_encoder
 from zipssl.pretrain.command import COMMAND as PRETRAIN
@@ -109,10 +109,13 @@ def test_another_table_of_the_same_size_is_ambiguous(model, table, message):
         assert load_model(model).record.tokenizer.symbols == tuple(icefall.SYMBOLS)
 
 
-def test_byte_level_pieces_are_refused(model):
-    tokens_file(model).write_text("<blk> 0\n" + "".join(f"{chr(0x100 + n)} {n + 1}\n" for n in range(160)))
+@pytest.mark.parametrize("count", [70, 160])  # Chinese has only 64 continuation bytes and 6 leading ones.
+def test_byte_level_pieces_are_refused(model, count):
+    tokens_file(model).write_text(table := "<blk> 0\n" + "".join(f"{chr(0x100 + n)} {n + 1}\n" for n in range(count)))
     with pytest.raises(zipssl.UserError, match="bbpe"):
         load_model(model)
+    tokens_file(model).write_text(f"{table}é {count + 1}\n")  # many European languages
+    assert read_model_tokens(tokens_file(model)).vocab_size == count + 2
 
 
 def test_epochs_are_averaged_as_icefall_does(arrays, model, tmp_path):

@@ -29,7 +29,7 @@ _SPECIAL = re.compile(r"<.+>|\[.+\]")
 _DISAMBIGUATION = re.compile(r"#\d+")
 _TABLE_REMEDY = "Write one symbol a line, with a whole-number id after every one or after none."
 _BYTES_REMEDY = "Fine-tune the encoder with new tokens: give --keep-heads 0."
-_MOST_EXTENDED_LATIN = 100
+_MOST_EXTENDED_LATIN = 50  # Chinese in bytes takes about 70 such letters, and Latvian in both cases 22.
 
 _SUBWORDS_FROM_CHARACTERS = 600_000  # About 11 hours of English; with less, rare pieces are seen too seldom.
 _LARGEST_ALPHABET = 250  # Beyond it (Chinese, Japanese, Korean) a character is already a syllable.
@@ -226,9 +226,9 @@ def read_model_tokens(path: Path) -> Tokenizer:
         if len(symbols) < 2 or symbols[BLANK_ID] not in _BLANK_NAMES:
             raise UserError(f"{path} does not list {BLANK} as 0, and then the tokens.", "Give the model's own table.")
         tokenizer = Tokenizer([BLANK, *symbols[1:]])
-    # icefall spells bytes with the letters up to U+01A3, and no language uses most of those.
-    letters = set("".join(tokenizer.symbols)) - {WORD_START}
-    if max(letters) < "\u01c0" and sum(letter >= "\u0100" for letter in letters) > _MOST_EXTENDED_LATIN:
+    # icefall spells bytes with ASCII and the letters from U+0100. Languages that use many of those also use é or ü.
+    letters = {letter for letter in "".join(tokenizer.symbols) if not letter.isascii()} - {WORD_START}
+    if len(letters) > _MOST_EXTENDED_LATIN and min(letters) >= "\u0100" and max(letters) < "\u01c0":
         raise UserError(f"{path} holds icefall's byte-level pieces (bbpe), which are not supported.", _BYTES_REMEDY)
     return tokenizer
 
