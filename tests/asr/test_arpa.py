@@ -79,6 +79,15 @@ def test_a_word_model_in_another_case_scores_our_tokens_however_it_was_saved(tmp
     assert fused_log10(written(tmp_path, content), LETTERS, "ab ba") == pytest.approx(-0.2 - 0.05 - 0.25 - 0.1)
 
 
+@pytest.mark.parametrize("word", ["oui\u00a0!", "10\u202f000", "\u3000"])
+def test_a_word_may_hold_or_be_a_space_that_is_not_ascii(tmp_path, word):
+    table = read_arpa(written(tmp_path, ARPA.replace("BA", word)))
+    assert table.words[3:] == ["AB", word]
+    model = table.respelled()
+    assert model.log_prob(("<s>", "AB"), word)[0] == pytest.approx(-0.05 * math.log(10))
+    assert model.log_prob(("AB", word), "AB")[0] == pytest.approx((-0.25 - 0.2 - 0.4) * math.log(10))
+
+
 @pytest.mark.parametrize(
     ("first", "second", "symbols", "text"),
     [("A", "B", ["▁", "a", "b"], "ab"), ("▁x", "yz", ["▁x", "yz"], "xyz"), ("你", "好", ["▁", "你", "好"], "你好")],

@@ -69,15 +69,17 @@ def read_arpa(path: Path) -> NgramTable:
 
 
 def _parse_entry(line: str, order: int) -> tuple[list[str], tuple[float, float]] | None:
-    fields = line.split()
-    if len(fields) not in (order + 1, order + 2):
-        # Tools split on ASCII spaces only, so a word may hold, or be, a no-break or ideographic space.
-        fields = re.split(r"[ \t]+", line.strip(" \t"))
+    # Tools split on ASCII spaces only, so a word may hold, or be, a no-break or ideographic space, even the last.
+    for text in (line.strip(), line):
+        if len(fields := [*filter(None, text.replace("\t", " ").split(" "))]) in (order + 1, order + 2):
+            break
+    else:
+        return None
     try:
         log_prob, backoff = float(fields[0]), float(fields[order + 1]) if len(fields) == order + 2 else 0.0
     except ValueError:
         return None
-    if len(fields) not in (order + 1, order + 2) or not (log_prob < 1e-3 and backoff < math.inf):
+    if not (log_prob < 1e-3 and backoff < math.inf):
         return None
     return [UNKNOWN if word == "<UNK>" else word for word in fields[1 : order + 1]], (log_prob, backoff)
 
