@@ -199,6 +199,17 @@ def test_mistakes_are_refused_by_name(causal_checkpoint, tmp_path):
             action()
 
 
+def test_a_batch_with_a_refused_piece_can_be_given_again_without_it(tmp_path):
+    recognizer = zipssl.load_recognizer(tones.save(tones.untrained(causal=True), tmp_path / "m.pt"))
+    audio, good, faulty, done = tones.speak("cab ba")[0], *(recognizer.stream() for _ in range(3))
+    done.finish()
+    for refused in ({faulty: np.full(9, np.nan)}, {done: audio}):
+        with pytest.raises(UserError):
+            recognizer.accept({good: audio} | refused)
+    results = recognizer.accept({good: audio})[good] + good.finish()
+    assert results and results == streamed(recognizer, audio, len(audio))
+
+
 def test_a_word_is_shown_from_when_it_last_changed():
     def result(emitted, is_final, *words):
         return Segment("", tuple(Word(word, start, start + 0.1) for word, start in words), 0, 0, is_final, emitted)

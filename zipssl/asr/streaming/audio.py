@@ -27,19 +27,27 @@ class PieceReader:
     def read(self, piece: Piece, sample_rate: int | None = None) -> np.ndarray:
         """Bytes are 16-bit little-endian mono. A piece that is refused changes nothing."""
         sample_rate = self._sample_rate if sample_rate is None else sample_rate
-        odd_byte, channel_axis = b"", self._channel_axis
-        if isinstance(piece, bytes | bytearray | memoryview):
-            data = self._odd_byte + bytes(piece)
-            piece, odd_byte = np.frombuffer(data, "<i2", len(data) // 2), data[len(data) // 2 * 2 :]
-        elif len(shape := np.shape(piece)) == 2 and max(shape) > _MOST_CHANNELS:
-            channel_axis = int(np.argmin(shape))  # A piece too short to tell by is laid out as the one before.
-        samples = mono_samples(piece, sample_rate, channel_axis)
+        samples, odd_byte, channel_axis = self._parse(piece, sample_rate)
         earlier = self.flush() if sample_rate != self._sample_rate else _NO_SAMPLES
         self._sample_rate, self._odd_byte, self._channel_axis = sample_rate, odd_byte, channel_axis
         if sample_rate != SAMPLE_RATE:
             self._resampler = self._resampler or soxr.ResampleStream(sample_rate, SAMPLE_RATE, 1)
             samples = self._resampler.resample_chunk(np.ascontiguousarray(samples))
         return np.concatenate([earlier, samples])  # a copy, since a caller may reuse its buffer
+
+    def check(self, piece: Piece) -> None:
+        """Raise what `read` would."""
+        self._parse(piece, self._sample_rate)
+
+    def _parse(self, piece: Piece, sample_rate: int) -> tuple[np.ndarray, bytes, int]:
+        """The samples, any byte left over, and the axis of the channels."""
+        odd_byte, channel_axis = b"", self._channel_axis
+        if isinstance(piece, bytes | bytearray | memoryview):
+            data = self._odd_byte + bytes(piece)
+            piece, odd_byte = np.frombuffer(data, "<i2", len(data) // 2), data[len(data) // 2 * 2 :]
+        elif len(shape := np.shape(piece)) == 2 and max(shape) > _MOST_CHANNELS:
+            channel_axis = int(np.argmin(shape))  # A piece too short to tell by is laid out as the one before.
+        return mono_samples(piece, sample_rate, channel_axis), odd_byte, channel_axis
 
     def flush(self) -> np.ndarray:
         """What the resampler still holds."""

@@ -43,10 +43,13 @@ class Stream:
         if audio is None:
             self._windows.add(self._reader.flush())
             self._windows.has_ended = True
-        elif self._windows.has_ended:
-            raise UserError("This stream has been finished.", "Start another with recognizer.stream().")
         else:
+            self._check_open()
             self._windows.add(self._reader.read(audio, sample_rate))
+
+    def _check_open(self) -> None:
+        if self._windows.has_ended:
+            raise UserError("This stream has been finished.", "Start another with recognizer.stream().")
 
     @property
     def _is_ready(self) -> bool:
@@ -61,9 +64,13 @@ class StreamDecoder:
         self.search, self.tokenizer = search, tokenizer
 
     def accept(self, pieces: Mapping[Stream, Piece | None]) -> dict[Stream, list[Segment]]:
-        """Give each stream its next piece, or None to finish it."""
+        """Give each stream its next piece, or None to finish it. If one piece is refused, no stream changes."""
         if any(stream._decoder is not self for stream in pieces):
             raise UserError("A stream belongs to another recogniser.", "Give each the streams that it started.")
+        for stream, piece in pieces.items():
+            if piece is not None:
+                stream._check_open()
+                stream._reader.check(piece)
         for stream, piece in pieces.items():
             stream._add(piece)
         return self.decode(list(pieces))
