@@ -73,7 +73,7 @@ def locate_checkpoint(name: Path, excluded_dir: Path | None = None) -> tuple[Pat
     """The file's full name, and where it is on this machine. They differ only for a file on the hub."""
     if not hub.is_hub(name):
         return (path := _find_local(name, excluded_dir)), path
-    if len(name.parts) > 2 and (not hub.folders_above(name) or not name.suffix):  # a published folder
+    if hub.is_folder(name):
         name /= published.WEIGHTS_NAME
     path = hub.fetch(name)
     if name.suffix == published.SUFFIX:

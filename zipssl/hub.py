@@ -31,6 +31,13 @@ def address(name: Path) -> str:
     return "hf://" + "/".join(name.parts[1:]) if is_hub(name) else str(name)
 
 
+def is_folder(name: Path) -> bool:
+    """On the hub it is told by the name, so that the cache is enough. The end of `v1.0` is no file's suffix."""
+    if not is_hub(name):
+        return name.is_dir()
+    return len(name.parts) == _REPO_PARTS or (len(name.parts) > _REPO_PARTS and not name.suffix[1:2].isalpha())
+
+
 def folders_above(name: Path) -> list[Path]:
     """Nearest first, up to the top of the repository or of the disk."""
     return list(name.parents[: len(name.parts) - _REPO_PARTS] if is_hub(name) else name.absolute().parents)

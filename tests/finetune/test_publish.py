@@ -187,8 +187,9 @@ def test_a_published_folder_on_the_hub_by_revision_and_offline(hub, repo, model,
     publish(repo / "exp/pretrained.pt", out="new")
     publish(model, out="old")
     shutil.copytree("old", "new/earlier")
+    shutil.copytree("old", "new/v0.9")
     hub.repos["team/asr-0.1"] = {"main": Path("new").resolve(), "v1": Path("old").resolve()}
-    names = {"": "new", "/model.safetensors": "new", "@v1": "old", "/earlier": "old"}
+    names = {"": "new", "/model.safetensors": "new", "@v1": "old", "/earlier": "old", "/v0.9": "old"}
     for is_offline in (False, True):
         monkeypatch.setattr(constants, "HF_HUB_OFFLINE", is_offline)
         for ending, folder in names.items():

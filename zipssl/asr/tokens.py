@@ -207,8 +207,7 @@ def read_tokenizer(path: Path | str) -> Tokenizer:
 
 
 def find_token_file(name: Path) -> Path:
-    is_folder = not name.suffix or not hub.folders_above(name) if hub.is_hub(name) else name.is_dir()
-    for candidate in [name / file for file in TOKEN_FILES] if is_folder else [name]:
+    for candidate in [name / file for file in TOKEN_FILES] if hub.is_folder(name) else [name]:
         if path := hub.find(candidate):
             return path
     remedy = "Give a SentencePiece model, or a folder with bpe.model or tokens.txt."
