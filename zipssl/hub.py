@@ -40,7 +40,10 @@ def is_folder(name: Path) -> bool:
 
 def folders_above(name: Path) -> list[Path]:
     """Nearest first, up to the top of the repository or of the disk."""
-    return list(name.parents[: len(name.parts) - _REPO_PARTS] if is_hub(name) else name.absolute().parents)
+    if is_hub(name):
+        return list(name.parents[: len(name.parts) - _REPO_PARTS])
+    folder = name.parent.resolve() if ".." in name.parts else name.parent.absolute()  # `parents` cannot follow ".."
+    return [folder, *folder.parents]
 
 
 def fetch(name: Path) -> Path:

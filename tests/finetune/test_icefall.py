@@ -90,6 +90,13 @@ def test_tokens_are_found_beside_it_or_given(model, tmp_path, encoding):
     assert succeeding(TRANSCRIBE.main, *words).output == given
 
 
+def test_a_recipes_tokens_are_found_from_a_folder_beside_exp(model, monkeypatch):
+    (elsewhere := model.parents[1] / "zipformer/scripts").mkdir(parents=True)
+    model.parent.rename(elsewhere.with_name("exp"))
+    monkeypatch.chdir(elsewhere)
+    assert load_model(Path("../exp/pretrained.pt")).record.tokenizer.symbols == tuple(icefall.SYMBOLS)
+
+
 @pytest.mark.parametrize(
     ("table", "message"),
     [
