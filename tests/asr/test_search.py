@@ -46,7 +46,8 @@ def every_ctc_sequence(log_probs):
 
 
 def test_ctc_greedy_merges_repeats_and_keeps_those_across_a_blank():
-    assert ctc.greedy_search(np.eye(3)[[1, 1, 0, 1, 2, 2, 0]])[:2] == ((1, 1, 2), (0, 3, 4))
+    (state,) = ctc.CtcSearch(torch.nn.Identity()).search(torch.eye(3)[None, [1, 1, 0, 1, 2, 2, 0]], torch.tensor([7]))
+    assert state.best()[:2] == ((1, 1, 2), (0, 3, 4))
 
 
 @pytest.mark.parametrize("seed", range(8))

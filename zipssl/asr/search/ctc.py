@@ -40,11 +40,6 @@ class CtcSearch(FrameSearch):
         return np.split(scores, np.cumsum(ends[:-1], dtype=np.intp))
 
 
-def greedy_search(log_probs: np.ndarray) -> Hypothesis:
-    _advance_greedy(state := SearchState(NO_GUIDES, context_size=1), log_probs)
-    return state.best()
-
-
 def prefix_beam_search(log_probs: np.ndarray, beam_size: int, guides: Guides = NO_GUIDES) -> list[Hypothesis]:
     """The likeliest sequences, best first. A score sums over alignments, and includes the guides'."""
     _advance_beam(state := SearchState(guides, context_size=1), log_probs, beam_size)

@@ -69,10 +69,6 @@ class SearchState:
             yield Hypothesis(tokens, frames, score, tuple(each.log_prob for each in emissions))
 
     @property
-    def num_tokens(self) -> int:
-        return self._leader.last.length
-
-    @property
     def trailing_blank_frames(self) -> int:
         return self.num_frames - max(self._leader.last.frame + 1, self.first_frame)
 
