@@ -107,6 +107,29 @@ def test_a_tar_of_a_folder_equals_the_folder_and_is_not_read_beside_it(tmp_path)
     assert entries(tmp_path / "d") == entries(tmp_path / "a")
 
 
+def tar_of(folder, files):
+    """A number stands for audio of that many seconds."""
+    with tarfile.open(path := folder.with_suffix(".tar"), "w") as archive:
+        folder.mkdir()
+        for name, content in files.items():
+            (folder / name).write_bytes(content) if isinstance(content, bytes) else write_audio(folder / name, content)
+            archive.add(folder / name, name)
+    return path
+
+
+def test_each_field_of_a_sample_goes_to_its_own_audio(tmp_path):
+    files = {"a.1.json": b'{"text": "one"}', "a.1.wav": 1, "a.json": b'{"text": "bare"}', "a.wav": 1}
+    files |= {"b.audio.wav": 1, "b.transcript.txt": b"named", "b.meta.json": b'{"speaker": "anna"}'}
+    files |= {"c.wav": 1, "c.wav.txt": b"beside", "c.emb": np.float32([0.3, -0.7]).tobytes()}
+    files |= {"d.mic1.wav": 1, "d.txt": b"shared", "d.mic2.json": b'{"text": "lost"}'}
+    corpus = train_corpus(tmp_path / "out", tar_of(tmp_path / "shard", files))
+    found = {cut.id: cut for cut in map(corpus.cut, range(len(corpus)))}
+    expected = {"a.1": "one", "a": "bare", "b.audio": "named", "c": "beside", "d.mic1": "shared"}
+    assert {name: cut.text for name, cut in found.items()} == expected and found["b.audio"].speaker == "anna"
+    assert "d.mic2.json" in (tmp_path / "out/left-out.txt").read_text()
+    assert "not UTF-8" in refusal(tmp_path / "none", tar_of(tmp_path / "old", {"a.wav": 1, "a.txt": b"gr\xfc\xdfe"}))
+
+
 def test_a_layout_without_random_access_is_refused_until_it_is_packed(cuts, tmp_path, monkeypatch):
     groups = write_parquet(cuts, tmp_path / "groups", compression="zstd")
     assert "slow to train on" in run_prepare(tmp_path / "slow", groups).messages
