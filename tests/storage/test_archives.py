@@ -130,6 +130,12 @@ def test_each_field_of_a_sample_goes_to_its_own_audio(tmp_path):
     assert "not UTF-8" in refusal(tmp_path / "none", tar_of(tmp_path / "old", {"a.wav": 1, "a.txt": b"gr\xfc\xdfe"}))
 
 
+def test_tars_that_were_joined_are_all_read(cuts, tmp_path):
+    shards = sorted(write_webdataset(cuts, tmp_path / "shards").iterdir())
+    (tmp_path / "all.tar").write_bytes(b"".join(path.read_bytes() for path in shards))
+    assert_holds(train_corpus(tmp_path / "out", tmp_path / "all.tar"), cuts)
+
+
 def test_a_layout_without_random_access_is_refused_until_it_is_packed(cuts, tmp_path, monkeypatch):
     groups = write_parquet(cuts, tmp_path / "groups", compression="zstd")
     assert "slow to train on" in run_prepare(tmp_path / "slow", groups).messages

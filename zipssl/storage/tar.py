@@ -19,7 +19,15 @@ def damaged(container: str, reason: object) -> UserError:
 
 
 def scan_tar(file: RangeFile | IO[bytes], container: str) -> Iterator[Member]:
-    """Each regular file of an uncompressed tar."""
+    """Each regular file of an uncompressed tar, or of several that were joined by `cat`."""
+    yield from _scan_one(file, container)
+    while block := file.read(HEADER_BYTES):
+        if block[257:262] == b"ustar":
+            file.seek(-len(block), os.SEEK_CUR)
+            yield from _scan_one(file, container)
+
+
+def _scan_one(file: RangeFile | IO[bytes], container: str) -> Iterator[Member]:
     try:
         with tarfile.open(fileobj=cast(IO[bytes], file), mode="r:") as archive:
             for info in archive:
