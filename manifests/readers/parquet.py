@@ -76,8 +76,9 @@ def _rows(
             label = "/".join(label.partition("::")[0].split("/")[-2:])
             if content is None and path:
                 yield _Row(locator.find(path), fields, number)
+            elif not content:  # It is reported when it is measured, and says nothing about the layout.
+                yield _Row(Listed(Member(container, "row", (group, row, column), label)), fields, number)
             else:
-                content = content or b""
                 start = _find(file, content, cursor) if chunk.compression == "UNCOMPRESSED" else None
                 if start is not None:
                     member, cursor = Member(container, "plain", (start, len(content)), label), start + len(content)

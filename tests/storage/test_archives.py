@@ -13,7 +13,15 @@ from lhotse import CutSet, load_manifest
 
 from manifests.readers import parquet
 from tests.manifests.corpora import cuts_of, entries, refusal, run_check, run_prepare, write, write_audio
-from tests.storage.kit import assert_holds, audio_by_id, train_corpus, write_parquet, write_shar, write_webdataset
+from tests.storage.kit import (
+    assert_holds,
+    audio_by_id,
+    bytes_of,
+    train_corpus,
+    write_parquet,
+    write_shar,
+    write_webdataset,
+)
 from zipssl.data.corpus import Corpus
 from zipssl.errors import AudioError
 from zipssl.storage import ranges
@@ -146,6 +154,18 @@ def test_a_layout_without_random_access_is_refused_until_it_is_packed(cuts, tmp_
         train_corpus(out, source, "--pack")
         shutil.rmtree(source)
         assert_holds(Corpus.of_split(out, "train"), cuts)
+
+
+def test_a_parquet_row_without_audio_costs_only_itself(cuts, tmp_path, monkeypatch):
+    import pyarrow.parquet
+
+    monkeypatch.setattr(parquet, "MAX_GROUP_BYTES", 100_000)
+    rows = [{"bytes": bytes_of(cut), "path": f"{cut.id}.flac"} for cut in cuts]
+    table = pyarrow.table({"audio": [rows[0], None, *rows[1:]]})
+    pyarrow.parquet.write_table(table, source := tmp_path / "a.parquet", compression="none")
+    corpus = train_corpus(tmp_path / "out", source, "--max-bad-fraction", 0.2)
+    assert [as_member(corpus.cut(row).audio).kind for row in range(len(corpus))] == ["plain"] * len(cuts)
+    assert (tmp_path / "out/skipped.txt").read_text().startswith("a-1\t")
 
 
 def test_packing_again_changes_nothing_and_other_cuts_replace_the_archives(cuts, tmp_path, monkeypatch):
