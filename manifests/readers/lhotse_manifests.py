@@ -52,7 +52,9 @@ def _by_channel(
     """The sides of a call, in a file each and each with its own words, become a cut each."""
     channels, said = channel_list(entry.channel), entry.supervisions or []
     has_labels = entry.custom and entry.custom.kmeans
-    is_spread = len(channels) > 1 and entry.recording and all(s.channels != channels for s in entry.recording.sources)
+    sources = entry.recording.sources if entry.recording else []
+    is_stored = set(channels) <= {channel for source in sources for channel in source.channels}
+    is_spread = len(channels) > 1 and is_stored and all(source.channels != channels for source in sources)
     has_own_words = even_unspoken or any(each.text for each in said)
     if not is_spread or has_labels or not has_own_words or any(len(channel_list(s.channel)) != 1 for s in said):
         yield _proposed(entry, text, file, line, context)

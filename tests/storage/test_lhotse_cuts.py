@@ -46,6 +46,9 @@ CHANGES = {
     "quieter part": lambda cut, _: cut.perturb_volume(0.3).truncate(offset=0.25, keep_excessive_supervisions=False),
     "telephone": lambda cut, _: cut.resample(8000).resample(16000),
     "room": lambda cut, folder: cut.reverb_rir(noise_cut(folder, 0.05, "room").recording),
+    "array in a room": lambda cut, folder: cut.reverb_rir(
+        Recording.from_file(write_audio(folder / "array.wav", 0.05, channels=2)), rir_channels=[0, 1]
+    ),
     "nested": lambda cut, folder: cut.perturb_speed(0.9).pad(3).mix(noise_cut(folder), snr=5).append(cut.with_id("x")),
     "microphones": microphones,
 }

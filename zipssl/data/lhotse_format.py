@@ -277,6 +277,8 @@ def _check_leaf(entry: LhotseCut, file: TextFile, line: int) -> None:
         cause = f"cut {entry.id} has start {start_s} and duration {duration_s}."
         raise file.error(line, cause, "A start must be 0 or more and a duration above 0: correct or remove the cut.")
     missing = set(_channels_of(entry))
+    if entry.recording and entry.recording.transforms:  # A room's response can make several channels of one.
+        missing.difference_update(entry.recording.channel_ids or ())
     for source in entry.recording.sources if entry.recording else ():
         check_type(source.type, file, line)
         missing.difference_update(source.channels)
