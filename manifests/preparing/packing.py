@@ -4,6 +4,7 @@ import io
 import os
 import tarfile
 from contextlib import ExitStack
+from copy import deepcopy
 from pathlib import Path
 from typing import IO, NamedTuple
 
@@ -121,14 +122,16 @@ def _as_one_recording(cut: Cut, info: AudioInfo, address: str, file_names_clash:
 
 def _flattened(mix: RawEntry) -> RawEntry:
     """The supervisions and custom fields of a mix's tracks, as those of one cut."""
-    raws: dict[object, RawEntry] = {}
+    raws: list[RawEntry] = []
     custom: RawEntry = {}
-    pending = [mix]
+    pending = [mix := deepcopy(mix)]
     while pending:
         part = pending.pop()
         pending += [track["cut"] for track in reversed(part.get("tracks") or ())]
-        raws = {each["id"]: each for each in part.get("supervisions") or ()} | raws
+        for each in part.get("supervisions") or ():
+            raws.append(dict(each))
+            each["id"] = len(raws) - 1  # Tracks may use one id for different words.
         custom = (part.get("custom") or {}) | custom
     custom.pop("kmeans", None)  # They label one track, and not the mix.
-    said = [raws[each.id] | {"start": each.start, "channel": None} for each in typed(mix).said()]
+    said = [raws[int(each.id)] | {"start": each.start, "channel": None} for each in typed(mix).said()]
     return {"supervisions": said} | ({"custom": custom} if custom else {})

@@ -85,6 +85,13 @@ def test_a_lower_rate_is_not_undone_and_packs_to_the_same_samples(cuts, tmp_path
         np.testing.assert_array_equal(packed[cut.id], heard[cut.id])
 
 
+def test_a_packed_mix_keeps_the_words_of_tracks_whose_supervisions_share_an_id(tmp_path):
+    first, second = make_cuts(tmp_path / "audio", 2)
+    second.supervisions[0].id = first.supervisions[0].id
+    CutSet.from_cuts([first.append(second)]).to_file(source := tmp_path / "cuts.jsonl")
+    assert train_corpus(tmp_path / "out", source, "--pack").text(0) == "wört 0 wört 1"
+
+
 def test_a_copy_is_left_out_only_if_its_own_original_is_there(tmp_path):
     tape = noise_cut(tmp_path, 8, "tape")
     parts = [tape.truncate(offset=2 * index, duration=2).with_id(f"p{index}") for index in range(4)]
