@@ -103,7 +103,7 @@ def sample_cut(audio: str, fields: Mapping[str, object], place: str, context: Re
     cut = unnamed_cut(audio)
     cut.text, cut.speaker, cut.language = cells.get("text"), cells.get("speaker"), cells.get("language")
     cut.id, cut.split, cut.text_source = cells.get("id") or cut.id, split_of(cells.get("split") or ""), place
-    used = {names[role] for role in cells if role != "id"}
+    used = {names[role] for role in cells if role != "id" and (role != "split" or cut.split)}
     if custom := {name: value for name, value in present.items() if name not in used}:
         cut.entry = to_json({"custom": custom})
     return cut

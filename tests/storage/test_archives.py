@@ -138,6 +138,12 @@ def test_each_field_of_a_sample_goes_to_its_own_audio(tmp_path):
     assert "not UTF-8" in refusal(tmp_path / "none", tar_of(tmp_path / "old", {"a.wav": 1, "a.txt": b"gr\xfc\xdfe"}))
 
 
+def test_a_samples_other_keys_are_kept_whatever_they_resemble(tmp_path):
+    about = {"source": "https://example.org/watch?v=1", "channels": 1, "subset": "podcast"}
+    train_corpus(tmp_path / "out", tar_of(tmp_path / "shard", {"a.wav": 1, "a.json": json.dumps(about).encode()}))
+    assert entries(tmp_path / "out")[0]["custom"].items() >= about.items()
+
+
 def test_tars_that_were_joined_are_all_read(cuts, tmp_path):
     shards = sorted(write_webdataset(cuts, tmp_path / "shards").iterdir())
     (tmp_path / "all.tar").write_bytes(b"".join(path.read_bytes() for path in shards))

@@ -35,7 +35,8 @@ def vet(entry: RawEntry, file: TextFile, line: int, allow_commands: bool) -> Non
         for key, value in each.items():
             if key == "storage_path" and str(value).startswith("pipe:"):
                 raise file.error(line, "stored features are the output of a command.", "Remove them from the cut.")
-            if (key == "storage_path" or (key == "source" and "channels" in each)) and is_url(str(value)):
+            is_audio = key == "source" and each.keys() >= {"type", "channels"}
+            if (is_audio or key == "storage_path") and is_url(str(value)):
                 refuse_secrets(value)
     for each in _objects(entry, _NOT_AUDIO):
         transforms = each.get("transforms") or []
