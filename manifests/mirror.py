@@ -8,7 +8,7 @@ from pathlib import Path
 from manifests.threads import map_in_threads
 from zipssl.data.cut import has_audio_suffix
 from zipssl.errors import UserError
-from zipssl.storage.remote import CONNECTIONS, download, list_objects
+from zipssl.storage.remote import CONNECTIONS, download, list_objects, size_of
 from zipssl.urls import is_url
 
 TAR_SUFFIXES = (".tar", ".tgz", ".tar.gz", ".tar.bz2", ".tar.xz")
@@ -48,6 +48,8 @@ def make_mirror(url: str, scratch: Path) -> Path:
         with suppress(FileExistsError, NotADirectoryError, IsADirectoryError):  # A bucket may have both a and a/b.
             target.parent.mkdir(parents=True, exist_ok=True)
             try:
+                if is_stored and not wanted[url]:  # lhotse also numbers the parts of plain cuts, which have no tar.
+                    size_of(url)
                 target.touch() if is_stored else download(url, target)
             except FileNotFoundError:
                 target.unlink(missing_ok=True)

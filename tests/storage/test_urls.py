@@ -134,6 +134,13 @@ def test_shards_on_a_web_server(archives, cuts, tmp_path):
             audio_by_id(corpus)
 
 
+def test_numbered_cuts_on_a_web_server_need_no_tar(web, tmp_path):
+    write_audio(web.folder / "a.wav")
+    cut = lhotse_cut("a", "a", recording=recording(f"{web.url}/a.wav", kind="url"))
+    write_lines(web.folder / "cuts.0001.jsonl", [cut])
+    assert len(train_corpus(tmp_path / "out", f"{web.url}/cuts.0001.jsonl")) == 1
+
+
 def test_googles_client_against_a_mock(archives, cuts, tmp_path, monkeypatch):
     with serving(archives) as server:
         monkeypatch.setenv("STORAGE_EMULATOR_HOST", server.url)
