@@ -15,6 +15,7 @@ from tests.data.test_datasets import finetuning, pretraining
 from tests.data.test_sampler import Lengths, durations, seeded
 from tests.train.kit import label, make_corpus
 from zipssl.data import sorting
+from zipssl.data.corpora import Corpora
 from zipssl.data.corpus import Corpus
 from zipssl.data.grouping import group_in_memory, group_on_disk
 from zipssl.data.mix_sampler import MixSampler
@@ -175,3 +176,15 @@ def test_one_corpus_training_on_anothers_dev_cuts_gets_a_warning(root, tmp_path)
     assert not any("flatter" in note for note in mixed(finetuning, root).notes)
     notes = mixed(finetuning, root, f"--corpus leaky={tmp_path}").notes
     assert any(note.startswith("warning: leaky trains on cuts with the ids and lengths of main's") for note in notes)
+
+
+def test_a_dev_set_counts_once_but_a_changed_copy_of_it_is_its_own(root, tmp_path):
+    dirs = {"main": root / "main/manifests"}
+    for name in ("same", "quiet"):
+        dirs[name] = shutil.copytree(dirs["main"], tmp_path / name)
+    path = dirs["quiet"] / "cuts_dev.jsonl.gz"
+    cuts = [json.loads(line) for line in gzip.decompress(path.read_bytes()).splitlines()]
+    for cut in cuts:
+        cut["recording"]["transforms"] = [{"name": "Volume", "kwargs": {"factor": 0.1}}]
+    path.write_bytes(gzip.compress("".join(json.dumps(cut) + "\n" for cut in cuts).encode()))
+    assert list(Corpora(dirs, []).dev) == ["main", "quiet"]

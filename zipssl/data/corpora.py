@@ -1,7 +1,7 @@
 """The named corpora of a command."""
 
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import numpy as np
@@ -9,10 +9,10 @@ import numpy as np
 from zipssl.data.corpus import Corpus, cuts_path_of
 from zipssl.data.mix_settings import MAIN
 from zipssl.data.text_files import TextFile
-from zipssl.errors import UserError
+from zipssl.errors import AudioError, UserError
 from zipssl.messages import format_examples
 
-_DEV_CUTS_COMPARED = 5000
+_DEV_CUTS_COMPARED, _DEV_CUTS_HEARD = 5000, 16
 
 
 def has_dev(manifest_dir: Path) -> bool:
@@ -30,7 +30,7 @@ class Corpora:
         self.dev: dict[str, Corpus] = {}
         for name in sorted(with_dev, key=lambda name: name != MAIN):  # a dev set that two of them hold counts once
             dev = Corpus.of_split(self.dirs[name], "dev")
-            if all(dev.fingerprint != other.fingerprint for other in self.dev.values()):
+            if not any(_are_same(dev, other) for other in self.dev.values()):
                 self.dev[name] = dev
         for dev_name, dev in self.dev.items():
             for name, train in self.train.items():
@@ -52,6 +52,17 @@ class Corpora:
             raise UserError(f"corpus {name}: {error.cause}", error.remedy) from error
         if len(self.dirs) > 1:
             self._notes[first:] = [f"{note} [{name}]" for note in self._notes[first:]]
+
+
+def _are_same(one: Corpus, other: Corpus) -> bool:
+    """A noisy copy of a dev set has its ids and lengths, so some of the audio is compared too."""
+    if one.fingerprint != other.fingerprint:
+        return False
+    for row in range(0, len(one), 1 + len(one) // _DEV_CUTS_HEARD):
+        with suppress(AudioError):  # Validation reports it.
+            if not np.array_equal(one.load_audio(row), other.load_audio(row)):
+                return False
+    return True
 
 
 def _shared_rows(dev: Corpus, train: Corpus) -> list[int]:
