@@ -43,6 +43,7 @@ class Reason(StrEnum):
     SIDECAR = "a manifest or another text file was read for its audio instead"
     OTHER_MANIFEST = "another manifest of its folder was read instead; give it as a source to use it"
     ARCHIVE = "an archive in a tree that has other audio or manifests; give it as a source to use it"
+    LINK = "a link or sparse file in a tar; write it with `tar --dereference --hard-dereference`, without --sparse"
     UNREAD_SPLIT = "named like a split, but not understood; give the held-out audio with --dev or --test"
     UNRECOGNISED = "not recognised as a manifest or as transcripts; a known corpus may need --recipe"
     DOCUMENT = "documentation"

@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import IO, NamedTuple, cast
 
 from manifests.leaks import checksum_of
+from manifests.ledger import Item, Reason
 from manifests.readers.columns import find_roles
 from manifests.readers.context import ReadContext
 from manifests.splits import split_of
@@ -73,7 +74,11 @@ def list_tar(container: str, context: ReadContext, reads: bool = True) -> Iterat
             file.seek(start)
             return Listed(member, file.read(size))
 
-        members = map(with_content, scan_tar(file, container))
+        def leave_out(name: str) -> None:
+            item = Item.AUDIO if is_audio_member(name) else Item.TEXT_FILE
+            context.ledger.record(item, f"{container}/{name}", Reason.LINK)
+
+        members = map(with_content, scan_tar(file, container, leave_out))
         yield from map_in_threads(_measure_if_audio, members, context.settings.num_workers)
 
 

@@ -4,6 +4,7 @@ import gzip
 import json
 import shutil
 import tarfile
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -142,6 +143,16 @@ def test_a_samples_other_keys_are_kept_whatever_they_resemble(tmp_path):
     about = {"source": "https://example.org/watch?v=1", "channels": 1, "subset": "podcast"}
     train_corpus(tmp_path / "out", tar_of(tmp_path / "shard", {"a.wav": 1, "a.json": json.dumps(about).encode()}))
     assert entries(tmp_path / "out")[0]["custom"].items() >= about.items()
+
+
+@pytest.mark.parametrize("link", [Path.hardlink_to, Path.symlink_to])
+def test_a_link_in_a_tar_is_accounted_for(link, tmp_path):
+    link(tmp_path / "b.wav", write_audio(tmp_path / "a.wav"))
+    with tarfile.open(tmp_path / "all.tar", "w") as archive:
+        for name in ("a.wav", "b.wav"):
+            archive.add(tmp_path / name, name)
+    assert len(train_corpus(tmp_path / "out", tmp_path / "all.tar")) == 1
+    assert "all.tar/b.wav\ta link" in (tmp_path / "out/left-out.txt").read_text()
 
 
 def test_tars_that_were_joined_are_all_read(cuts, tmp_path):

@@ -215,6 +215,16 @@ def test_one_lost_object_is_skipped_but_a_server_that_has_lost_them_all_is_down(
             read_audio(f"{web.url}/b.wav")
 
 
+@pytest.mark.parametrize(("lost", "error"), [("a", AudioError), ("abc", StorageError)])
+def test_a_new_process_tells_a_lost_object_from_a_lost_disk(lost, error, web, tmp_path):
+    cuts = [lhotse_cut(name, name, recording=recording(f"{web.url}/{name}.wav", kind="url")) for name in "abc"]
+    for name in set("abc") - set(lost):
+        write_audio(web.folder / f"{name}.wav")
+    corpus = Corpus.open(write_lines(tmp_path / "cuts.jsonl", cuts))
+    with allowing(web.url), pytest.raises(error, match=r"a\.wav"):
+        corpus.load_audio([corpus.cut_id(row) for row in range(3)].index("a"))
+
+
 def test_labels_from_a_flaky_server_and_then_from_the_cache_equal_local_ones(archives, tmp_path):
     def labels(name, *flags):
         words = ["--manifest-dir", tmp_path / name, "--label-dir", tmp_path / f"labels-{len(flags)}", *flags]

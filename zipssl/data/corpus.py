@@ -21,9 +21,10 @@ from zipssl.data.locate import Relocation
 from zipssl.data.text_files import TextFile
 from zipssl.errors import UserError
 from zipssl.files import file_lock
-from zipssl.storage.address import without_place
+from zipssl.storage.address import split_container, without_place
 from zipssl.storage.content import stamp_of
-from zipssl.urls import as_path
+from zipssl.storage.remote import expect_objects
+from zipssl.urls import as_path, is_url
 
 _ROWS_SCANNED, _MAX_SPEAKERS_SAMPLED, _ROWS_SAMPLED = 1 << 18, 4096, 256
 
@@ -65,10 +66,10 @@ class Corpus:
         step = 1 + len(self) // _ROWS_SCANNED
         rows = step * np.unique(self.speakers[::step], return_index=True)[1][:_MAX_SPEAKERS_SAMPLED]
         rows = np.union1d(rows, np.linspace(0, len(self) - 1, _ROWS_SAMPLED, dtype=int))
-        sample, every = (
-            (part for row in each for part in plain_parts(self.cut(row))) for each in (rows, range(len(self)))
-        )
+        sample = [part for row in rows for part in plain_parts(self.cut(row))]
+        every = (part for row in range(len(self)) for part in plain_parts(self.cut(row)))
         self._relocation = Relocation(cuts_path, sample, every)
+        expect_objects(split_container(part.audio)[0] for part in sample if is_url(part.audio))
 
     @classmethod
     def open(cls, cuts_path: Path | str) -> "Corpus":

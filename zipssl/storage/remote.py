@@ -5,7 +5,9 @@ import math
 import os
 import threading
 import time
-from collections.abc import Awaitable, Callable
+import zlib
+from collections.abc import Awaitable, Callable, Iterable
+from contextlib import suppress
 from functools import cache, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeVar
@@ -24,14 +26,23 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 CONNECTIONS = 32  # of one process
 _LONGEST_PAUSE_S, _SHORTEST_TRY_S, _WARN_EVERY_S = 2.0, 2.0, 60.0
+_WITNESSES = 8
 _STALLED_S = 15.0  # as s3fs has it
 _UNRANGED_BYTES = 1 << 26  # A server without ranges may still send a file this small.
 _NO_ACCESS = "Check the URL and the credentials; for a public bucket set FSSPEC_S3_ANON=true or FSSPEC_GS_TOKEN=anon"
 
 _known_objects: dict[str, str] = {}  # for each host, a URL that it has served
+_listed_objects: dict[str, set[str]] = {}  # for each host, a few URLs that `prepare` has found on it
 _outages: dict[str, tuple[float, float]] = {}  # for each host that is down, its first and last failure
 _warned_at: dict[str, float] = {}
 _creating: dict[int, threading.Lock] = {}
+
+
+def expect_objects(urls: Iterable[str]) -> None:
+    """If a host has served nothing yet and lacks all of these, it is at fault, and no cut is skipped for it."""
+    for url in sorted(set(urls), key=lambda url: zlib.crc32(url.encode())):  # shuffled, as neighbours get lost together
+        if len(listed := _listed_objects.setdefault(host_of(url), set())) < _WITNESSES:
+            listed.add(url)
 
 
 def fetch(url: str, start: int, stop: int) -> bytes:
@@ -129,12 +140,13 @@ def _request(url: str, call: Callable[["AbstractFileSystem", float], T]) -> T:
 
 def _still_serves(host: str) -> bool:
     """Tells one missing object from a server that has lost its disk, and so says that all are missing."""
-    try:
-        return host not in _known_objects or bool(
-            _read_range(_filesystem(host), _STALLED_S, _known_objects[host], 0, 1)
-        )
-    except Exception:
-        return False
+    witnesses = {_known_objects[host]} if host in _known_objects else _listed_objects.get(host)
+    for url in witnesses or ():
+        with suppress(Exception):
+            if _read_range(_filesystem(host), _STALLED_S, url, 0, 1):
+                _known_objects[host] = url
+                return True
+    return not witnesses
 
 
 def _status_of(error: BaseException) -> object:

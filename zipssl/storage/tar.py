@@ -2,7 +2,7 @@
 
 import os
 import tarfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import lru_cache
 from typing import IO, cast
 
@@ -18,21 +18,30 @@ def damaged(container: str, reason: object) -> UserError:
     return UserError(f"{container} is damaged or cut short ({reason}).", "Copy it again, or remove it.")
 
 
-def scan_tar(file: RangeFile | IO[bytes], container: str) -> Iterator[Member]:
-    """Each regular file of an uncompressed tar, or of several that were joined by `cat`."""
-    yield from _scan_one(file, container)
+def scan_tar(
+    file: RangeFile | IO[bytes], container: str, on_passed_over: Callable[[str], None] | None = None
+) -> Iterator[Member]:
+    """Each regular file of an uncompressed tar, or of several that were joined by `cat`.
+
+    `on_passed_over` gets the name of each link and sparse file, which have no run of bytes of their own.
+    """
+    yield from _scan_one(file, container, on_passed_over)
     while block := file.read(HEADER_BYTES):
         if block[257:262] == b"ustar":
             file.seek(-len(block), os.SEEK_CUR)
-            yield from _scan_one(file, container)
+            yield from _scan_one(file, container, on_passed_over)
 
 
-def _scan_one(file: RangeFile | IO[bytes], container: str) -> Iterator[Member]:
+def _scan_one(
+    file: RangeFile | IO[bytes], container: str, on_passed_over: Callable[[str], None] | None
+) -> Iterator[Member]:
     try:
         with tarfile.open(fileobj=cast(IO[bytes], file), mode="r:") as archive:
             for info in archive:
                 if info.isreg() and not info.issparse():
                     yield Member(container, "tar", (info.offset_data, info.size), info.name)
+                elif on_passed_over and not info.isdir():
+                    on_passed_over(info.name)
             # tarfile takes a broken header, or a missing end, for the end.
             file.seek(archive.offset)
             if file.read(HEADER_BYTES) != bytes(HEADER_BYTES):
