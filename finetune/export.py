@@ -61,6 +61,9 @@ def run(settings: ExportSettings) -> ExportResult:
     if not settings.publishing.publish:
         return _write_onnx(settings, settings.source.load())
 
+    if not settings.publishing.onnx and (settings.chunk_size or settings.left_context_frames):
+        raise UserError("The chunk size and left context are those of the ONNX files.", "Drop them, or give --onnx 1.")
+
     from finetune.publish import Publisher
 
     publisher = Publisher(settings.source, settings.publishing, settings.out, settings.cuts)

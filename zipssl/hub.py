@@ -4,12 +4,12 @@ Such a name travels as a `Path`, which drops one slash of the two. `address` put
 """
 
 import importlib
-from contextlib import suppress
 from pathlib import Path
 from types import ModuleType
 from urllib.parse import unquote
 
 from zipssl.errors import UserError
+from zipssl.messages import warn
 
 _REPO_PARTS = 3  # the scheme, the owner and the repository
 _REMEDY = "Check the name and the connection, and for a private or gated repository run `hf auth login`"
@@ -66,10 +66,13 @@ def find(name: Path) -> Path | None:
     if not is_hub(name):
         return name if name.is_file() else None
     _check_name(name)
-    import_library("huggingface_hub")
-    with suppress(UserError):
+    unreached = import_library("huggingface_hub.errors").LocalEntryNotFoundError
+    try:
         return fetch(name)
-    return None
+    except UserError as error:
+        if isinstance(error.__cause__, unreached) and not import_library("huggingface_hub.constants").HF_HUB_OFFLINE:
+            warn(f"the hub does not answer, so {address(name)} is taken not to exist")
+        return None
 
 
 def pinned(name: Path, fetched: Path) -> Path:

@@ -5,12 +5,13 @@ import shutil
 import sys
 from dataclasses import replace
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 import torch
 import yaml
 from huggingface_hub import ModelCard as HubCard
-from huggingface_hub import constants
+from huggingface_hub import constants, errors
 from markdown_it import MarkdownIt
 from safetensors.torch import load_file, save_file
 
@@ -27,6 +28,7 @@ from tests.train.kit import QUIET
 from zipssl.asr.config import HeadSettings
 from zipssl.asr.loading import load_model
 from zipssl.checkpoint import load_checkpoint, save_checkpoint
+from zipssl.hub import find
 
 PUBLISH = ["--publish", 1, "--onnx", 0]
 SHORT = [*QUIET.split(), "--batch-duration", 3, "--num-updates", 1]
@@ -112,6 +114,7 @@ def test_the_card_of_a_causal_model_says_how_much_each_score_heard(causal_checkp
         "WER: ctc, greedy search, chunks of 320 ms with 0.32 s of the past",
         "WER: ctc, greedy search, whole utterances",
     }
+    assert "--onnx 1" in refusal(EXPORT.main, "--checkpoint", model, *PUBLISH, "--chunk-size", 16)
 
 
 def test_a_pretrained_encoder_is_published(model, tunes):
@@ -210,6 +213,13 @@ def test_a_published_folder_on_the_hub_by_revision_and_offline(hub, repo, model,
 def test_wrong_names_on_the_hub(hub, name, message, tmp_path):
     hub.repos["team/asr"] = {"main": tmp_path}
     assert message in refusal(DECODE.main, "--checkpoint", name)
+
+
+def test_a_hub_that_does_not_answer_is_told_from_a_missing_file(hub, tmp_path, monkeypatch, capsys):
+    hub.repos["team/asr"], name = {"main": tmp_path}, Path("hf://team/asr/tokens.txt")
+    assert find(name) is None and not capsys.readouterr().err
+    monkeypatch.setattr("huggingface_hub.hf_hub_download", Mock(side_effect=errors.LocalEntryNotFoundError("down")))
+    assert find(name) is None and "does not answer" in capsys.readouterr().err
 
 
 def test_a_missing_extra_says_what_to_install(model, monkeypatch):

@@ -199,6 +199,14 @@ def test_mistakes_are_refused_by_name(causal_checkpoint, tmp_path):
             action()
 
 
+def test_a_view_of_floats_is_not_read_as_bytes_and_hot_words_may_be_none(tmp_path):
+    recognizer = zipssl.load_recognizer(tones.save(tones.untrained(causal=True), tmp_path / "m.pt"))
+    audio, stream = tones.speak("cab ba")[0], recognizer.stream(hotwords=None)
+    assert stream.accept(memoryview(audio)) + stream.finish() == streamed(recognizer, audio, len(audio))
+    with pytest.raises(UserError, match="hotwords_file"):
+        recognizer.stream(hotwords=tmp_path / "names.txt")
+
+
 def test_a_batch_with_a_refused_piece_can_be_given_again_without_it(tmp_path):
     recognizer = zipssl.load_recognizer(tones.save(tones.untrained(causal=True), tmp_path / "m.pt"))
     audio, good, faulty, done = tones.speak("cab ba")[0], *(recognizer.stream() for _ in range(3))

@@ -93,9 +93,9 @@ class Recognizer:
         unknown_id = self.tokenizer.unknown_id
         return TransducerSearch(self.model.transducer, unknown_id, search.blank_penalty, beam_size, not search.lm)
 
-    def guides(self, hotwords: Iterable[str] = ()) -> Guides:
+    def guides(self, hotwords: Iterable[str] | None = None) -> Guides:
         """The language model and the hot words: those of the file, and these."""
-        if not (phrases := parse_phrases(hotwords)):
+        if not (phrases := parse_phrases(() if hotwords is None else hotwords)):
             return self._guides
         self.settings.require_beam("A hot word")
         return self._guides_for(self._phrases + phrases)
@@ -110,11 +110,13 @@ class Recognizer:
         if self._lm_fit:
             self._lm_fit.check_references(references, source)
 
-    def transcribe(self, audio: Audio, sample_rate: int = SAMPLE_RATE, *, hotwords: Iterable[str] = ()) -> str:
+    def transcribe(self, audio: Audio, sample_rate: int = SAMPLE_RATE, *, hotwords: Iterable[str] | None = None) -> str:
         """The text of a file, or of samples at `sample_rate`. A beam search favours the phrases in `hotwords`."""
         return self.recognize(audio, sample_rate, hotwords=hotwords).text
 
-    def recognize(self, audio: Audio, sample_rate: int = SAMPLE_RATE, *, hotwords: Iterable[str] = ()) -> Transcript:
+    def recognize(
+        self, audio: Audio, sample_rate: int = SAMPLE_RATE, *, hotwords: Iterable[str] | None = None
+    ) -> Transcript:
         """The text and its word times. A file is read a block at a time, so its length does not matter."""
         blocks = (
             stream_audio(Path(audio))
@@ -124,7 +126,7 @@ class Recognizer:
         return next(self.recognize_all([blocks], hotwords=hotwords))
 
     def recognize_all(
-        self, recordings: Iterable[Iterable[np.ndarray]], *, hotwords: Iterable[str] = ()
+        self, recordings: Iterable[Iterable[np.ndarray]], *, hotwords: Iterable[str] | None = None
     ) -> Iterator[Transcript]:
         """A transcript for each recording, which comes as consecutive 16 kHz blocks. Recordings share batches."""
         every_piece = (piece for blocks in recordings for piece in self.pieces(blocks))
@@ -145,7 +147,7 @@ class Recognizer:
         self,
         sample_rate: int = SAMPLE_RATE,
         *,
-        hotwords: Iterable[str] = (),
+        hotwords: Iterable[str] | None = None,
         endpoint_silence_s: float | None = ENDPOINT_SILENCE_S,
         longest_segment_s: float | None = LONGEST_SEGMENT_S,
     ) -> Stream:

@@ -31,6 +31,8 @@ def read_phrases(path: Path) -> list[Phrase]:
 
 def parse_phrases(lines: str | Iterable[str]) -> list[Phrase]:
     """One string is one phrase, or one on each of its lines."""
+    if not isinstance(lines, Iterable):
+        raise UserError(f"The hot words are {lines!r:.60}.", "Give a list of phrases, or a file as `hotwords_file`.")
     phrases = []
     for line in lines.splitlines() if isinstance(lines, str) else lines:
         if not isinstance(line, str) or len(line) > MAX_PHRASE_CHARACTERS:

@@ -42,6 +42,8 @@ class PieceReader:
     def _parse(self, piece: Piece, sample_rate: int) -> tuple[np.ndarray, bytes, int]:
         """The samples, any byte left over, and the axis of the channels."""
         odd_byte, channel_axis = b"", self._channel_axis
+        if isinstance(piece, memoryview) and piece.itemsize > 1:  # of an array, whose type it knows
+            piece = np.asarray(piece)
         if isinstance(piece, bytes | bytearray | memoryview):
             data = self._odd_byte + bytes(piece)
             piece, odd_byte = np.frombuffer(data, "<i2", len(data) // 2), data[len(data) // 2 * 2 :]
