@@ -9,13 +9,12 @@ import sys
 from pathlib import Path
 
 from scripts.experiments.corpora import digits, read_speech
-from scripts.experiments.noise import FINETUNING, PRETRAINING
-from scripts.experiments.payoff import read_speech_audio
 from scripts.experiments.runner import Result, StageRunner, rate_with_interval
 from zipssl.data.corpus import cuts_path_of
 from zipssl.tools.stages import run_stage
 
 TRIALS = ("converted", "scratch", "digits")
+PRETRAINING, FINETUNING = "--encoder zipformer --num-updates 3000", "--num-updates 1200"
 CHUNK_SIZES, LEFT_CONTEXT_FRAMES = (16, 32), 128
 DIGITS_TRAINING = "--causal 1 --use-ctc 1 --use-transducer 1 --ctc-loss-scale 1 --num-updates 600"
 
@@ -28,7 +27,7 @@ def write_word_times(model: Result, cuts: Path, path: Path) -> Path:
 
 
 def read_speech_trial(librispeech: Path, runner: StageRunner, trial: str) -> None:
-    audio = read_speech_audio(librispeech, runner)
+    audio = read_speech(librispeech, runner.folder / "read-20", 20, tuning=False)
     tuning = read_speech(librispeech, runner.folder / "tuning-5", 5, tuning=True)
     encoder = runner.pretrain(audio, runner.labels(audio), PRETRAINING)
     causal = runner.finetune(tuning, encoder if trial == "converted" else None, f"{FINETUNING} --causal 1")
