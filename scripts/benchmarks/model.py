@@ -84,7 +84,7 @@ def rubik(case: Case, turns: int) -> Samples:
     """The step's share of an update. The passes are timed on less audio, and scaled up to the update's."""
     samples, passes_per_update = {}, _UPDATE_S * REAL_SHARE / case.audio_s
     for family, key in {"zipformer": "rubik", "zapformer": "rubik_zapformer"}.items():
-        sides = {key: (partial(workloads.rubik, family=family), case), family: _passes(family, case)}
+        sides: dict[str, Side] = {key: (partial(workloads.rubik, family=family), case), family: _passes(family, case)}
         steps, passes = take_turns(sides, turns).values()
         samples[key] = [1 / (1 + passes_per_update * ratio) for ratio in _ratios(passes, steps)]
         samples[f"{key}_s"] = steps.seconds

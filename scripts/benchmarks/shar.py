@@ -20,8 +20,13 @@ def measure(source: Path | None = None) -> dict[str, list[float]]:
     with tempfile.TemporaryDirectory() as name:
         folder = shards.write_shards(source, Path(name))
         manifest_dir = shards.prepare_with_labels(folder, Path(name) / "manifests")
-        sides = [(shards.our_speed, manifest_dir), (_lhotses_speed, folder / "train")]
-        turns = [[in_own_process(*side).per_core_s for side in sides] for _ in range(shards.TURNS)]
+        turns = [
+            (
+                in_own_process(shards.our_speed, manifest_dir).per_core_s,
+                in_own_process(_lhotses_speed, folder / "train").per_core_s,
+            )
+            for _ in range(shards.TURNS)
+        ]
     return {"shar": [ours / theirs for ours, theirs in turns], "shar_audio_s": [ours for ours, _ in turns]}
 
 

@@ -1,6 +1,6 @@
 """What the search and self-training add: `python -m scripts.experiments.decoding LIBRISPEECH_DIR OUT [TRIAL...]`
 
-The recogniser is the `clean` one of the noise experiment. Weights are tuned on three training speakers whose
+The recogniser is the `default` of the longer trials. Weights are tuned on three training speakers whose
 transcripts it never sees, and scores are on dev/. LIBRISPEECH_DIR also holds lm-text.txt.gz.
 """
 
@@ -14,7 +14,7 @@ from functools import cached_property
 from pathlib import Path
 
 from scripts.experiments.corpora import read_speech
-from scripts.experiments.noise import FINETUNING, PRETRAINING
+from scripts.experiments.longer import FINETUNING, PRETRAINING
 from scripts.experiments.runner import Result, StageRunner
 from zipssl.asr.scoring import GAP
 from zipssl.asr.text import Normalisation

@@ -76,7 +76,8 @@ class Cell:
 
     def stressed(self) -> dict[float, Result]:
         """Shorter runs at ever higher rates, up to the first that is rolled back or learns nothing."""
-        results, rate = {}, self.best_rate
+        results: dict[float, Result] = {}
+        rate = self.best_rate
         while not results or _loss(results[rate]) < _LEARNT_BELOW:
             rate *= _STRESS_FACTOR
             results[rate] = self.pretrained(rate, SEEDS[0], round(self.updates * _STRESS_SHARE))

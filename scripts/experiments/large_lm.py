@@ -24,7 +24,7 @@ LOOK_UPS = 100_000
 def build(path: Path) -> None:
     rng, letters = np.random.default_rng(0), np.array(list(string.ascii_lowercase))
     words = [*MARKS, *map("".join, rng.choice(letters, (COUNTS[0] - len(MARKS), 9)).tolist())]
-    ids = [np.arange(len(words))[:, None]]
+    ids: list[np.ndarray] = [np.arange(len(words))[:, None]]
     ids += [rng.integers(len(words), size=(count, length), dtype="i4") for length, count in enumerate(COUNTS[1:], 2)]
     orders = [Order(each, *-rng.random((2, len(each)), np.float32)) for each in ids]
     write_model(path, NgramTable(words, orders).respelled())

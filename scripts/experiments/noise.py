@@ -11,12 +11,12 @@ import numpy as np
 import soundfile
 
 from scripts.experiments.corpora import prepare_rows, read_speech
+from scripts.experiments.longer import FINETUNING, PRETRAINING
 from scripts.experiments.runner import StageRunner
 from zipssl.audio.rates import SAMPLE_RATE
 from zipssl.data.corpus import Corpus, cuts_path_of
 from zipssl.tools.stages import run_stage
 
-PRETRAINING, FINETUNING = "--num-updates 3000", "--num-updates 1200"
 TRIALS = {"clean": "", "overlap": "--overlap-prob 0.2"}
 SNR_DB = 10
 

@@ -7,14 +7,15 @@ With the Free Spoken Digit Dataset, `digits` trains both heads and compares sher
 
 import sys
 from pathlib import Path
+from typing import cast
 
 from scripts.experiments.corpora import digits, read_speech
+from scripts.experiments.longer import FINETUNING, PRETRAINING
 from scripts.experiments.runner import Result, StageRunner, rate_with_interval
 from zipssl.data.corpus import cuts_path_of
 from zipssl.tools.stages import run_stage
 
 TRIALS = ("converted", "scratch", "digits")
-PRETRAINING, FINETUNING = "--encoder zipformer --num-updates 3000", "--num-updates 1200"
 CHUNK_SIZES, LEFT_CONTEXT_FRAMES = (16, 32), 128
 DIGITS_TRAINING = "--causal 1 --use-ctc 1 --use-transducer 1 --ctc-loss-scale 1 --num-updates 600"
 
@@ -39,7 +40,7 @@ def read_speech_trial(librispeech: Path, runner: StageRunner, trial: str) -> Non
         flags = ["--chunk-size", size, "--left-context-frames", LEFT_CONTEXT_FRAMES, "--word-times", times]
         result = run_stage("decode", ["--checkpoint", causal["checkpoint"], "--cuts", cuts, *flags])
         chunks, delay = result["streaming"]["description"], result["streaming"]["word_delay"]
-        print(f"{trial}, {chunks}: CER {rate_with_interval(result, 'cer')}, delay {delay}", flush=True)
+        print(f"{trial}, {chunks}: CER {rate_with_interval(cast(Result, result), 'cer')}, delay {delay}", flush=True)
 
 
 def digits_trial(fsdd: Path, runner: StageRunner) -> None:
