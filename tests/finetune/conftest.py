@@ -10,17 +10,14 @@ from tests.support import refusal, succeeding
 @pytest.fixture(scope="session")
 def checkpoint(tmp_path_factory):
     """A joint model that knows the language of tones."""
-    return tones.save(tones.train(), tmp_path_factory.mktemp("tones") / "finetune.pt")
+    return tones.save(tones.trained("whole"), tmp_path_factory.mktemp("tones") / "finetune.pt")
 
 
 @pytest.fixture(scope="session")
 def causal_checkpoint(tmp_path_factory):
     """The same, trained in chunks of 160 ms."""
-    config = replace(tones.CONFIG, causal=True, chunk_size=(8,), left_context_frames=(16,))
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(tones, "CONFIG", config)
-        model = tones.train()
-    model.encoder.config = replace(config, chunk_size=(8, -1))
+    model = tones.trained("causal")
+    model.encoder.config = replace(model.encoder.config, chunk_size=(8, -1))
     return tones.save(model, tmp_path_factory.mktemp("causal") / "finetune.pt")
 
 

@@ -1,5 +1,7 @@
 """Language models and hot words in both beam searches, through the commands."""
 
+import gzip
+
 import pytest
 
 import zipssl
@@ -10,32 +12,49 @@ from zipssl.tools import lm
 BEAM = ["--decoding-method", "beam_search", "--beam-size", 8]
 
 
-@pytest.mark.parametrize("head", ["ctc", "transducer"])
-def test_tuning_on_dev_finds_the_weights_that_overrule_the_ear(checkpoint, tmp_path, result_of, head):
-    pairs = [("cb", "ab"), ("ba cb", "ba ab"), ("cb ba", "ab ba")]
-    manifests = tones.write_manifests(tmp_path / "m", train=pairs * 5, dev=pairs, test=[("cb cb", "ab ab")])
+@pytest.fixture(params=["ctc", "transducer"])
+def head(request):
+    return request.param
+
+
+@pytest.fixture
+def recognizer(checkpoint, head):
+    return zipssl.load_recognizer(checkpoint, decoding_method="beam_search", beam_size=8, head=head)
+
+
+@pytest.fixture
+def unclear():
+    return (tones.speak("c ba")[0] + tones.speak("c ƒa")[0]) / 2
+
+
+def test_tuning_on_dev_finds_the_weights_that_overrule_the_ear(checkpoint, tmp_path, result_of, head, unclear):
+    manifests = tones.write_manifests(tmp_path / "m", train=[("c ba", "c ba")] * 5)
+    for split in ("dev", "test"):
+        cuts = tones.write_cuts(tmp_path / "cuts.jsonl", {split: (unclear, "c ba")})
+        (manifests / f"cuts_{split}.jsonl.gz").write_bytes(gzip.compress(cuts.read_bytes()))
     result_of(lm.COMMAND, manifests, "--out", tmp_path / "lm", "--order", 1)
     flags = ["--checkpoint", checkpoint, "--manifest-dir", manifests, "--out", tmp_path, "--head", head, *BEAM]
     flags += ["--lm", tmp_path / "lm"]
-    assert result_of(decode.COMMAND, *flags, "--lm-scale", 0.1)["wer"] > 50
-    tuned = result_of(decode.COMMAND, *flags, "--lm-scale", 0.1, "--tune-lm", 1)
+    unaided = ["--lm-scale", 0, "--lm-bonus", 0]
+    assert result_of(decode.COMMAND, *flags, *unaided)["wer"] == 50
+    tuned = result_of(decode.COMMAND, *flags, *unaided, "--tune-lm", 1)
     assert tuned["wer"] == tuned["sets"]["test"]["wer"] == 0 and "this very set" in decode.describe(tuned)
     assert (
         result_of(decode.COMMAND, *flags, "--lm-scale", tuned["lm_scale"], "--lm-bonus", tuned["lm_bonus"])["wer"] == 0
     )
 
 
-@pytest.mark.parametrize("head", ["ctc", "transducer"])
-def test_hot_words_come_from_a_file_or_a_call_and_do_not_stay(checkpoint, tmp_path, result_of, capsys, head):
-    samples = (tones.speak("c ba")[0] + tones.speak("c ƒa")[0]) / 2
-    recognizer = zipssl.load_recognizer(checkpoint, decoding_method="beam_search", beam_size=8, head=head)
-    unaided = recognizer.transcribe(samples)
-    assert [recognizer.transcribe(samples, hotwords=[f"{word} :3"]) for word in ("BA", "ƒa")] == ["c ba", "c ƒa"]
-    assert recognizer.transcribe(samples) == recognizer.transcribe(samples, hotwords="ab ab :0.1") == unaided
+def test_hot_words_come_from_a_file_or_a_call_and_do_not_stay(
+    checkpoint, tmp_path, result_of, capsys, head, recognizer, unclear
+):
+    score = 3 if head == "ctc" else 1  # With more, this small transducer says the word twice.
+    unaided = recognizer.transcribe(unclear)
+    assert [recognizer.transcribe(unclear, hotwords=[f"{word} :{score}"]) for word in ("BA", "ƒa")] == ["c ba", "c ƒa"]
+    assert recognizer.transcribe(unclear) == recognizer.transcribe(unclear, hotwords="ab ab :0.1") == unaided
     other = "c ba" if unaided == "c ƒa" else "c ƒa"
     (tmp_path / "hot.txt").write_text(f"zebra\r\n\r\n{other}\r\n", "utf-16")
-    flags = [*BEAM, "--head", head, "--hotwords-file", tmp_path / "hot.txt", "--hotwords-score", 3]
-    cuts = tones.write_cuts(tmp_path / "cuts.jsonl", {"one": (samples, None)})
+    flags = [*BEAM, "--head", head, "--hotwords-file", tmp_path / "hot.txt", "--hotwords-score", score]
+    cuts = tones.write_cuts(tmp_path / "cuts.jsonl", {"one": (unclear, None)})
     assert result_of(transcribe.COMMAND, "--checkpoint", checkpoint, cuts, *flags)["files"][0]["text"] == other
     assert "cannot spell 1 hot word" in capsys.readouterr().err
 

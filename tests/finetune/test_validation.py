@@ -29,7 +29,7 @@ def test_validation_gives_the_rates_of_decode(checkpoint, manifests, tmp_path, r
 def test_the_best_has_the_fewest_errors_whatever_its_loss(checkpoint, manifests, tmp_path, result_of, monkeypatch):
     figures = iter([(1.0, 50, 20), (3.0, 40, 20), (2.0, 40, 20), (0.5, 41, 20), (0.5, 41, 20)])
     names = ("valid_loss", "valid_wer", "valid_cer")
-    monkeypatch.setattr(loop.Trainer, "_validate", lambda _: dict(zip(names, next(figures), strict=True)))
+    monkeypatch.setattr(loop.Trainer, "_validate", lambda _, **__: dict(zip(names, next(figures), strict=True)))
     flags = f"{QUIET} --init {checkpoint} --num-updates 4 --batch-duration 2 --valid-interval 1"
     result_of(train.COMMAND, "--manifest-dir", manifests, "--exp-dir", tmp_path, *flags.split())
     assert torch.load(tmp_path / "best-valid.pt")["update"] == 3

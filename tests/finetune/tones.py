@@ -1,8 +1,12 @@
-"""A synthetic language in which each token is a tone. A small model learns it in seconds, and its times are known."""
+"""A synthetic language in which each token is a tone. A small model learns it in seconds, and its times are known.
+
+Each kind of processor trains other weights, so tests read stored ones. `python -m tests.finetune.tones` writes them.
+"""
 
 import gzip
 import json
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import soundfile
@@ -39,6 +43,8 @@ CONFIG = ZipformerConfig(
     extractor_dim=8,
     output_downsampling_factor=2,
 )
+TRAINED = {"whole": CONFIG, "causal": replace(CONFIG, causal=True, chunk_size=(8,), left_context_frames=(16,))}
+TRAINED_DIR = Path(__file__).with_name("trained")
 
 
 def sentence(generator, num_words=None):
@@ -64,10 +70,16 @@ def padded(rows):
     return pad_sequence(tensors, batch_first=True), torch.tensor([len(row) for row in rows])
 
 
-def train(steps=150):
+def trained(name):
+    model = AsrModel(TRAINED[name], replace(JOINT, ctc_loss_scale=1.0), TOKENIZER.vocab_size)
+    model.load_state_dict(torch.load(TRAINED_DIR / f"{name}.pt"))
+    return model
+
+
+def train(config, steps=150):
     torch.manual_seed(0)
     model, generator = (
-        AsrModel(CONFIG, replace(JOINT, ctc_loss_scale=1.0), TOKENIZER.vocab_size),
+        AsrModel(config, replace(JOINT, ctc_loss_scale=1.0), TOKENIZER.vocab_size),
         np.random.default_rng(0),
     )
     optimizer = torch.optim.Adam(model.parameters(), 0.02, betas=(0.9, 0.98), foreach=True)
@@ -123,3 +135,8 @@ def write_manifests(folder, **splits):
         (folder / f"cuts_{split}.jsonl.gz").write_bytes(gzip.compress(plain.read_bytes()))
         plain.unlink()
     return folder
+
+
+if __name__ == "__main__":
+    for name, config in TRAINED.items():
+        torch.save(train(config).state_dict(), TRAINED_DIR / f"{name}.pt")

@@ -116,8 +116,8 @@ def wreck_weights(at_update):
 
 def worse_validation(from_update):
     @_around(Trainer, "_validate")
-    def _(original, trainer):
-        figures = original(trainer)
+    def _(original, trainer, **options):
+        figures = original(trainer, **options)
         return figures | {
             "valid_loss": figures["valid_loss"] + 10 * (trainer.run.progress.position.update >= from_update)
         }

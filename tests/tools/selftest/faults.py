@@ -133,7 +133,7 @@ def idle_optimiser():
 
 
 def frames_in_reverse():
-    _around(Recognizer, "_search_frames")(lambda original, it, frames, *rest: original(it, frames.flip(1), *rest))
+    _around(Recognizer, "search_frames")(lambda original, it, frames, *rest: original(it, frames.flip(1), *rest))
 
 
 def forgetful_resume():
