@@ -21,7 +21,7 @@ from zipssl.data.cut import AUDIO_SUFFIXES, CommandRefused, Cut, has_audio_suffi
 from zipssl.data.json_files import holds_entries
 from zipssl.data.lhotse_format import move_audio
 from zipssl.data.locate import AudioLocator
-from zipssl.data.text_files import TextFile
+from zipssl.data.text_files import TextFile, is_binary
 from zipssl.errors import UserError
 from zipssl.urls import is_url
 
@@ -65,7 +65,7 @@ def recognise(path: Path, context: ReadContext, was_named: bool) -> Format | Non
     if start.startswith(b"PK"):
         return Format.TABLE if is_workbook(path) and is_table(path, context, not was_named) else None
     head = context.file(path).head()
-    if _is_binary(head) or start.startswith(b"\x80"):
+    if is_binary(head) or start.startswith(b"\x80"):
         return Format.AUDIO if has_audio_suffix(path.name) else None
     if holds_entries(head):
         return _kind_of_entries(head, context, was_named)
@@ -122,7 +122,7 @@ def found_format(path: Path, context: ReadContext) -> Format | None:
 
 def may_hold_text(path: Path) -> bool:
     try:
-        return path.suffix.lower() in _DOCUMENT_SUFFIXES or not _is_binary(TextFile(path).head())
+        return path.suffix.lower() in _DOCUMENT_SUFFIXES or not is_binary(TextFile(path).head())
     except UserError:
         return False
 
@@ -139,10 +139,6 @@ def unrecognised(path: Path, context: ReadContext) -> UserError:
         f"{path} is in no known corpus format: no column or key in it names audio files.",
         "Give a folder of audio with any transcripts inside it, a manifest, a table with a `path` column, or --recipe.",
     )
-
-
-def _is_binary(head: str) -> bool:
-    return "\1" in head or 8 * head.count("\0") > len(head)  # Fixed-width exports leave some NULs in text.
 
 
 def _start(path: Path) -> bytes:

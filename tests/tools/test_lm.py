@@ -94,6 +94,11 @@ def test_a_model_of_tokens_is_built_from_the_train_cuts_alone(tmp_path):
     assert isinstance(fusion, TokenFusion) and fusion.model.words[3:] == ["▁", "a", "b"] and fusion.model.order == 7
 
 
+def test_a_stray_nul_does_not_make_a_text_binary(tmp_path):
+    clean = build(tmp_path, b"the old mill\nthe cat", name="a.arpa").read_text()
+    assert build(tmp_path, b"the old mill\0\nthe cat", name="b.arpa").read_text() == clean
+
+
 def test_mistakes_are_refused_and_nothing_is_lost(tmp_path):
     model, text, arpa = build(tmp_path, b"ab ba"), tmp_path / "text.txt", build(tmp_path, b"ab ba", name="m.arpa")
     out = ["--out", tmp_path / "new"]

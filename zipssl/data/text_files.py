@@ -21,6 +21,10 @@ _HEAD_CHARS = 1 << 16
 _UNDECODED = re.compile("[\udc80-\udcff]")  # What errors="surrogateescape" makes of invalid bytes.
 
 
+def is_binary(head: str) -> bool:
+    return "\1" in head or 8 * head.count("\0") > len(head)  # Fixed-width exports leave some NULs in text.
+
+
 @dataclass(frozen=True)
 class TextFile:
     path: Path

@@ -13,7 +13,7 @@ from zipssl.asr.text import Normalisation, mixed_units
 from zipssl.command import Command
 from zipssl.config import REQUIRED, option
 from zipssl.data.corpus import Corpus
-from zipssl.data.text_files import TextFile
+from zipssl.data.text_files import TextFile, is_binary
 from zipssl.errors import UserError
 from zipssl.messages import format_bytes, format_count, progress, warn
 
@@ -75,7 +75,7 @@ def is_model(path: Path) -> bool:
 def check_texts(paths: tuple[Path, ...]) -> None:
     for path in paths:
         head = "" if path.is_dir() else TextFile(path).head()
-        if head.startswith(MAGIC) or ("\0" in head and not is_arpa(path)):
+        if head.startswith(MAGIC) or (is_binary(head) and not is_arpa(path)):
             raise UserError(f"{path} is not text", "Give plain or gzipped text, with a sentence a line")
 
 
