@@ -147,6 +147,6 @@ def _facts(config: EncoderConfig, weights: Mapping[str, Tensor], saved: SavedMod
         tokenizer, rule = saved.record.tokenizer, saved.record.normalisation
         case = "as written" if rule.case == "keep" else f"{rule.case} case"
         facts["Heads"] = ", ".join(saved.model.heads.names)
-        facts["Tokens"] = f"{tokenizer.vocab_size:,} {'subwords' if tokenizer.is_subword else 'characters'}"
+        facts["Tokens"] = f"{tokenizer.vocab_size:,} {tokenizer.kind_name}"
         facts["Text"] = f"{case}, {'with' if rule.keep_punctuation else 'without'} punctuation"
     return facts

@@ -32,6 +32,8 @@ def find_recordings(paths: Sequence[Path]) -> list[Recording]:
     for path in paths:
         if path.suffix == ".pt":
             raise UserError(f"{path} is a model, not audio.", f"Give it as --checkpoint {path}.")
+        if str(path) == "-":
+            raise UserError("Standard input is read only as a stream.", "Give --stream -, or name a file.")
         if not path.is_file() and not path.is_dir():
             raise UserError(f"The audio file {path} does not exist.", "Name audio files, folders or cuts files.")
     # Folders below the common one are kept, so that a/1.wav and b/1.wav get different files.

@@ -38,6 +38,9 @@ class Start:
                     not settings.text.builds_tokens
                 )
         self.vocabulary = Vocabulary(settings.text, raw_texts, resumed, self.kept)
+        is_recogniser = init and init.checkpoint and init.checkpoint.stage == "finetune"
+        if is_recogniser and settings.keep_heads is None and not settings.text.builds_tokens:
+            self.notes.append("--init is a recogniser; --keep-heads 1 would take its tokens and its choice of heads")
 
     def _recogniser(self, init: SavedEncoder | None) -> tuple[SavedEncoder, AsrRecord]:
         settings, text = self._settings, self._settings.text

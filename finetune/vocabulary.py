@@ -43,9 +43,9 @@ class Vocabulary:
             self.notes.append(f"train: {markup} (see --keep-markup)")
         if not self.normalisation.language and case != "keep" and any("ı" in text or "İ" in text for text in raw_texts):
             self.notes.append("warning: the text has ı or İ; if it is Turkish or Azeri, give --language tr or az")
-        kind = "subwords" if self.tokenizer.is_subword else "characters"
-        kind = "whole words and characters" if self.tokenizer.has_word_tokens else kind
-        self.summary = f"tokens: {self.tokenizer.vocab_size} {kind}, from {source or 'the transcripts'}"
+        self.summary = (
+            f"tokens: {self.tokenizer.vocab_size} {self.tokenizer.kind_name}, from {source or 'the transcripts'}"
+        )
         self.identity_flags = {name: value for name, value in asdict(settings).items() if name not in _PATH_FLAGS}
         self.identity_data: dict[str, int | str] = {
             "token_count": self.tokenizer.vocab_size,

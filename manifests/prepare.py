@@ -1,10 +1,13 @@
 """`python -m manifests.prepare`: a corpus in any form in, lhotse cuts for train, dev and test out."""
 
+import shlex
+
 from manifests.output import LEFT_OUT_FILE
 from manifests.results import LedgerResult, PrepareResult, describe_split
 from manifests.settings import PrepareSettings
 from zipssl.command import Command
 from zipssl.messages import format_count
+from zipssl.storage.settings import current_storage
 
 
 def run(settings: PrepareSettings) -> PrepareResult:
@@ -28,6 +31,8 @@ def describe(result: PrepareResult) -> str:
         next_stage = "finetune.decode --checkpoint FILE"
     folder = result["manifest_dir"]
     flag = "" if folder == PrepareSettings.manifest_dir else f" --manifest-dir {folder}"
+    if hosts := current_storage().allow_hosts:
+        flag += f" --allow-hosts {shlex.quote(','.join(hosts))}"
     return "\n".join([*lines, f"Wrote {folder}. Next: python -m {next_stage}{flag}"])
 
 

@@ -59,10 +59,10 @@ class Command(Generic[Settings, Result]):
             with using_storage(storage):
                 for line in lines or ():
                     print(line, flush=True)
-            if result:
-                print(json.dumps(strict_json(result), ensure_ascii=False) if as_json else self.describe(result))
-                if self.has_failed and self.has_failed(result):
-                    raise SystemExit(1)
+                if result:
+                    print(json.dumps(strict_json(result), ensure_ascii=False) if as_json else self.describe(result))
+            if result and self.has_failed and self.has_failed(result):
+                raise SystemExit(1)
 
 
 def parse_with_storage(

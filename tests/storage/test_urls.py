@@ -128,6 +128,7 @@ def test_shards_on_a_web_server(archives, cuts, tmp_path):
             corpus = train_corpus(tmp_path / "out", f"{server.url}/{name}")
             with allowing(server.url):
                 assert_holds(corpus, cuts)
+        assert f"--allow-hosts {server.url}" in run_prepare(tmp_path / "out", f"{server.url}/{name}").output
         assert "shard-{000..099}.tar" in refusal(tmp_path / "none", f"{server.url}/tars")
         server.has_ranges = False
         with allowing(server.url), pytest.raises(StorageError, match="ignores requests for a range"):

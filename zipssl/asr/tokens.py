@@ -64,6 +64,10 @@ class Tokenizer:
         has_upper, has_lower = letters != letters.lower(), any(map(str.islower, letters))
         return "lower" if not has_upper else "keep" if has_lower else "upper"
 
+    @property
+    def kind_name(self) -> str:
+        return "whole words and characters" if self.has_word_tokens else "subwords" if self.is_subword else "characters"
+
     def encode(self, text: str) -> list[int]:
         """Words are encoded one by one, so joining two texts joins their tokens."""
         return [token for word in text.split() for token in self._encode_word(word)]

@@ -75,7 +75,8 @@ def _given_weights(groups: Mapping[str, object], settings: MixSettings) -> dict[
         )
     if weights and (missing := [name for name in groups if name not in weights]):
         raise UserError(
-            f"--corpus-weight gives no weight to {', '.join(missing)}", f"Give one to every {kind}; 0 leaves it out"
+            f"--corpus-weight gives no weight to {', '.join(missing)}",
+            f"Give one to every {kind}; 0 leaves it out of training",
         )
     if weights and not any(weights.values()):
         raise UserError("every --corpus-weight is 0", "Give at least one above 0")

@@ -167,7 +167,7 @@ def _check_same_run(saved: RunIdentity, asked: RunIdentity, exp_dir: ExpDir) -> 
     if differences := [
         f"{name} (was {_shown(was)}, is now {_shown(now)})" for name, was, now in compared if was != now
     ]:
-        raise UserError(
-            f"{exp_dir.path} holds a run with other {'; '.join(differences)}",
-            "Give another --exp-dir for a new run, or restore them to resume this one",
-        )
+        remedy = "Give another --exp-dir for a new run, or restore them to resume this one"
+        if saved.data.get("cuts") != asked.data.get("cuts"):
+            remedy += ". The cuts include a mix's shares; a new run takes this one's weights with --init"
+        raise UserError(f"{exp_dir.path} holds a run with other {'; '.join(differences)}", remedy)

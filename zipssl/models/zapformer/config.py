@@ -66,7 +66,7 @@ class ZapformerConfig(StackedConfig):
         if given.get("causal"):
             raise UserError(
                 "A zapformer encoder cannot stream, so it does not take --causal 1.",
-                "Drop --causal, or train with --encoder zipformer.",
+                "Drop --causal, or start from an encoder that was pretrained with --encoder zipformer.",
             )
         return super().with_flags(self._for_each_stack({name: given[name] for name in given if name != "causal"}))
 
