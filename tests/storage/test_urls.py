@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 from kmeans.command import COMMAND as KMEANS
+from manifests import prepare
 from scripts.benchmarks.servers import ACCESS_KEY, LOOPBACK, SECRET_KEY, s3_environment, upload
 from tests.manifests.corpora import (
     lhotse_cut,
@@ -24,6 +25,7 @@ from tests.manifests.corpora import (
 )
 from tests.storage.kit import assert_holds, audio_by_id, train_corpus, write_parquet, write_shar, write_webdataset
 from tests.storage.web import serving
+from tests.support import succeeding
 from zipssl.audio.io import read_audio
 from zipssl.data.corpus import Corpus
 from zipssl.errors import AudioError, StorageError
@@ -128,7 +130,8 @@ def test_shards_on_a_web_server(archives, cuts, tmp_path):
             corpus = train_corpus(tmp_path / "out", f"{server.url}/{name}")
             with allowing(server.url):
                 assert_holds(corpus, cuts)
-        assert f"--allow-hosts {server.url}" in run_prepare(tmp_path / "out", f"{server.url}/{name}").output
+        summary = succeeding(prepare.COMMAND.main, f"{server.url}/{name}", "--manifest-dir", tmp_path / "out").output
+        assert f"--allow-hosts {server.url}" in summary
         assert "shard-{000..099}.tar" in refusal(tmp_path / "none", f"{server.url}/tars")
         server.has_ranges = False
         with allowing(server.url), pytest.raises(StorageError, match="ignores requests for a range"):
