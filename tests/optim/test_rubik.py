@@ -41,14 +41,15 @@ def test_the_schedule_falls_to_a_fortieth_and_stays_there():
     assert [rubik_factor(p) for p in (0, 1 / 3, 0.5, 1, 2)] == pytest.approx([1, 0.715625, 0.5125, 0.025, 0.025])
 
 
+@pytest.mark.parametrize("share_grams", [False, True])
 @pytest.mark.parametrize("rows", [48, 300])
 @pytest.mark.parametrize("decades", [1, 4, 8])
-def test_shared_grams_keep_their_precision_on_ill_conditioned_matrices(decades, rows):
+def test_the_iteration_keeps_its_precision_on_ill_conditioned_matrices(decades, rows, share_grams):
     torch.manual_seed(decades)
     left, _, right = torch.linalg.svd(torch.randn(2, rows, 400, dtype=torch.float64), full_matrices=False)
     values = torch.logspace(0, -decades, rows, dtype=torch.float64)
     values /= 1.01 * values.norm()
-    found = orthogonalise((left * values @ right).float(), _POLAR_EXPRESS, share_grams=True)
+    found = orthogonalise((left * values @ right).float(), _POLAR_EXPRESS, share_grams)
     for a, b, c in _POLAR_EXPRESS:
         values = a * values + b * values**3 + c * values**5
     wanted = left * values @ right

@@ -1,6 +1,6 @@
 """The matrix step of Muon and Rubik: an iteration that takes a matrix's singular values towards 1."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
@@ -15,12 +15,16 @@ def orthogonalise(x: Tensor, steps: Sequence[Quintic], share_grams: bool = False
     With `share_grams`, several steps are composed on the small matrix x x', and applied to `x` at once. That saves a
     third of the arithmetic at four times as many columns as rows, but squares the rounding error, so it needs fp32.
     """
+    if x.ndim == 3 and _is_banded(x):  # One large matrix at a time stays in a CPU's cache.
+        result = torch.empty_like(x)
+        for matrix, out in zip(x, result, strict=True):
+            out.copy_(orthogonalise(matrix, steps, share_grams))
+        return result
     if share_grams:  # Starting again midway keeps the error's gain near 1e3. All five steps would make it 1e6.
         return _compose(_compose(x, steps[: len(steps) // 2]), steps[len(steps) // 2 :])
     add_product = torch.addmm if x.ndim == 2 else torch.baddbmm
     for a, b, c in steps:
-        gram = x @ x.mT
-        x = add_product(x, add_product(gram, gram, gram, beta=b, alpha=c), x, beta=a)
+        x = add_product(x, _polynomial(_symmetric_product(x, x.mT), b, c), x, beta=a)
     return x
 
 
@@ -37,7 +41,7 @@ def _compose(x: Tensor, steps: Sequence[Quintic]) -> Tensor:
     """Every small matrix here is a polynomial of the first, so their products are symmetric."""
     gram, total = _symmetric_product(x, x.mT), None
     for index, (a, b, c) in enumerate(steps):
-        factor = _symmetric_product(gram, gram).mul_(c).add_(gram, alpha=b)
+        factor = _polynomial(gram, b, c)
         factor.diagonal(dim1=-2, dim2=-1).add_(a)
         total = factor if total is None else _symmetric_product(factor, total)
         if index < len(steps) - 1:
@@ -45,14 +49,23 @@ def _compose(x: Tensor, steps: Sequence[Quintic]) -> Tensor:
     return x if total is None else total @ x
 
 
+def _polynomial(gram: Tensor, b: float, c: float) -> Tensor:
+    """b G + c G^2, rounded once, since the two terms nearly cancel."""
+    if not _is_banded(gram):
+        return (torch.addmm if gram.ndim == 2 else torch.baddbmm)(gram, gram, gram, beta=b, alpha=c)
+    return _in_bands(gram, lambda rows, end: torch.addmm(gram[rows, :end], gram[rows], gram[:end].T, beta=b, alpha=c))
+
+
 def _symmetric_product(left: Tensor, right: Tensor) -> Tensor:
-    """`left @ right`, which must be symmetric. A CPU computes it in bands, up to the diagonal, and mirrors those."""
-    size = left.shape[-2]
-    if not _is_banded(left):
-        return left @ right
-    product = left.new_empty(*left.shape[:-1], size)
-    for start in range(0, size, _BAND_ROWS):
+    """`left @ right`, which must be symmetric."""
+    return _in_bands(left, lambda rows, end: left[rows] @ right[:, :end]) if _is_banded(left) else left @ right
+
+
+def _in_bands(like: Tensor, band_of: Callable[[slice, int], Tensor]) -> Tensor:
+    """A symmetric matrix with as many rows as `like`. Each band is computed up to the diagonal, and mirrored."""
+    result = like.new_empty(len(like), len(like))
+    for start in range(0, len(like), _BAND_ROWS):
         end = start + _BAND_ROWS
-        band = product[..., start:end, :end] = left[..., start:end, :] @ right[..., :end]
-        product[..., :start, start:end] = band[..., :start].mT
-    return product
+        band = result[start:end, :end] = band_of(slice(start, end), end)
+        result[:start, start:end] = band[:, :start].T
+    return result
