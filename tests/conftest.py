@@ -7,6 +7,11 @@ import pytest
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 
 
+def pytest_make_parametrize_id(val, argname):
+    """gzip and zip store the time in their bytes, and xdist refuses to run if its workers' test ids differ."""
+    return argname if isinstance(val, bytes) else None
+
+
 @pytest.fixture(scope="session")
 def shared():
     """Reference vectors and real speech, which are not the project's to ship."""
