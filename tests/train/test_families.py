@@ -13,6 +13,7 @@ from tests.tools.calls import refusal_of, result_of
 from tests.train import kit
 from tests.train.kit import QUIET, SIZES, relative_error, train
 from zipssl.compiling import compiled
+from zipssl.pretrain.presets import PRESETS
 
 FAMILY_SIZES = {
     "zipformer": SIZES,
@@ -115,6 +116,12 @@ def test_a_run_switches_to_rubik_whose_rate_then_ends_with_the_run_however_long(
     rates = column(longer, "lr")
     assert "spans the longer run" in longer.stderr and rates[70] < rates[69] < 0.25 * max(rates[70:])
     assert rates[-1] == pytest.approx(0.2 / 40, rel=0.2)
+
+
+@pytest.mark.parametrize(("model", "rate"), [("tiny", 0.075), ("base", 0.0225)])
+def test_rubiks_default_rate_follows_the_size(model, rate):
+    defaults = PRESETS[model].schedule_defaults(corpus_hours=1, epoch_s=3600)
+    assert defaults.lr_for(defaults.batch_s, "rubik") == rate
 
 
 def test_rubik_does_not_shrink_the_weights_of_init(tunes, tmp_path):

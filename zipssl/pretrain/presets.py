@@ -32,12 +32,15 @@ class PretrainPreset(Preset):
             _PUBLISHED_WARMUP_UPDATES,
             _PUBLISHED_DECAY_UPDATES,
             self.max_lr,
+            rubik_lr_factor=self.rubik_lr_factor,
         )
 
 
 # batch_s, max_duration_s, base_lr, updates_for_an_hour, length_exponent, crop_s, augment
 PRESETS = {
-    "tiny": PretrainPreset(40, 80, 0.05, 1400, 0.75, 5.12, AugmentConfig(0.67, 4, spectral_jitter=1), max_lr=0.1),
+    "tiny": PretrainPreset(
+        40, 80, 0.05, 1400, 0.75, 5.12, AugmentConfig(0.67, 4, spectral_jitter=1), max_lr=0.1, rubik_lr_factor=1.5
+    ),
     "small": PretrainPreset(600, 200, 0.03, 5000),
     "base": PretrainPreset(4800, 200, 0.045, 7400),
     "large": PretrainPreset(11200, 100, 0.045, 7400),

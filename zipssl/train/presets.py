@@ -1,11 +1,11 @@
 """Training defaults for each size of model. Those of fine-tuning also serve a user's task."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from zipssl.data.masking import AugmentConfig
 from zipssl.data.sampler import REAL_SHARE
-from zipssl.train.schedule import ScheduleDefaults
+from zipssl.train.schedule import RUBIK_LR_FACTOR, ScheduleDefaults
 from zipssl.train.settings import FreezeSettings
 
 _DECAY_UPDATES = (100_000, 100_000)
@@ -20,6 +20,7 @@ class Preset:
 
     batch_s: float
     max_duration_s: float
+    rubik_lr_factor: float = field(default=RUBIK_LR_FACTOR, kw_only=True)  # its rate over ScaledAdam's
 
 
 @dataclass(frozen=True)
@@ -45,12 +46,15 @@ class FinetunePreset(Preset):
             freeze_share=_FREEZE_SHARE if is_pretrained else 0,
             freeze_updates=freeze.freeze_encoder_updates,
             encoder_lr_scale=freeze.encoder_lr_scale or (self.encoder_lr_scale if is_pretrained else 1),
+            rubik_lr_factor=self.rubik_lr_factor,
         )
 
 
 # batch_s, max_duration_s, pretrained_lr, scratch_lr, updates_for_an_hour, augment, encoder_lr_scale
 FINETUNE_PRESETS = {
-    "tiny": FinetunePreset(30, 64, 0.06, 0.05, 1800, AugmentConfig(0.1, 5, spectral_jitter=1), 0.5, prefers_25_hz=True),
+    "tiny": FinetunePreset(
+        30, 64, 0.06, 0.05, 1800, AugmentConfig(0.1, 5, spectral_jitter=1), 0.5, prefers_25_hz=True, rubik_lr_factor=1.5
+    ),
     "small": FinetunePreset(200, 200, 0.005, 0.03, 3000),
     "base": FinetunePreset(600, 200, 0.002, 0.03, 3000),
     "large": FinetunePreset(600, 100, 0.001, 0.03, 3000),

@@ -11,8 +11,9 @@ from zipssl.optim.schedules import OptimizerName, eden_factor, rubik_factor
 from zipssl.train.settings import TrainingSettings
 
 # Each optimiser's learning rate relative to ScaledAdam's, and the power of the batch size that it grows with.
-_RATE_FACTORS = {"scaled-adam": 1.0, "rubik": 0.5, "adamw": 0.04, "muon": 0.05}
+_RATE_FACTORS = {"scaled-adam": 1.0, "adamw": 0.04, "muon": 0.05}
 _RATE_EXPONENT = 0.5
+RUBIK_LR_FACTOR = 0.5  # gives `base` the rate that Rubik's author uses
 PUBLISHED_LR = 0.045  # for a batch of 4,800 s; nothing higher is known to be safe for a large model
 _PUBLISHED_REF_DURATION_S = 600.0
 _REGULARISERS_SETTLE_AT = 20_000  # ticks
@@ -42,10 +43,12 @@ class ScheduleDefaults:
     freeze_share: float = 0  # of the run, in which only the head learns
     freeze_updates: float | None = None  # given by the user, in place of `freeze_share`
     encoder_lr_scale: float = 1
+    rubik_lr_factor: float = RUBIK_LR_FACTOR
 
     def lr_for(self, batch_s: float, optimizer: str) -> float:
         rate = min(self.base_lr * (batch_s / self.batch_s) ** _RATE_EXPONENT, self.max_lr)
-        return float(f"{rate * _RATE_FACTORS[optimizer]:.3g}")
+        factor = self.rubik_lr_factor if optimizer == "rubik" else _RATE_FACTORS[optimizer]
+        return float(f"{rate * factor:.3g}")
 
 
 @dataclass(frozen=True)
