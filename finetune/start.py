@@ -38,8 +38,7 @@ class Start:
                     not settings.text.builds_tokens
                 )
         self.vocabulary = Vocabulary(settings.text, raw_texts, resumed, self.kept)
-        is_recogniser = init and init.checkpoint and init.checkpoint.stage == "finetune"
-        if is_recogniser and settings.keep_heads is None and not settings.text.builds_tokens:
+        if _recogniser_checkpoint(init) and settings.keep_heads is None and not settings.text.builds_tokens:
             self.notes.append("--init is a recogniser; --keep-heads 1 would take its tokens and its choice of heads")
 
     def _recogniser(self, init: SavedEncoder | None) -> tuple[SavedEncoder, AsrRecord]:
@@ -48,9 +47,9 @@ class Start:
             raise UserError("--tokens, --vocab-size or --byte-fallback asks for new tokens", _REMEDY)
         if init and init.toolkit == "icefall":
             init = icefall.with_heads(init, self._icefall_tokens(init), settings.heads.attention_decoder_num_heads)
-        if not (init and init.checkpoint and init.checkpoint.stage == "finetune"):
+        if not (init and (checkpoint := _recogniser_checkpoint(init))):
             raise UserError("--keep-heads needs a recogniser", "Give --init a fine-tuned or icefall checkpoint")
-        kept, rate_hz = AsrRecord.from_dict(init.checkpoint.task), round(1 / init.config.output_frame_s)
+        kept, rate_hz = AsrRecord.from_dict(checkpoint.task), round(1 / init.config.output_frame_s)
         if init.toolkit != "icefall" and text.own_path:
             _check_same(read_tokenizer(text.own_path), kept.tokenizer, settings, init)
         if settings.output_rate not in (None, rate_hz):
@@ -75,6 +74,10 @@ class Start:
                 "and not as the heads learnt them; give --bpe-model"
             )
         return tokenizer
+
+
+def _recogniser_checkpoint(init: SavedEncoder | None) -> Checkpoint | None:
+    return init.checkpoint if init and init.checkpoint and init.checkpoint.stage == "finetune" else None
 
 
 def _check_same(own: Tokenizer, kept: Tokenizer, settings: FinetuneSettings, init: SavedEncoder) -> None:

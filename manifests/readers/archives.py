@@ -12,6 +12,7 @@ from manifests.readers.parquet import read_parquet
 from manifests.readers.shar import read_shar, shard_of
 from manifests.readers.webdataset import read_webdataset
 from zipssl.data.cut import Cut
+from zipssl.storage.tar import is_header
 
 
 class Archive(StrEnum):
@@ -33,7 +34,7 @@ def archive_kind(path: Path) -> Archive | None:
         return kind
     with path.open("rb") as file:
         start = file.read(tarfile.BLOCKSIZE)
-    return Archive.PARQUET if start.startswith(b"PAR1") else Archive.TAR if start[257:262] == b"ustar" else None
+    return Archive.PARQUET if start.startswith(b"PAR1") else Archive.TAR if is_header(start) else None
 
 
 def read_archive(path: Path, kind: Archive, context: ReadContext) -> Iterator[Cut]:

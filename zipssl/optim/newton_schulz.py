@@ -22,9 +22,8 @@ def orthogonalise(x: Tensor, steps: Sequence[Quintic], share_grams: bool = False
         return result
     if share_grams:  # Starting again midway keeps the error's gain near 1e3. All five steps would make it 1e6.
         return _compose(_compose(x, steps[: len(steps) // 2]), steps[len(steps) // 2 :])
-    add_product = torch.addmm if x.ndim == 2 else torch.baddbmm
     for a, b, c in steps:
-        x = add_product(x, _polynomial(_symmetric_product(x, x.mT), b, c), x, beta=a)
+        x = _add_product(x, _polynomial(_symmetric_product(x, x.mT), b, c), x, beta=a)
     return x
 
 
@@ -49,10 +48,14 @@ def _compose(x: Tensor, steps: Sequence[Quintic]) -> Tensor:
     return x if total is None else total @ x
 
 
+def _add_product(x: Tensor, left: Tensor, right: Tensor, beta: float, alpha: float = 1) -> Tensor:
+    return (torch.addmm if x.ndim == 2 else torch.baddbmm)(x, left, right, beta=beta, alpha=alpha)
+
+
 def _polynomial(gram: Tensor, b: float, c: float) -> Tensor:
     """b G + c G^2, rounded once, since the two terms nearly cancel."""
     if not _is_banded(gram):
-        return (torch.addmm if gram.ndim == 2 else torch.baddbmm)(gram, gram, gram, beta=b, alpha=c)
+        return _add_product(gram, gram, gram, beta=b, alpha=c)
     return _in_bands(gram, lambda rows, end: torch.addmm(gram[rows, :end], gram[rows], gram[:end].T, beta=b, alpha=c))
 
 

@@ -18,6 +18,10 @@ def damaged(container: str, reason: object) -> UserError:
     return UserError(f"{container} is damaged or cut short ({reason}).", "Copy it again, or remove it.")
 
 
+def is_header(block: bytes) -> bool:
+    return block[257:262] == b"ustar"
+
+
 def scan_tar(
     file: RangeFile | IO[bytes], container: str, on_passed_over: Callable[[str], None] | None = None
 ) -> Iterator[Member]:
@@ -27,7 +31,7 @@ def scan_tar(
     """
     yield from _scan_one(file, container, on_passed_over)
     while block := file.read(HEADER_BYTES):
-        if block[257:262] == b"ustar":
+        if is_header(block):
             file.seek(-len(block), os.SEEK_CUR)
             yield from _scan_one(file, container, on_passed_over)
 
