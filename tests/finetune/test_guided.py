@@ -44,6 +44,18 @@ def test_tuning_on_dev_finds_the_weights_that_overrule_the_ear(checkpoint, tmp_p
     )
 
 
+def test_tuning_overrules_even_a_clear_word_of_ctc(checkpoint, tmp_path, result_of):
+    """The small transducer is left out, since it drops a word that it has never heard."""
+    pairs = [("cb", "ab"), ("ba cb", "ba ab"), ("cb ba", "ab ba")]
+    manifests = tones.write_manifests(tmp_path / "m", train=pairs * 5, dev=pairs, test=[("cb cb", "ab ab")])
+    result_of(lm.COMMAND, manifests, "--out", tmp_path / "lm", "--order", 1)
+    flags = ["--checkpoint", checkpoint, "--manifest-dir", manifests, "--out", tmp_path, "--head", "ctc", *BEAM]
+    flags += ["--lm", tmp_path / "lm", "--lm-scale", 0.1]
+    assert result_of(decode.COMMAND, *flags)["wer"] > 50
+    tuned = result_of(decode.COMMAND, *flags, "--tune-lm", 1)
+    assert tuned["wer"] == tuned["sets"]["test"]["wer"] == 0
+
+
 def test_hot_words_come_from_a_file_or_a_call_and_do_not_stay(
     checkpoint, tmp_path, result_of, capsys, head, recognizer, unclear
 ):
