@@ -4,14 +4,18 @@ import heapq
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import cast
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from zipssl.asr.heads.ctc import CtcHead
+from zipssl.asr.search.ctc_arrays import advance_beams
+from zipssl.asr.search.fusion import MOST_TABLE_TOKENS, TokenFusion
 from zipssl.asr.search.guide import GUIDED_CANDIDATES, GUIDED_MARGIN, NO_GUIDES, Guides
 from zipssl.asr.search.hypothesis import Hypothesis, log_add
+from zipssl.asr.search.ngrams import extended_key
 from zipssl.asr.search.state import FrameSearch, Prefix, SearchState
 from zipssl.asr.tokens import BLANK_ID
 
@@ -26,11 +30,18 @@ class CtcSearch(FrameSearch):
         return SearchState(guides, context_size=1)
 
     def advance(self, states: Sequence[SearchState], frames: Tensor, lengths: Tensor) -> None:
+        by_fusion: dict[Guides, tuple[list[SearchState], list[np.ndarray]]] = {}
         for state, log_probs in zip(states, self.log_probs(frames, lengths), strict=True):
             if self.beam_size is None:
                 _advance_greedy(state, log_probs)
+            elif _suits_arrays(state.guides, log_probs.shape[1]):
+                group = by_fusion.setdefault(state.guides, ([], []))
+                group[0].append(state)
+                group[1].append(log_probs)
             else:
                 _advance_beam(state, log_probs, self.beam_size)
+        for guides, group in by_fusion.items():
+            advance_beams(*group, self.beam_size or 1, cast(TokenFusion, guides.members[0]))
 
     def log_probs(self, frames: Tensor, lengths: Tensor) -> list[np.ndarray]:
         """Each row's, copied from the device in one transfer."""
@@ -44,6 +55,10 @@ def prefix_beam_search(log_probs: np.ndarray, beam_size: int, guides: Guides = N
     """The likeliest sequences, best first. A score sums over alignments, and includes the guides'."""
     _advance_beam(state := SearchState(guides, context_size=1), log_probs, beam_size)
     return list(state.ranked())
+
+
+def _suits_arrays(guides: Guides, vocab_size: int) -> bool:
+    return vocab_size <= MOST_TABLE_TOKENS and [type(each) for each in guides.members] == [TokenFusion]
 
 
 def _advance_greedy(state: SearchState, log_probs: np.ndarray) -> None:
@@ -86,7 +101,7 @@ def _step(state: SearchState, scores: np.ndarray, candidates: list[tuple[int, fl
         last = old.last
         for token, log_prob in candidates:
             score = log_prob + (old.in_blank if token == last.token else old.acoustic)
-            if known := grown.get(hash((last.key, token))):
+            if known := grown.get(extended_key(last.key, token)):
                 if score > known.acoustic:  # The token's time is that of the likelier alignments.
                     known.last = last.then(token, frame, log_prob)
                 known.in_token, known.acoustic = log_add(known.in_token, score), log_add(known.acoustic, score)

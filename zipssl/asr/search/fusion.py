@@ -8,12 +8,13 @@ from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple, Self
+from typing import NamedTuple, Self, TypeVar
 
 import numpy as np
 
 from zipssl.asr.search.arpa import read_arpa
 from zipssl.asr.search.ngrams import END, MAGIC, MARKS, START, UNKNOWN, Ngram, NgramModel, NgramTable, open_model
+from zipssl.asr.search.token_table import START_CONTEXT, TokenTable
 from zipssl.asr.text import WORD_START, Normalisation, is_unspaced, mixed_units
 from zipssl.asr.tokens import WORD_START_NAMES, Tokenizer
 from zipssl.data.text_files import TextFile
@@ -22,9 +23,11 @@ from zipssl.messages import say
 
 # <unk> stands for every unlisted word at once, so any one misspelling is far less likely than the model says.
 UNKNOWN_WORD_LOG_PROB = -10.0
+MOST_TABLE_TOKENS = 128  # With more, most of a `TokenTable`'s cells are never read.
 _STRAY_SHARE = 0.2  # a model with more entries of a kind that we cannot score is refused
 _LARGE_ARPA_BYTES = 30_000_000
 _CACHED_LOOK_UPS = 100_000
+Flags = TypeVar("Flags", bool, np.ndarray)
 
 
 class LmState(NamedTuple):
@@ -102,17 +105,38 @@ def read_fusion(path: Path, tokenizer: Tokenizer, normalisation: Normalisation, 
 
 
 class TokenFusion(Fusion):
+    def __init__(self, model: NgramModel, tokenizer: Tokenizer, scale: float, bonus: float) -> None:
+        super().__init__(model, tokenizer, scale, bonus)
+        self.table = TokenTable(model, tokenizer.symbols)
+        # Our tokens mark the start of every word. Most character models mark none, or all but the first.
+        self._word_start = tokenizer.symbols.index(WORD_START) if WORD_START in tokenizer.symbols else None
+        self._skips_every_start = WORD_START not in model.unigrams
+        first_log_prob = model.log_prob(self.start.history, WORD_START)[0]
+        self._skips_first_start = self._skips_every_start or first_log_prob < model.unigrams[WORD_START]
+
     def units(self, text: str) -> list[str]:
         symbols = (self.tokenizer.symbols[token] for token in self.tokenizer.encode(text))
         return [symbol for symbol in symbols if symbol != WORD_START]
 
     def advance(self, state: LmState, token: int) -> tuple[LmState, float]:
-        symbol, unigrams = self.tokenizer.symbols[token], self.model.unigrams
-        log_prob, history = self._log_prob(state.history, symbol)
-        # Our tokens mark the start of every word. Most character models mark none, or all but the first.
-        if symbol == WORD_START and (symbol not in unigrams or (state == LmState() and log_prob < unigrams[symbol])):
+        if token == self._word_start and self._skips_start(state == self.start):
             return state, 0.0
+        log_prob, history = self._log_prob(state.history, self.tokenizer.symbols[token])
         return LmState(history), self.scale * log_prob + self.bonus
+
+    def scores_after(self, contexts: np.ndarray) -> np.ndarray:
+        """The scores of `advance`, for contexts of `table` (...) and every token: (..., vocabulary)."""
+        scores = self.scale * self.table.log_probs(contexts) + self.bonus
+        if self._word_start is not None and self._skips_first_start:
+            scores[self._skips_start(contexts == START_CONTEXT), self._word_start] = 0.0
+        return scores
+
+    def contexts_after(self, contexts: np.ndarray, tokens: np.ndarray) -> np.ndarray:
+        is_skipped = (tokens == self._word_start) & self._skips_start(contexts == START_CONTEXT)
+        return np.where(is_skipped, contexts, self.table.following(contexts, tokens))
+
+    def _skips_start(self, is_first: Flags) -> Flags:
+        return (is_first & self._skips_first_start) | self._skips_every_start
 
 
 class WordFusion(Fusion):

@@ -27,15 +27,15 @@ class Guides:
     """The sum of any number of guides. A beam tries the same steps at frame after frame, so they are cached."""
 
     def __init__(self, *guides: object) -> None:
-        self._guides = [cast(Guide[Hashable], guide) for guide in guides if guide is not None]
-        self.start = tuple(guide.start for guide in self._guides)
-        self.advance = functools.lru_cache(_CACHED_STEPS)(functools.partial(_advance, self._guides))
+        self.members = [cast(Guide[Hashable], guide) for guide in guides if guide is not None]
+        self.start = tuple(guide.start for guide in self.members)
+        self.advance = functools.lru_cache(_CACHED_STEPS)(functools.partial(_advance, self.members))
 
     def __bool__(self) -> bool:
-        return bool(self._guides)
+        return bool(self.members)
 
     def finish(self, states: tuple[Hashable, ...]) -> float:
-        return sum(guide.finish(state) for guide, state in zip(self._guides, states, strict=True))
+        return sum(guide.finish(state) for guide, state in zip(self.members, states, strict=True))
 
 
 def _advance(

@@ -30,18 +30,26 @@ class Order(NamedTuple):
     log_probs: np.ndarray
     backoffs: np.ndarray
 
+    def find(self, keys: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """In a model: the row of each hash, and whether it is listed there."""
+        rows = np.minimum(self.ngrams.searchsorted(keys), len(self.ngrams) - 1)
+        return rows, self.ngrams[rows] == keys if len(self.ngrams) else np.zeros(keys.shape, bool)
+
 
 class NgramModel:
     def __init__(self, words: Sequence[str], orders: Sequence[Order]) -> None:
         self.words, self.orders, self.order = words, orders, len(orders)
-        keys, log_probs, _ = orders[0]
-        wanted = _extended(np.zeros(len(words), np.uint64), np.arange(len(words), dtype=np.uint64))
-        rows = np.minimum(keys.searchsorted(wanted), len(keys) - 1)
-        listed = np.flatnonzero(keys[rows] == wanted)
+        log_probs = orders[0].log_probs
+        wanted = extended_key(np.zeros(len(words), np.uint64), np.arange(len(words), dtype=np.uint64))
+        rows, is_listed = orders[0].find(wanted)
+        listed = np.flatnonzero(is_listed)
         listed = listed[np.argsort(log_probs[rows[listed]], kind="stable")]  # Of equal spellings, the likelier stays.
         spellings = [words[index] for index in listed.tolist()]
         self.unigrams = dict(zip(spellings, log_probs[rows[listed]].tolist(), strict=True))
         self._ids = dict(zip([*MARKS, *spellings], [*range(len(MARKS)), *listed.tolist()], strict=True))
+
+    def word_id(self, word: str) -> int:
+        return self._ids[word]
 
     def log_prob(self, history: Ngram, word: str) -> tuple[float, Ngram]:
         """ln P(word | history), and the history that follows."""
@@ -63,7 +71,7 @@ class NgramModel:
     def _find(self, ids: list[int]) -> int | None:
         key, keys = 0, self.orders[len(ids) - 1].ngrams
         for word_id in ids:
-            key = _extended(key, word_id)
+            key = extended_key(key, word_id)
         row = int(keys.searchsorted(np.uint64(key)))
         return row if row < len(keys) and keys.item(row) == key else None
 
@@ -86,7 +94,7 @@ def _respelled(words: Iterable[str], respell: Respell) -> list[str]:
     return [word if word in MARKS else respell(word) for word in words]
 
 
-def _extended(key: Key, word_id: Key) -> Key:
+def extended_key(key: Key, word_id: Key) -> Key:
     """The hash of an n-gram one word longer. A look-up in 50 million meets a false match once in 10^11."""
     key = ((key + word_id + 1) * 0x9E3779B97F4A7C15) & 0xFFFFFFFFFFFFFFFF
     return key ^ (key >> 32)
@@ -95,7 +103,7 @@ def _extended(key: Key, word_id: Key) -> Key:
 def _hashed(order: Order, new_ids: np.ndarray) -> Order:
     keys = np.zeros(len(order.ngrams), np.uint64)
     for column in order.ngrams.T:
-        keys = _extended(keys, new_ids[column])
+        keys = extended_key(keys, new_ids[column])
     rows = np.argsort(keys)
     if (np.diff(keys[rows]) == 0).any():  # A look-up finds the first of equal keys.
         rows = np.lexsort((-order.log_probs, keys))

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from zipssl.asr.search.guide import NO_GUIDES, Guides
 from zipssl.asr.search.hypothesis import Hypothesis
+from zipssl.asr.search.ngrams import extended_key
 from zipssl.asr.tokens import BLANK_ID
 
 if TYPE_CHECKING:
@@ -25,7 +26,7 @@ class Emission(NamedTuple):
     key: int = 0  # a hash of the sequence
 
     def then(self, token: int, frame: int, log_prob: float) -> "Emission":
-        return Emission(self, token, frame, log_prob, self.length + 1, hash((self.key, token)))
+        return Emission(self, token, frame, log_prob, self.length + 1, extended_key(self.key, token))
 
     def latest(self, count: int) -> list["Emission"]:
         """Up to `count` emissions that end with this one, oldest first."""
