@@ -21,7 +21,7 @@ _FIRST_STEPS = np.array([(0.0, 0.0), (0.2, 0.5), (0.0, 1.5)])
 
 
 def tune_lm(recognizer: Recognizer, dev: References) -> None:
-    """Leaves the recogniser with the weights that gave the lowest MER plus CER."""
+    """Leaves the recogniser with the weights that gave the fewest errors."""
     step = math.ceil(int(dev.corpus.num_samples[dev.rows].sum()) / SAMPLE_RATE / _MOST_AUDIO_S)
     dev = dev.subset(slice(None, None, step))
     pieces = ((index, piece) for index, clip in enumerate(dev.clips()) for _, piece in recognizer.pieces([clip]))
@@ -39,7 +39,7 @@ def tune_lm(recognizer: Recognizer, dev: References) -> None:
                 texts[index].append(recognizer.tokenizer.decode(best.tokens))
         mer, cer = (scoring.error_rate(dev.texts, list(map(join_texts, texts)), unit) for unit in ("mer", "cer"))
         say(f"--lm-scale {scale:g} --lm-bonus {bonus:g}: MER {mer:.1f}%, CER {cer:.1f}%")
-        return mer + cer
+        return scoring.error_to_minimise(cer, mer)
 
     def rounded(point: np.ndarray) -> tuple[float, float]:
         return round(float(point[0]), 2), round(float(point[1]), 1)

@@ -85,7 +85,7 @@ class FinetuneSettings:
         None, "go on with the heads and tokens of --init (default: 1 for icefall's, if they can spell the text)"
     )
     output_rate: Literal[25, 50] | None = option(
-        None, "frames a second (default: 25 for subwords, and for characters that fit in tiny; else 50)"
+        None, "frames a second (default: 25 for subwords, and for characters that fit in tiny or mini; else 50)"
     )
     text: TokenSettings = field(default_factory=TokenSettings)
     freeze: FreezeSettings = field(default_factory=FreezeSettings)

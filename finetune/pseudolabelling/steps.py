@@ -35,11 +35,12 @@ def pseudolabel(settings: PseudolabelSettings) -> PseudolabelResult:
     real_rows = reference_rows(corpus)
     rows = _choose_rows(corpus, real_rows, settings.max_hours)
     real_rows = real_rows[:: 1 + len(real_rows) // _SAMPLED_TRANSCRIPTS]
-    transcripts = [Normalisation()(corpus.text(row) or "") for row in real_rows.tolist()]
+    raw_texts = [corpus.text(row) or "" for row in real_rows.tolist()]
+    transcripts = list(map(Normalisation(), raw_texts))
 
     num_gpus = torch.cuda.device_count()
     device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)) % num_gpus) if num_gpus else torch.device("cpu")
-    teacher = _open_teacher(settings, device, corpus, rows, transcripts)
+    teacher = _open_teacher(settings, device, corpus, rows, raw_texts)
     shards = Shards(out, corpus, rows, teacher)
     num_transcribed = shards.transcribe(int(2 * gpu_batch_s(device) * SAMPLE_RATE) if num_gpus else 0)
 
@@ -93,10 +94,10 @@ def _open_teacher(
     settings: PseudolabelSettings, device: torch.device, corpus: Corpus, rows: IntArray, transcripts: list[str]
 ) -> Teacher:
     if not is_transformers_model(settings.teacher):
-        return CheckpointTeacher(settings, device)
+        return CheckpointTeacher(settings, device, transcripts)
     longer = rows[len(rows) // 2 :]  # A language is hard to tell from a short cut.
     readable = (row for row in longer[np.argsort(corpus.id_hashes[longer])].tolist() if is_readable(corpus, row))
     if not (sample := [corpus.load_audio(row) for row in islice(readable, _SAMPLED_CUTS)]):
         raise UserError(f"The audio of {corpus.cuts_path} cannot be read", "Restore it, or prepare it again")
-    writes_digits = any(character.isdecimal() for text in transcripts for character in text)
+    writes_digits = any(character.isdecimal() for text in map(Normalisation(), transcripts) for character in text)
     return open_huggingface(settings, device, sample, writes_digits)

@@ -31,11 +31,13 @@ class Teacher(Protocol):
 
 
 class CheckpointTeacher:
-    def __init__(self, settings: PseudolabelSettings, device: torch.device) -> None:
+    def __init__(self, settings: PseudolabelSettings, device: torch.device, transcripts: list[str]) -> None:
         saved = load_model(Path(settings.teacher).expanduser(), 1, settings.icefall)
         self._recognizer = Recognizer(saved, settings.search, device, settings.max_duration)
         if self._recognizer.head == "attention":
             raise UserError("The attention head gives no confidences to filter by.", "Use the CTC or transducer head.")
+        if transcripts:  # A check on what a weak teacher hears would blame the language model for its misspellings.
+            self._recognizer.check_lm(map(saved.record.normalisation, transcripts), settings.manifest_dir)
         self.name = saved.name
         search = {name: _content(value) for name, value in asdict(settings.search).items()}
         self.identity: dict[str, object] = {"teacher": saved.weights_checksum, **search}

@@ -1,12 +1,13 @@
 """What untranscribed audio is worth: `python -m scripts.experiments.payoff CORPUS OUT ROW...`
 
-A ROW is `digits`, with the Free Spoken Digit Dataset's recordings as CORPUS; or `twentieth`, `fifth` or `teacher`,
-with a folder that holds Mini LibriSpeech as train/ and dev/, and lm-text.txt.gz. Those go through `zipssl run`.
-dev/ is its test set. Its dev set, which makes every choice, is some untranscribed audio of three training speakers,
-with its transcripts restored.
+A ROW is `digits`, with the Free Spoken Digit Dataset's recordings as CORPUS; or `twentieth`, `fifth`, `teacher` or
+`lengths`, with a folder that holds Mini LibriSpeech as train/ and dev/, and lm-text.txt.gz. Those go through
+`zipssl run`. dev/ is its test set. Its dev set, which makes every choice, is some untranscribed audio of three
+training speakers, with its transcripts restored.
 """
 
 import json
+import shutil
 import statistics
 import sys
 import time
@@ -15,6 +16,7 @@ from pathlib import Path
 from typing import Literal
 
 from scripts.experiments.corpora import digits, tuning_speakers, utterances, write_table
+from scripts.experiments.length_plot import plot_lengths
 from scripts.experiments.runner import Measure, Result, StageRunner, children_cpu_s, rate_with_interval
 from zipssl.command import reporting_errors
 from zipssl.config import REQUIRED, option, parse
@@ -33,13 +35,14 @@ class PayoffSettings:
 
     corpus: Path = option(REQUIRED, "the speech", positional=True)
     out: Path = option(REQUIRED, "a repeat skips what is finished there", positional=True)
-    row: tuple[Literal["digits", "twentieth", "fifth", "teacher"], ...] = option(
+    row: tuple[Literal["digits", "twentieth", "fifth", "teacher", "lengths"], ...] = option(
         REQUIRED, "to measure", positional=True
     )
     teacher: str = option("openai/whisper-small", "for the row `teacher`")
     pretrain_flags: str = option("", "for every pretraining of read speech")
     finetune_flags: str = option("", "for every fine-tuning of read speech, but the baseline's")
-    baseline_updates: tuple[int, ...] = option((1500, 3000, 6000, 12000, 24000), "tried until dev stops improving")
+    baseline_epochs: tuple[int, ...] = option((30, 60, 120, 240), "tried until dev stops improving")
+    lengths: tuple[int, ...] = option((490, 1550), "updates of pretraining for the row `lengths`, beside the default's")
     audio_every: int = option(1, "use one utterance in this many, for a quick check", at_least=1)
 
 
@@ -58,36 +61,64 @@ def digits_row(fsdd: Path, runner: StageRunner) -> None:
 
 
 def transcribed_row(settings: PayoffSettings, row: str) -> None:
-    every = TRANSCRIBED_EVERY[row]
-    baseline = _baseline(settings, row, every)
-    ours = ["--pretrain-flags", settings.pretrain_flags, "--finetune-flags", settings.finetune_flags]
-    alone = _run(settings, row, every, f"{row}-pretrained", *ours, "--self-training-rounds", 0)
-    whole = _run(settings, row, every, f"{row}-whole", *ours)  # in the same folder, so it only adds the rounds
-    whole |= {cost: whole[cost] + alone[cost] for cost in ("cpu_s", "wall_s")}
+    ours, baseline = recipe_steps(settings, row), best_baseline(settings, row)
     _show_run(f"{row}, from scratch for {baseline['finetune']['updates']:,} updates", baseline)
-    _show_run(f"{row}, pretraining alone", alone, baseline)
-    _show_run(f"{row}, the whole recipe", whole, baseline)
+    for title, run in ours.items():
+        _show_run(f"{row}, {title}", run, baseline)
+
+
+def recipe_steps(settings: PayoffSettings, row: str) -> dict[str, StageResult]:
+    """They share a folder, so each only adds to the one before."""
+    every, alone = TRANSCRIBED_EVERY[row], ("--self-training-rounds", 0)
+    return {
+        "one round of pretraining": _ours(settings, row, every, f"{row}-one-round", "--rounds", 1, *alone),
+        "pretraining alone": _ours(settings, row, every, f"{row}-pretrained", *alone),
+        "the whole recipe": _ours(settings, row, every, f"{row}-whole"),
+    }
 
 
 def teacher_row(settings: PayoffSettings) -> None:
-    ours = ["--pretrain-flags", settings.pretrain_flags, "--finetune-flags", settings.finetune_flags]
-    true = _run(settings, "all", 1, "all", *ours)
+    true = _ours(settings, "all", 1, "all")
     _show_run("every true transcript", true)
-    _show_run(f"{settings.teacher}'s", _run(settings, "none", 0, "teacher", *ours, "--teacher", settings.teacher), true)
+    _show_run(f"{settings.teacher}'s", _ours(settings, "none", 0, "teacher", "--teacher", settings.teacher), true)
 
 
-def _baseline(settings: PayoffSettings, row: str, every: int) -> StageResult:
-    """Each length is a new run, since the schedule follows the length. `tiny` is what ours takes for this audio."""
+def lengths_row(settings: PayoffSettings) -> None:
+    """One round, with one transcript in twenty."""
+    every, alone = TRANSCRIBED_EVERY["twentieth"], ("--rounds", 1, "--self-training-rounds", 0)
+    runs = [
+        _run(settings, f"length-{count}", every, f"length-{count}", *alone, f"--pretrain-flags=--num-updates {count}")
+        for count in settings.lengths
+    ]
+    runs.append(_ours(settings, "twentieth", every, "twentieth-one-round", *alone))
+    for run in runs:
+        _show_run(f"{run['pretrain']['updates']:,} updates of pretraining", run)
+    plot_lengths(runs, best_baseline(settings, "twentieth"), settings.out / "lengths.svg")
+
+
+def best_baseline(settings: PayoffSettings, row: str) -> StageResult:
+    """Each length is a new run, since the schedule follows the length. `mini` is what ours takes for this audio."""
     runs: list[StageResult] = []
-    for updates in settings.baseline_updates:
-        name = f"{row}-scratch-{updates}"
-        flags = ["--model", "tiny", "--finetune-flags", f"--num-updates {updates}", "--self-training-rounds", "0"]
-        runs.append(_run(settings, name, every, name, "--rounds", 0, *flags))
+    for epochs in settings.baseline_epochs:
+        name = f"{row}-scratch-{epochs}"
+        flags = ["--model", "mini", f"--finetune-flags=--num-epochs {epochs}", "--self-training-rounds", "0"]
+        runs.append(_run(settings, name, TRANSCRIBED_EVERY[row], name, "--rounds", 0, *flags))
         if len(runs) > 1 and runs[-1]["cer"] > (1 - _LEAST_GAIN) * runs[-2]["cer"]:
             break
     else:
-        print(f"{row}: the baseline had not stopped improving; give more --baseline-updates", flush=True)
+        print(f"{row}: the baseline had not stopped improving; give more --baseline-epochs", flush=True)
     return min(runs, key=lambda run: run["cer"])
+
+
+def _ours(settings: PayoffSettings, folder: str, every: int, name: str, *flags: object) -> StageResult:
+    """The first round hears the same audio in every row, so a finished one is copied."""
+    done = (settings.out / row for row in ("twentieth", "fifth", "all", "none"))
+    source = next((each for each in done if (each / "pretrain/pretrain.pt").exists()), None)
+    if source and not (settings.out / folder / "pretrain").exists():
+        for part in ("manifests/labels", "pretrain"):
+            shutil.copytree(source / part, settings.out / folder / part)
+    own = f"--pretrain-flags={settings.pretrain_flags}", f"--finetune-flags={settings.finetune_flags}"
+    return _run(settings, folder, every, name, *own, *flags)
 
 
 def _run(settings: PayoffSettings, folder: str, every: int, name: str, *flags: object) -> StageResult:
@@ -104,15 +135,21 @@ def _run(settings: PayoffSettings, folder: str, every: int, name: str, *flags: o
         words += ["--test", write_table(out / "test.csv", test), "--lm-text", settings.corpus / "lm-text.txt.gz"]
         cpu_s, wall_s = children_cpu_s(), time.monotonic()
         result = run_stage("run", [*words, "--out", out, *flags])
-        write_json(path, result | {"cpu_s": children_cpu_s() - cpu_s, "wall_s": time.monotonic() - wall_s})
+        result |= {"cpu_s": children_cpu_s() - cpu_s, "wall_s": time.monotonic() - wall_s}
+        model = ["--manifest-dir", out / "manifests", "--checkpoint", result["checkpoint"]]
+        write_json(path, result | {"greedy": run_stage("decode", [*model, "--out", out / f"greedy-{name}"])["sets"]})
     return dict(json.loads(path.read_bytes()))
 
 
 def _show_run(title: str, run: StageResult, baseline: StageResult | None = None) -> None:
-    test = run["sets"]["test"]
-    change = f" ({test['cer'] / baseline['sets']['test']['cer'] - 1:+.0%})" if baseline else ""
-    times = f"{run['wall_s'] / 60:.0f} min, or {run['cpu_s'] / 60:.0f} of processor time"
-    print(f"{title}: CER {test['cer']:.1f}%{change}, WER {test['wer']:.1f}%, in {times}", flush=True)
+    def rates(each: StageResult) -> tuple[StageResult, StageResult]:
+        return each["sets"]["test"], each["greedy"]["test"]
+
+    parts = []
+    for search, own, other in zip(("with the LM", "greedy"), rates(run), rates(baseline or run), strict=True):
+        change = f" ({own['cer'] / other['cer'] - 1:+.0%})" * bool(baseline)
+        parts.append(f"{search} CER {own['cer']:.1f}%{change}, WER {own['wer']:.1f}%")
+    print(f"{title}: {'; '.join(parts)}; this step took {run['cpu_s'] / 60:.0f} min of processor time", flush=True)
 
 
 def _updates_in_equal_time(pretrained: Result) -> int:
@@ -132,6 +169,8 @@ def measure(settings: PayoffSettings) -> None:
             digits_row(settings.corpus, StageRunner(settings.out))
         elif row == "teacher":
             teacher_row(settings)
+        elif row == "lengths":
+            lengths_row(settings)
         else:
             transcribed_row(settings, row)
 

@@ -88,8 +88,8 @@ def test_a_round_trains_a_student_on_both_kinds_of_text_and_a_worse_one_is_not_r
     assert result["checkpoint"] == "out/finetune-0/finetune.pt" and result["wer"] == 12.5 < account["rounds"][1]["wer"]
     log = Path(account["rounds"][1]["checkpoint"]).with_name("metrics.jsonl").read_text()
     assert "main/hours" in log and "pseudo/hours" in log
-    assert json.loads(next(Path("out").glob("pseudo-*/pseudolabel.json")).read_text())["kept"]["cuts"] == 6
-    assert "--lm-scale" in calls.of("pseudolabel")[0] and len(calls.of("lm")) == 1
+    assert json.loads(next(Path("out").glob("pseudo-*/pseudolabel.json")).read_text())["kept"]["cuts"] == 11
+    assert "--lm-scale" in calls.of("pseudolabel")[0] and len(calls.of("lm")) == 2  # one for each case of letters
 
     usage = next(line for line in run.COMMAND.describe(result).splitlines() if line.startswith("to use it"))
     assert "--lm-bonus" in usage and succeeding(main, *shlex.split(usage)[4:-1], "dev/dev0.wav").output == "ab ba\n"
@@ -164,7 +164,7 @@ def test_a_users_own_mix_keeps_its_proportions(calls, deaf_to):
     own = "--corpus more=elsewhere --corpus-weight main=2 --corpus-weight more=1"
     run_with("real", "audio", "--dev", "dev", "--rounds", 0, "--finetune-flags", own, "--search-flags", "--head ctc")
     weights = find_command("finetune").parse(calls.of("finetune")[1], "")[0].training.mix.weights
-    assert weights == {"main": 2, "more": 1, "pseudo": 7}
+    assert weights == {"main": 2, "more": 1, "pseudo": 12}
 
 
 @pytest.mark.parametrize(

@@ -15,6 +15,7 @@ UNITS: dict[str, Callable[[str], list[str]]] = {
 }
 COUNTS = ("substitutions", "deletions", "insertions", "reference_length")
 BOOTSTRAP_SAMPLES = 1000
+_MER_WEIGHT = 0.1
 GAP = ""  # No unit is empty, so this cannot be mistaken for one.
 
 
@@ -38,6 +39,11 @@ class Scores(TypedDict):
 class ErrorsByConfidence(TypedDict):
     least_confident_fifth: float  # the percentage of those words that are wrong
     rest: float
+
+
+def error_to_minimise(cer: float, mer: float) -> float:
+    """For choosing between searches or models. Where most words are wrong, MER alone would favour writing few."""
+    return cer + _MER_WEIGHT * mer
 
 
 def count_errors(reference: Sequence[str], hypothesis: Sequence[str]) -> tuple[int, int, int, int]:

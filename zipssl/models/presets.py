@@ -10,7 +10,7 @@ from zipssl.models.config import EncoderConfig
 from zipssl.models.registry import DEFAULT_FAMILY, FAMILIES
 from zipssl.models.settings import EncoderSettings
 
-_PRESET_FROM_HOURS = {"tiny": 0, "small": 50, "base": 500}
+_PRESET_FROM_HOURS = {"tiny": 0, "mini": 2, "small": 50, "base": 500}
 
 
 class EncoderChoice(NamedTuple):

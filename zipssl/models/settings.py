@@ -8,7 +8,7 @@ from zipssl.config import option
 _GROUP = "encoder (default: the preset's, or the checkpoint's)"
 FamilyName = Literal["zipformer", "zapformer"]
 FrontendName = Literal["fbank", "waveform", "conv2d"]
-ModelSize = Literal["tiny", "small", "base", "large"]
+ModelSize = Literal["tiny", "mini", "small", "base", "large"]
 PerStack = tuple[int, ...] | None
 
 

@@ -20,6 +20,8 @@ class PretrainPreset(Preset):
     crop_s: float = _PUBLISHED_CROP_S
     augment: AugmentConfig = AugmentConfig(mask_prob=0.67)  # half of the frames, as k2SSL's runs really masked
     max_lr: float = PUBLISHED_LR
+    unmasked_weight: float = 0.0
+    middle_loss_share: float = 0.0
 
     def schedule_defaults(self, corpus_hours: float, epoch_s: float) -> ScheduleDefaults:
         updates = self.updates_for_an_hour * corpus_hours**self.length_exponent
@@ -37,10 +39,16 @@ class PretrainPreset(Preset):
 
 
 # batch_s, max_duration_s, base_lr, updates_for_an_hour, length_exponent, crop_s, augment
+_TINY = PretrainPreset(
+    *(40, 80, 0.05, 1400, 0.75, 5.12, AugmentConfig(0.67, 4, spectral_jitter=1)),
+    max_lr=0.1,
+    unmasked_weight=1.0,
+    middle_loss_share=0.5,
+    rubik_lr_factor=1.5,
+)
 PRESETS = {
-    "tiny": PretrainPreset(
-        40, 80, 0.05, 1400, 0.75, 5.12, AugmentConfig(0.67, 4, spectral_jitter=1), max_lr=0.1, rubik_lr_factor=1.5
-    ),
+    "tiny": _TINY,
+    "mini": _TINY,
     "small": PretrainPreset(600, 200, 0.03, 5000),
     "base": PretrainPreset(4800, 200, 0.045, 7400),
     "large": PretrainPreset(11200, 100, 0.045, 7400),

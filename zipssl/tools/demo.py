@@ -28,7 +28,8 @@ def run_demo(settings: DemoSettings) -> StageResult:
         dev=(CORPUS / "dev.tsv",),
         out=settings.out,
         seed=settings.seed,
-        self_training_rounds=0,  # Fine-tuning leaves almost no errors on this speech.
+        rounds=1,  # Fine-tuning then leaves almost no errors on this speech.
+        self_training_rounds=0,
         pretrain_flags="--num-updates 300 --batch-duration 30",
         finetune_flags="--num-updates 400 --batch-duration 20",
     )

@@ -9,6 +9,7 @@ from typing import Literal, TypedDict
 from zipssl.asr.search.arpa import is_arpa, read_arpa, write_arpa
 from zipssl.asr.search.kneser_ney import estimate, number_words
 from zipssl.asr.search.ngrams import MAGIC, MARKS, NgramTable, write_model
+from zipssl.asr.search.token_table import MOST_TABLE_TOKENS, TABLE_BEAM_SIZE
 from zipssl.asr.text import Normalisation, mixed_units
 from zipssl.command import Command
 from zipssl.config import REQUIRED, option
@@ -16,6 +17,8 @@ from zipssl.data.corpus import Corpus
 from zipssl.data.text_files import TextFile, is_binary
 from zipssl.errors import UserError
 from zipssl.messages import format_bytes, format_count, progress, warn
+
+Splitter = Callable[[str], list[str]]
 
 _DEFAULT_ORDERS = {"words": 4, "tokens": 7}
 _LONGEST_USUAL_WORD = 20  # characters, as a mean over the text
@@ -31,7 +34,9 @@ class LmSettings:
     out: Path = option(REQUIRED, "the model; it is ARPA text if its name ends in .arpa or .arpa.gz")
     order: int | None = option(None, "the longest n-gram (default: 4 words, or 7 tokens)", at_least=1, at_most=16)
     prune: int = option(0, "leave out n-grams, beyond single words, that occur at most this often", at_least=0)
-    units: Literal["words", "tokens"] = option("words", "tokens suit a script without spaces, and need --checkpoint")
+    units: Literal["words", "tokens"] | None = option(
+        None, "tokens need --checkpoint (default: tokens if those are the letters of an alphabet, else words)"
+    )
     checkpoint: Path | None = option(None, "normalise the text as this recogniser does (default: as fine-tuning would)")
     language: str | None = option(None, "without --checkpoint: a code such as tr, for that language's rules of case")
 
@@ -44,6 +49,7 @@ class LmSettings:
 
 class LmResult(TypedDict):
     lm: str
+    units: str | None  # unknown for a converted model
     vocabulary: int
     ngrams: list[int]  # of each length
     bytes: int
@@ -57,15 +63,22 @@ def build_lm(settings: LmSettings) -> LmResult:
     if models := [path for path in settings.text if path.is_file() and is_arpa(path)]:
         if settings != LmSettings(text=(models[0],), out=out):
             raise UserError(f"{models[0]} is a model, which can only be converted", "Give it alone, with only --out")
-        table = read_arpa(models[0])
+        units, table = None, read_arpa(models[0])
     else:
-        table = _estimate(settings)
+        units, split = _splitter(settings)
+        table = _estimate(settings, split, settings.order or _DEFAULT_ORDERS[units])
     if out.name.lower().endswith((".arpa", ".arpa.gz")):
         write_arpa(out, table)
     else:
         write_model(out, table.respelled())
     ngrams = [len(order.ngrams) for order in table.orders]
-    return {"lm": str(out), "vocabulary": len(table.words) - len(MARKS), "ngrams": ngrams, "bytes": out.stat().st_size}
+    vocabulary = len(table.words) - len(MARKS)
+    return {"lm": str(out), "units": units, "vocabulary": vocabulary, "ngrams": ngrams, "bytes": out.stat().st_size}
+
+
+def suits_wide_beam(result: LmResult) -> bool:
+    """Whether CTC's search takes this model on arrays."""
+    return result["units"] == "tokens" and result["vocabulary"] + len(MARKS) <= MOST_TABLE_TOKENS
 
 
 def is_model(path: Path) -> bool:
@@ -79,27 +92,28 @@ def check_texts(paths: tuple[Path, ...]) -> None:
             raise UserError(f"{path} is not text", "Give plain or gzipped text, with a sentence a line")
 
 
-def _estimate(settings: LmSettings) -> NgramTable:
-    split = _splitter(settings)
+def _estimate(settings: LmSettings, split: Splitter, order: int) -> NgramTable:
     lines = (line for path in settings.text for line in progress(_sentences(path), f"Reading {path.name}"))
     text = number_words(map(split, lines))
     if not text.num_sentences:
         raise UserError(f"there are no words in {', '.join(map(str, settings.text))}", "Give text, or transcribed cuts")
     if sum(map(len, text.words)) > _LONGEST_USUAL_WORD * len(text.words):
         warn("the words are very long; if this script has no spaces between them, give --units tokens")
-    return estimate(text, settings.order or _DEFAULT_ORDERS[settings.units], settings.prune)
+    return estimate(text, order, settings.prune)
 
 
-def _splitter(settings: LmSettings) -> Callable[[str], list[str]]:
+def _splitter(settings: LmSettings) -> tuple[str, Splitter]:
+    """The units, and what splits a line into them."""
     normalisation = Normalisation(language=settings.language)
     if settings.checkpoint:
         from zipssl.asr.loading import load_model
 
         record = load_model(settings.checkpoint).record
         normalisation, tokenizer = record.normalisation, record.tokenizer
-        if settings.units == "tokens":
-            return lambda line: [tokenizer.symbols[token] for token in tokenizer.encode(normalisation(line))]
-    return lambda line: mixed_units(normalisation(line))
+        is_alphabet = not tokenizer.is_subword and tokenizer.vocab_size <= MOST_TABLE_TOKENS
+        if settings.units == "tokens" or (is_alphabet and not settings.units):
+            return "tokens", lambda line: [tokenizer.symbols[token] for token in tokenizer.encode(normalisation(line))]
+    return "words", lambda line: mixed_units(normalisation(line))
 
 
 def _sentences(path: Path) -> Iterator[str]:
@@ -113,9 +127,11 @@ def _sentences(path: Path) -> Iterator[str]:
 
 def describe(result: LmResult) -> str:
     counts = f"{format_count(sum(result['ngrams']), 'n-gram')} up to order {len(result['ngrams'])}"
+    search = f"--decoding-method beam_search --lm {shlex.quote(result['lm'])}"
+    search += f" --beam-size {TABLE_BEAM_SIZE}" * suits_wide_beam(result)
     return (
         f"{result['lm']}: {counts}, a vocabulary of {result['vocabulary']:,}, {format_bytes(result['bytes'])}\n"
-        f"to tune its weights: zipssl decode --decoding-method beam_search --lm {shlex.quote(result['lm'])} --tune-lm 1"
+        f"to tune its weights: zipssl decode {search} --tune-lm 1"
     )
 
 

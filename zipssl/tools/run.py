@@ -9,11 +9,11 @@ from zipssl.config import parse
 from zipssl.data.text_files import TextFile
 from zipssl.errors import UserError
 from zipssl.messages import format_duration, say
-from zipssl.paths import labels_in
 from zipssl.tools import stages
 from zipssl.tools.lm import check_texts, is_model
-from zipssl.tools.pipeline.calls import call, parse_stage
+from zipssl.tools.pipeline.calls import parse_stage
 from zipssl.tools.pipeline.corpus import Prepared, prepare
+from zipssl.tools.pipeline.pretraining import pretrain
 from zipssl.tools.pipeline.recognisers import Recognisers, label
 from zipssl.tools.pipeline.self_training import STOPS, self_train
 from zipssl.tools.pipeline.settings import PipelineSettings, optional, split
@@ -27,8 +27,8 @@ def run_pipeline(settings: PipelineSettings) -> StageResult:
     result: StageResult = {"report": settings.out / "report.html"}
     if settings.teacher:  # before pretraining, so that a teacher that fails costs no time
         result["teacher"] = _ask_teacher(settings, settings.teacher)
-    if settings.rounds:
-        result["pretrain"] = _pretrain(settings, corpus)
+    if corpus.rounds:
+        result["pretrain"] = pretrain(settings, corpus, result.get("teacher"))
         result["checkpoint"] = result["pretrain"]["checkpoint"]
     if corpus.transcribed_hours or settings.teacher:
         result |= _train_recogniser(settings, corpus, result.get("checkpoint"), result.get("teacher"))
@@ -66,7 +66,7 @@ def describe_pipeline(result: StageResult) -> str:
 
 def _check_flags(settings: PipelineSettings) -> None:
     """Those of every stage, now rather than hours into the run."""
-    parse_stage("kmeans", settings.kmeans_words(None) if settings.rounds > 1 else split(settings.kmeans_flags))
+    parse_stage("kmeans", settings.kmeans_words(None) if (settings.rounds or 1) > 1 else split(settings.kmeans_flags))
     parse_stage("kmeans", settings.kmeans_words("pretrain.pt"))
     parse_stage("pretrain", settings.pretrain_words)
     parse_stage("finetune", settings.finetune_words)
@@ -95,33 +95,17 @@ def _ask_teacher(settings: PipelineSettings, teacher: str) -> StageResult:
     return labels
 
 
-def _pretrain(settings: PipelineSettings, corpus: Prepared) -> StageResult:
-    result: StageResult = {}
-    for number in range(1, settings.rounds + 1):
-        encoder, suffix = result.get("checkpoint"), _suffix(number)
-        labels = ["--label-dir", settings.out / f"labels{suffix}" if encoder else labels_in(settings.manifest_dir)]
-        if encoder or not corpus.summary["labels"]:
-            call("kmeans", *settings.common_words, *labels, *settings.kmeans_words(encoder))
-        paths = [*labels, "--exp-dir", settings.out / f"pretrain{suffix}", *optional("--init", encoder)]
-        result = call("pretrain", *settings.training_words, *paths, *settings.pretrain_words)
-    return result
-
-
 def _train_recogniser(
     settings: PipelineSettings, corpus: Prepared, encoder: str | None, labels: StageResult | None
 ) -> StageResult:
-    recognisers, name = Recognisers(settings, corpus, encoder, _suffix(settings.rounds)), "-teacher" * bool(labels)
-    best, result = recognisers.train(name, labels), {}
+    recognisers, result = Recognisers(settings, corpus), {}
+    best = recognisers.score(recognisers.finetune(corpus.rounds, encoder, labels), labels)
     if corpus.self_training_rounds:
-        best, result["self_training"] = self_train(recognisers, best, name)
+        best, result["self_training"] = self_train(recognisers, best)
     if scores := best.scores:
         rates = {key: {"wer": each["wer"], "cer": each["cer"]} for key, each in scores["sets"].items()}
         result |= {"wer": scores["wer"], "cer": scores["cer"], "sets": rates, "lm": scores["lm"]}
     return result | {"finetune": best.training, "checkpoint": best.checkpoint, "search": best.search}
-
-
-def _suffix(pretraining_rounds: int) -> str:
-    return "" if pretraining_rounds == 1 else f"-{pretraining_rounds}"
 
 
 COMMAND = Command(PipelineSettings, run_pipeline, describe_pipeline)

@@ -51,10 +51,12 @@ class FinetunePreset(Preset):
 
 
 # batch_s, max_duration_s, pretrained_lr, scratch_lr, updates_for_an_hour, augment, encoder_lr_scale
+_TINY = FinetunePreset(
+    30, 64, 0.06, 0.05, 1800, AugmentConfig(0.1, 5, spectral_jitter=1), 0.5, prefers_25_hz=True, rubik_lr_factor=1.5
+)
 FINETUNE_PRESETS = {
-    "tiny": FinetunePreset(
-        30, 64, 0.06, 0.05, 1800, AugmentConfig(0.1, 5, spectral_jitter=1), 0.5, prefers_25_hz=True, rubik_lr_factor=1.5
-    ),
+    "tiny": _TINY,
+    "mini": _TINY,
     "small": FinetunePreset(200, 200, 0.005, 0.03, 3000),
     "base": FinetunePreset(600, 200, 0.002, 0.03, 3000),
     "large": FinetunePreset(600, 100, 0.001, 0.03, 3000),

@@ -12,11 +12,12 @@ from torch import Tensor
 
 from zipssl.asr.heads.ctc import CtcHead
 from zipssl.asr.search.ctc_arrays import advance_beams
-from zipssl.asr.search.fusion import MOST_TABLE_TOKENS, TokenFusion
+from zipssl.asr.search.fusion import TokenFusion
 from zipssl.asr.search.guide import GUIDED_CANDIDATES, GUIDED_MARGIN, NO_GUIDES, Guides
 from zipssl.asr.search.hypothesis import Hypothesis, log_add
 from zipssl.asr.search.ngrams import extended_key
 from zipssl.asr.search.state import FrameSearch, Prefix, SearchState
+from zipssl.asr.search.token_table import MOST_TABLE_TOKENS
 from zipssl.asr.tokens import BLANK_ID
 
 

@@ -23,7 +23,6 @@ from zipssl.messages import say
 
 # <unk> stands for every unlisted word at once, so any one misspelling is far less likely than the model says.
 UNKNOWN_WORD_LOG_PROB = -10.0
-MOST_TABLE_TOKENS = 128  # With more, most of a `TokenTable`'s cells are never read.
 _STRAY_SHARE = 0.2  # a model with more entries of a kind that we cannot score is refused
 _LARGE_ARPA_BYTES = 30_000_000
 _CACHED_LOOK_UPS = 100_000

@@ -6,6 +6,8 @@ import numpy as np
 
 from zipssl.asr.search.ngrams import START, UNKNOWN, Ngram, NgramModel, extended_key
 
+MOST_TABLE_TOKENS = 128  # With more, most cells are never read.
+TABLE_BEAM_SIZE = 32  # costs about as much as the encoder of a small model
 _EMPTY_CONTEXT, START_CONTEXT = 0, 1
 _UNSEEN = -1
 _FIRST_ROWS = 1024

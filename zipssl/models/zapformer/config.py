@@ -1,7 +1,7 @@
 """The Zapformer's sizes and presets."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal, Self
 
 from zipssl.errors import UserError
@@ -72,21 +72,23 @@ class ZapformerConfig(StackedConfig):
 
 
 # Each has about as many parameters as the Zipformer of its name.
+_TINY = ZapformerConfig(
+    downsampling_factor=(2, 4, 2),
+    num_encoder_layers=(1, 3, 1),
+    encoder_dim=(128, 128, 128),
+    feedforward_dim=(384, 512, 384),
+    num_heads=(2, 4, 2),
+    cnn_module_kernel=(15, 15, 15),
+    query_head_dim=16,
+    value_head_dim=16,
+    pos_dim=32,
+    residual_dim=128,
+    extractor_dim=64,
+    first_weights="quick",
+)
 PRESETS = {
-    "tiny": ZapformerConfig(
-        downsampling_factor=(2, 4, 2),
-        num_encoder_layers=(1, 3, 1),
-        encoder_dim=(128, 128, 128),
-        feedforward_dim=(384, 512, 384),
-        num_heads=(2, 4, 2),
-        cnn_module_kernel=(15, 15, 15),
-        query_head_dim=16,
-        value_head_dim=16,
-        pos_dim=32,
-        residual_dim=128,
-        extractor_dim=64,
-        first_weights="quick",
-    ),
+    "tiny": _TINY,
+    "mini": replace(_TINY, encoder_dim=(192,) * 3, feedforward_dim=(576, 768, 576), residual_dim=192),
     "small": ZapformerConfig(
         num_encoder_layers=(2, 3, 4, 3),
         encoder_dim=(160, 256, 384, 256),

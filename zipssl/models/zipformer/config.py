@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal, Self
 
 from zipssl.config import flag
@@ -85,6 +85,14 @@ class ZipformerConfig(StackedConfig):
     def output_dim(self) -> int:
         return max(self.encoder_dim)
 
+    @property
+    def middle_stack(self) -> int:
+        return (len(self.encoder_dim) - 1) // 2
+
+    @property
+    def middle_dim(self) -> int | None:
+        return self.encoder_dim[self.middle_stack] if len(self.encoder_dim) > 1 else None
+
     def layer_dim(self, layer: int) -> int:
         stacks = zip(self.encoder_dim, self.num_encoder_layers, strict=True)
         return [self.input_dim, *(dim for dim, count in stacks for _ in range(count))][layer]
@@ -108,22 +116,24 @@ class ZipformerConfig(StackedConfig):
         return super().with_flags(flags)
 
 
+# No stack runs at 50 Hz: on a CPU the cost follows frames x width more than parameters.
+_TINY = ZipformerConfig(
+    downsampling_factor=(2, 4, 2),
+    num_encoder_layers=(1, 2, 1),
+    encoder_dim=(128, 128, 128),
+    encoder_unmasked_dim=(96, 96, 96),
+    feedforward_dim=(256, 384, 256),
+    num_heads=(2, 4, 2),
+    cnn_module_kernel=(15, 15, 15),
+    first_weights="quick",
+    query_head_dim=16,
+    value_head_dim=16,
+    pos_dim=24,
+    extractor_dim=64,
+)
 PRESETS = {
-    # No stack runs at 50 Hz: on a CPU the cost follows frames x width more than parameters.
-    "tiny": ZipformerConfig(
-        downsampling_factor=(2, 4, 2),
-        num_encoder_layers=(1, 2, 1),
-        encoder_dim=(128, 128, 128),
-        encoder_unmasked_dim=(96, 96, 96),
-        feedforward_dim=(256, 384, 256),
-        num_heads=(2, 4, 2),
-        cnn_module_kernel=(15, 15, 15),
-        first_weights="quick",
-        query_head_dim=16,
-        value_head_dim=16,
-        pos_dim=24,
-        extractor_dim=64,
-    ),
+    "tiny": _TINY,
+    "mini": replace(_TINY, encoder_dim=(192,) * 3, encoder_unmasked_dim=(144,) * 3, feedforward_dim=(384, 576, 384)),
     "small": ZipformerConfig(
         num_encoder_layers=(2, 2, 2, 2, 2, 2),
         encoder_dim=(192, 256, 256, 256, 256, 256),

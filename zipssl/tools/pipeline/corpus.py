@@ -16,12 +16,15 @@ from zipssl.tools.stages import StageResult
 from zipssl.urls import as_path
 
 _FORMAT_VERSION = 1
-_SELF_TRAINING_ROUNDS = 3
+# Saved with a run, so that one from a release that lacked them goes on as it began.
+_RECIPE = {"rounds": 2, "clusters_recogniser": True, "self_training_rounds": 3}
 
 
 @dataclass(frozen=True)
 class Prepared:
     summary: StageResult  # of `prepare`
+    rounds: int  # of pretraining
+    clusters_recogniser: bool  # a later round takes its labels from the fine-tuned encoder
     self_training_rounds: int  # at most
     can_tune: bool  # dev has references
     can_score: bool  # dev or a test set has
@@ -36,17 +39,21 @@ def prepare(settings: PipelineSettings) -> Prepared:
     summary, train = record["corpus"], record["corpus"]["train"]
     can_tune = _has_references(cuts_path_of(folder, "dev"))
     can_score = can_tune or any(map(_has_references, find_test_sets(folder).values()))
+    is_mostly_untranscribed = not settings.teacher and train["hours"] >= 2 * train["transcribed_hours"]
+    clusters_recogniser = bool(record.get("clusters_recogniser") and (train["transcribed_cuts"] or settings.teacher))
+    pretraining_rounds = settings.rounds
+    if pretraining_rounds is None:
+        pretraining_rounds = record.get("rounds", 1) if clusters_recogniser and is_mostly_untranscribed else 1
     rounds = settings.self_training_rounds
-    if rounds is None:  # A run from a release without self-training goes on without it.
-        pays = can_tune and not settings.teacher and train["hours"] >= 2 * train["transcribed_hours"]
-        rounds = record.get("self_training_rounds", 0) if pays else 0
+    if rounds is None:
+        rounds = record.get("self_training_rounds", 0) if can_tune and is_mostly_untranscribed else 0
     elif rounds and train["cuts"] == train["transcribed_cuts"]:
         raise UserError("self-training needs untranscribed audio", "Add some, or drop --self-training-rounds")
     elif rounds and not can_tune:
         raise UserError("self-training needs transcripts in dev, to know when to stop", "Give some with --dev")
-    if not (train["transcribed_cuts"] or settings.teacher or settings.rounds):
+    if not (train["transcribed_cuts"] or settings.teacher or pretraining_rounds):
         raise UserError("with --rounds 0 and no transcripts, there is nothing to train", "Give --teacher")
-    return Prepared(summary, rounds, can_tune, can_score)
+    return Prepared(summary, pretraining_rounds, clusters_recogniser, rounds, can_tune, can_score)
 
 
 def _record(settings: PipelineSettings) -> StageResult:
@@ -65,7 +72,7 @@ def _record(settings: PipelineSettings) -> StageResult:
             return record
     corpus = stages.run_stage("prepare", [*words, "--manifest-dir", manifest_dir])
     record = {"format_version": _FORMAT_VERSION, "prepare": words, "corpus": corpus}
-    write_json(record_path, record := record | {"self_training_rounds": _SELF_TRAINING_ROUNDS})
+    write_json(record_path, record := record | _RECIPE)
     return record
 
 

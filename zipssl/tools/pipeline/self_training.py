@@ -5,6 +5,7 @@ import io
 import os
 from typing import Literal
 
+from zipssl.asr.scoring import error_to_minimise
 from zipssl.messages import say, warn
 from zipssl.tools.pipeline.recognisers import Recogniser, Recognisers, label
 from zipssl.tools.pipeline.settings import split
@@ -18,12 +19,11 @@ STOPS: dict[Stop, str] = {
     "collapsed": "a model writes far less than is said",
     "nothing_kept": "the filters kept no cut",
 }
-_KEEP_SHARES = (0.5, 0.7, 0.9)  # A better teacher is trusted with more.
 _LEAST_GAIN = 0.01  # of the errors
 _COLLAPSED_LENGTH_SHARE = 0.5
 
 
-def self_train(recognisers: Recognisers, first: Recogniser, name: str) -> tuple[Recogniser, StageResult]:
+def self_train(recognisers: Recognisers, first: Recogniser) -> tuple[Recogniser, StageResult]:
     """The best on dev, which may be `first`, and an account of the rounds."""
     models, stop = [first], _why_stop([first])
     for number in range(1, recognisers.corpus.self_training_rounds + 1):
@@ -31,14 +31,13 @@ def self_train(recognisers: Recognisers, first: Recogniser, name: str) -> tuple[
             break
         say(f"\n== self-training, round {number}")
         teacher = models[-1]
-        words = [*teacher.search, "--keep-share", str(_KEEP_SHARES[min(number, len(_KEEP_SHARES)) - 1])]
-        asked = [teacher.checkpoint, *words, *split(recognisers.settings.pseudolabel_flags)]
-        round_name = f"{name}-self-{number}-{_digest(asked)}"
-        labels = label(recognisers.settings, recognisers.suffix + round_name, teacher.checkpoint, *words)
+        asked = [teacher.checkpoint, *teacher.search, *split(recognisers.settings.pseudolabel_flags)]
+        name = f"-self-{number}-{_digest(asked)}"
+        labels = label(recognisers.settings, name, teacher.checkpoint, *teacher.search)
         if labels["collapsed"] or not labels["kept"]["cuts"]:
             stop = "collapsed" if labels["collapsed"] else "nothing_kept"
         else:
-            models.append(recognisers.train(round_name, labels))
+            models.append(recognisers.score(recognisers.train_on(teacher, name, labels), labels))
             stop = _why_stop(models)
     (warn if stop == "collapsed" else say)(f"self-training stops, as {STOPS[stop]}")
     sound = [number for number, model in enumerate(models) if not (number and _is_collapsed(model))]
@@ -70,8 +69,7 @@ def _dev(model: Recogniser) -> StageResult:
 
 
 def _errors(model: Recogniser) -> float:
-    """MER is WER, but for scripts without spaces."""
-    return float(_dev(model)["mer"] + _dev(model)["cer"])
+    return error_to_minimise(_dev(model)["cer"], _dev(model)["mer"])
 
 
 def _is_collapsed(model: Recogniser) -> bool:

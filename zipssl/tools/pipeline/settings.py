@@ -24,8 +24,11 @@ class PipelineSettings:
     recipe: str | None = option(None, "read the sources with this lhotse recipe, such as aishell")
     language: str | None = option(None, "a code such as tr, for that language's rules of case, and for Whisper")
     model: ModelSize | None = option(None, "the encoder's size (default: chosen by the size of the corpus)")
-    rounds: int = option(
-        1, "rounds of labelling and pretraining; each clusters the previous encoder. 0 trains from scratch", at_least=0
+    rounds: int | None = option(
+        None,
+        "rounds of labelling and pretraining; each clusters the previous encoder, fine-tuned if it can be. "
+        "0 trains from scratch (default: 2 if some audio is transcribed but most is not, else 1)",
+        at_least=0,
     )
     world_size: int | None = option(None, "ranks, one per GPU", at_least=1)
     seed: int | None = option(None, "for the labels and every training", at_least=0)
@@ -72,16 +75,16 @@ class PipelineSettings:
 
     @property
     def finetune_words(self) -> list[str]:
-        size = [] if self.rounds else optional("--model", self.model)
+        size = optional("--model", self.model) if self.rounds == 0 else []
         return [*size, *optional("--language", self.language), *split(self.finetune_flags)]
 
     @property
     def student_words(self) -> list[str]:
         return [*self.finetune_words, *split(self.student_flags)]
 
-    def search_words(self, lm: object) -> list[str]:
+    def search_words(self, lm: object, beam_size: int | None = None) -> list[str]:
         beam = ["--decoding-method", "beam_search", "--lm", str(lm)] if lm else []
-        return [*beam, *split(self.search_flags)]
+        return [*beam, *optional("--beam-size", beam_size), *split(self.search_flags)]
 
     def kmeans_words(self, encoder: str | None) -> list[str]:
         """The first round clusters what the user chose. Later ones cluster `encoder`, from the round before."""
@@ -93,6 +96,11 @@ class PipelineSettings:
         if encoder is None:
             return words if source.teacher else [*others, *optional("--features", source.features)]
         return [*others, "--teacher", encoder, *optional("--layer", None if source.teacher else source.layer)]
+
+
+def round_suffix(number: int) -> str:
+    """Of the folders of a round of pretraining, and of what is trained from it."""
+    return "" if number == 1 else f"-{number}"
 
 
 def optional(name: str, value: object) -> list[str]:
