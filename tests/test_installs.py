@@ -125,14 +125,16 @@ def test_run_does_two_rounds_and_a_repeat_changes_nothing(tmp_path):
     first, second = (
         json.loads((tmp_path / f"out/{name}/report.json").read_text()) for name in ("manifests/labels", "labels-2")
     )
-    assert first["teacher"] is None and second["teacher"].endswith("pretrain/pretrain.pt")
+    assert first["teacher"] is None and second["teacher"].endswith("finetune/finetune.pt")
     assert second["layer"] == 1
     assert "<html" in (tmp_path / result["report"]).read_text()
     next(tmp_path.glob("train/*/*.wav")).unlink()
     written = (tmp_path / result["checkpoint"]).stat().st_mtime_ns
     again = run_module("zipssl", *words, cwd=tmp_path)
     assert again.stdout.splitlines()[-1] == f"WER {result['wer']:.1f}%"
-    assert all(summary in again.stderr for summary in ("train: 12 cuts", "clusters used", "Aligned errors: "))
+    assert all(
+        summary in again.stderr for summary in ("train: 12 cuts", "keeping the labels of round 2", "Aligned errors: ")
+    )
     assert (tmp_path / result["checkpoint"]).stat().st_mtime_ns == written
 
 

@@ -10,7 +10,6 @@ _V1_IDENTITY = {
     "tokens": r"(?P<token_count>\d+) with checksum (?P<tokens>\w+)",
     "transcripts": r"checksum (?P<transcripts>\w+)",
 }
-_V1_PRETRAINING = {"unmasked_weight": 0.0, "middle_loss_share": 0.0}  # losses that no preset had
 _V1_NUMBERS = ("label_classes", "label_rate_hz", "token_count")
 
 
@@ -27,17 +26,17 @@ def checkpoint_from_version_1(content: Mapping[str, object]) -> dict[str, object
     settings = _table(content.get("settings", {}))
     converted["settings"] = {name: value for name, value in settings.items() if name != "compile" or value}
     if training := content.get("training"):
-        converted["training"] = _training_from_version_1(cast(_TrainingV1, training), content.get("stage"))
+        converted["training"] = _training_from_version_1(cast(_TrainingV1, training))
     return converted
 
 
-def _training_from_version_1(training: _TrainingV1, stage: object) -> dict[str, object]:
+def _training_from_version_1(training: _TrainingV1) -> dict[str, object]:
     state, learner = training["state"], training["learner"]
     state = _renamed(state, health="monitor", loss_scale="scaler", landmarks="rollback_points", recoveries="rollbacks")
     return {
         "identity": _identity_from_version_1(training["identity"]),
         "progress": state | {"schedule": _renamed(_table(state["schedule"]), hold_s="freeze_s")},
-        "preset": _renamed(training["preset"], corruption="augment") | (_V1_PRETRAINING if stage == "pretrain" else {}),
+        "preset": _renamed(training["preset"], corruption="augment"),
         "optimizer": learner["optimizer"],
         "optimizer_states": learner["optimizers"],
         "average": learner["average"],

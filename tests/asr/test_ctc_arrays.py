@@ -1,5 +1,7 @@
 """The search on arrays against the one on objects, which `test_search` checks against trying every sequence."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import numpy as np
 import pytest
 import torch
@@ -33,7 +35,6 @@ def assert_same(found, wanted):
 @pytest.mark.parametrize(("order", "beam_size"), [(1, 3), (2, 1), (3, 40), (6, 5)])
 def test_it_keeps_the_same_hypotheses_in_any_batch_and_any_chunks(monkeypatch, seed, order, beam_size):
     monkeypatch.setattr(token_table, "_MOST_CELLS", 300)
-    monkeypatch.setattr(token_table, "_FIRST_ROWS", 2)
     guides, search = random_guides(seed, order), ctc.CtcSearch(torch.nn.Identity(), beam_size=beam_size)
     rows = [random_log_probs([seed, length], length, 6) for length in (9, 0, 60, 1, 31)]
     whole = search.search(pad_sequence(rows, batch_first=True), torch.tensor(list(map(len, rows))), guides)
@@ -61,3 +62,13 @@ def test_a_stream_goes_on_alike_after_an_endpoint(monkeypatch, seed):
     on_arrays = sentences()
     monkeypatch.setattr(ctc, "MOST_TABLE_TOKENS", 0)
     assert_same(on_arrays, sentences())
+
+
+def test_threads_may_share_a_model(monkeypatch):
+    monkeypatch.setattr(token_table, "_MOST_CELLS", 300)
+    guides, search = random_guides(0, 6), ctc.CtcSearch(torch.nn.Identity(), beam_size=6)
+    rows = [random_log_probs(seed, 200, 6) for seed in range(8)]
+    with ThreadPoolExecutor(4) as pool:
+        found = list(pool.map(lambda row: search.search(row[None], torch.tensor([200]), guides)[0], rows))
+    for row, state in zip(rows, found, strict=True):
+        assert_same(list(state.ranked()), ctc.prefix_beam_search(row.numpy(), 6, guides))

@@ -13,9 +13,10 @@ from finetune.pseudolabelling.settings import FilterSettings
 from finetune.pseudolabelling.teacher import CheckpointTeacher
 from manifests import prepare
 from tests.finetune import icefall, tones
-from tests.support import call, environment, succeeding
+from tests.support import call, environment, refusal, succeeding
 from zipssl.audio.io import read_audio
 from zipssl.data.corpus import Corpus
+from zipssl.tools import lm
 
 KEEP_ALL = ["--keep-share", 1, "--max-rate-ratio", 10]
 
@@ -52,6 +53,17 @@ def test_only_untranscribed_cuts_are_labelled_and_they_never_become_references(
     assert "a model's own do not count" in refusal_of(decode.COMMAND, *flags, "--cuts", out / "cuts_train.jsonl.gz")
     succeeding(prepare.COMMAND.main, out / "cuts_train.jsonl.gz", "--manifest-dir", tmp_path / "again")
     assert "to score against" in refusal_of(decode.COMMAND, *flags, "--manifest-dir", tmp_path / "again")
+
+
+def test_a_language_model_is_judged_by_the_real_transcripts_and_not_by_a_weak_teacher(label, manifests, tmp_path):
+    weak = tones.save(tones.untrained(), tmp_path / "weak.pt")
+    (tmp_path / "other.txt").write_text("aaaaaa")
+    for name, source in {"fits": manifests, "other": tmp_path / "other.txt"}.items():
+        succeeding(lm.COMMAND.main, source, "--out", tmp_path / name)
+    flags = ["--teacher", weak, "--decoding-method", "beam_search", "--lm-scale", 3, "--lm"]
+    message = label(*flags, tmp_path / "other", run=lambda command, *words: refusal(command.main, *words))
+    assert "does not know 100% of the text" in message
+    assert label(*flags, tmp_path / "fits")["shards_transcribed"]
 
 
 @pytest.mark.parametrize("flags", [[], ["--pack", 1]])

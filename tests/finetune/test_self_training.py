@@ -13,6 +13,7 @@ from tests.finetune import tones
 from tests.support import refusal, succeeding
 from tests.train.kit import QUIET, SIZES
 from zipssl.asr.loading import load_model
+from zipssl.asr.search.ngrams import open_model
 from zipssl.cli import find_command, main
 from zipssl.tools import run, stages
 
@@ -123,6 +124,50 @@ def test_rounds_go_on_while_dev_improves(calls, deaf_to, lost_letters, flags, be
     teachers = [words[words.index("--teacher") + 1] for words in calls.of("pseudolabel")]
     assert teachers == [each["checkpoint"] for each in account["rounds"][: len(teachers)]]
     assert run.COMMAND.describe(result).count("(best)") == 1
+
+
+def test_a_student_goes_on_from_its_teacher_with_a_model_of_letters(calls, deaf_to):
+    calls.models = [deaf_to("cƒ"), deaf_to("ƒ"), deaf_to("ƒ")]
+    Path("text.txt").write_text("\n".join(tones.WORDS), "utf-8")
+    words = ["real", "audio", "--dev", "dev", "--rounds", 0, "--lm-text", "text.txt", "--search-flags", "--head ctc"]
+    result = run_with(*words, "--finetune-flags", "--init elsewhere.pt --tokens bpe --vocab_size=9").result
+    students = [find_command("finetune").parse(each, "")[0] for each in calls.of("finetune")[1:]]
+    teachers = [each["checkpoint"] for each in result["self_training"]["rounds"][:-1]]
+    assert [(str(each.training.init), each.keep_heads) for each in students] == [(each, True) for each in teachers]
+    assert not any(each.text.builds_tokens for each in students) and students[0].training.num_epochs
+    assert "▁" in open_model(Path(result["lm"])).words and len(calls.of("lm")) == 1
+    assert "--beam-size 32" in shlex.join(result["search"])
+
+
+def test_the_second_round_clusters_the_recogniser_and_keeps_those_labels(calls):
+    words = ["real", "audio", "--dev", "dev", "--kmeans-flags", "--num-clusters 4", "--self-training-rounds", 0]
+    words += ["--pretrain-flags", f"{SIZES} {BRIEFLY}", "--finetune-flags"]
+    result = run_with(*words, BRIEFLY).result
+    assert result["checkpoint"] == "out/finetune-2/finetune.pt"
+    assert json.loads(Path("out/labels-2/report.json").read_text())["teacher"].endswith("out/finetune/finetune.pt")
+    assert Path("out/finetune/decode-dev.json").exists()
+    calls.clear()
+    assert run_with(*words, f"{BRIEFLY} --num-updates 2").result["finetune"]["updates"] == 2
+    assert [name for name, _ in calls] == ["pretrain", "finetune", "decode", "report"]
+
+
+@pytest.mark.parametrize(
+    "flags", ["--finetune-flags=--exp-dir mine", "--pretrain-flags=--init mine.pt", "--kmeans-flags=--teacher mine.pt"]
+)
+def test_a_users_own_folder_or_weights_leave_one_round(calls, flags):
+    settings = run.COMMAND.parse(["real", "audio", "--dev", "dev", "--out", "out", flags], "")[0]
+    assert run.prepare(settings).rounds == 1
+
+
+def test_a_run_from_before_that_default_keeps_to_its_own_rounds(calls):
+    words = ["real", "audio", "--dev", "dev", "--kmeans-flags", "--num-clusters 4"]
+    words += ["--pretrain-flags", f"{SIZES} {BRIEFLY}", "--finetune-flags", BRIEFLY]
+    run_with(*words, "--rounds", 1, "--self-training-rounds", 0)
+    record = json.loads(Path("out/run.json").read_text())
+    Path("out/run.json").write_text(json.dumps({key: record[key] for key in ("format_version", "prepare", "corpus")}))
+    assert run_with(*words).result["checkpoint"] == "out/finetune/finetune.pt"
+    run_with(*words, "--rounds", 2)
+    assert json.loads(Path("out/labels-2/report.json").read_text())["teacher"].endswith("out/pretrain/pretrain.pt")
 
 
 def test_a_teacher_that_has_changed_starts_its_round_anew(calls, deaf_to):

@@ -94,6 +94,13 @@ def test_a_model_of_tokens_is_built_from_the_train_cuts_alone(tmp_path):
     assert isinstance(fusion, TokenFusion) and fusion.model.words[3:] == ["▁", "a", "b"] and fusion.model.order == 7
 
 
+@pytest.mark.parametrize(("flags", "units"), [([], "tokens"), (["--units", "words"], "words")])
+def test_a_recogniser_of_letters_gets_a_model_of_letters(tmp_path, flags, units):
+    checkpoint = tones.save(tones.untrained(), tmp_path / "model.pt")
+    words = open_model(build(tmp_path, b"ab ba", "--checkpoint", checkpoint, *flags)).words[3:]
+    assert words == {"tokens": ["▁", "a", "b"], "words": ["ab", "ba"]}[units]
+
+
 def test_a_stray_nul_does_not_make_a_text_binary(tmp_path):
     clean = build(tmp_path, b"the old mill\nthe cat", name="a.arpa").read_text()
     assert build(tmp_path, b"the old mill\0\nthe cat", name="b.arpa").read_text() == clean

@@ -47,7 +47,9 @@ def choose_encoder(
             )
     # Chosen by cost alone, so that a resume, which knows only the sizes, gets the same training defaults.
     flops = config.layer_flops_per_frame()
-    name = min(presets, key=lambda each: abs(math.log(presets[each].layer_flops_per_frame() / flops)))
+    # Sizes of a user's own never count as mini: that would take some from small's rates to ten times as much.
+    names = [each for each in presets if each != "mini" or config.sizes() == presets[each].sizes()]
+    name = min(names, key=lambda each: abs(math.log(presets[each].layer_flops_per_frame() / flops)))
     shown = name if config.sizes() == presets[name].sizes() else f"sizes of its own, with the settings of {name}"
     parts = [f"model: {shown} ({reason})", family, f"{config.frontend} front end", *config.remarks()]
     return EncoderChoice(config, name, ", ".join(parts))

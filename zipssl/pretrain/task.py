@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
+from typing import cast
 
 import numpy as np
 from torch import Tensor
@@ -30,6 +31,7 @@ from zipssl.train.task import LoopTask, StepContext
 
 # WavLM's. Covering under half of the utterance leaves no doubt about which speaker is to be predicted.
 _OVERLAP_SNR_DB, _NOISE_SNR_DB, _MAX_COVERED_SHARE = (-5.0, 5.0), (-5.0, 20.0), 0.5
+_LOSS_FLAGS = ("pred_nomask_weight", "middle_loss_share")
 
 
 class PretrainTask(LoopTask):
@@ -44,10 +46,13 @@ class PretrainTask(LoopTask):
         corpus_s = sum(map(total_duration_s, corpora.train.values()))
         config, self.preset = self.choose_model(settings, resumed, corpus_s, PRESETS)
         self.encoder_config = replace(config, output_downsampling_factor=1)
+        if resumed:  # A run from before these defaults has none in its saved preset.
+            unmasked, middle = (cast(float, resumed.settings.get(name, 0.0)) for name in _LOSS_FLAGS)
+            self.preset = replace(self.preset, unmasked_weight=unmasked, middle_loss_share=middle)
         given = settings.pred_nomask_weight
         self._unmasked_weight = self.preset.unmasked_weight if given is None else given
         self._middle_share = self._choose_middle_share(resumed)
-        self.chosen_flags = {"pred_nomask_weight": self._unmasked_weight, "middle_loss_share": self._middle_share}
+        self.chosen_flags = dict(zip(_LOSS_FLAGS, (self._unmasked_weight, self._middle_share), strict=True))
         by_corpus = self._with_noise(self._datasets("train", corpora.train))
         parts = train_parts(by_corpus, training.mix)
         dev = {name: dataset.for_validation() for name, dataset in self._datasets("dev", corpora.dev).items()}
@@ -78,7 +83,7 @@ class PretrainTask(LoopTask):
         if given and not has_middle:
             raise UserError("--middle-loss-share needs a Zipformer of two stacks or more", "Drop it")
         share = self.preset.middle_loss_share * has_middle if given is None else given
-        if resumed and bool(share) != bool(saved := resumed.settings.get("middle_loss_share", 0)):
+        if resumed and bool(share) != bool(saved := self.preset.middle_loss_share):
             raise UserError(
                 f"the run has --middle-loss-share {saved}, and a resume cannot add or drop that loss's classifier",
                 f"Give --middle-loss-share {saved}, or another --exp-dir and this model as --init",

@@ -21,6 +21,7 @@ from zipssl.messages import format_bytes, format_count, progress, warn
 Splitter = Callable[[str], list[str]]
 
 _DEFAULT_ORDERS = {"words": 4, "tokens": 7}
+_MOST_BYTES_FOR_LETTERS = 20_000_000  # Estimating takes about 100 bytes of memory for each letter.
 _LONGEST_USUAL_WORD = 20  # characters, as a mean over the text
 
 
@@ -35,7 +36,7 @@ class LmSettings:
     order: int | None = option(None, "the longest n-gram (default: 4 words, or 7 tokens)", at_least=1, at_most=16)
     prune: int = option(0, "leave out n-grams, beyond single words, that occur at most this often", at_least=0)
     units: Literal["words", "tokens"] | None = option(
-        None, "tokens need --checkpoint (default: tokens if those are the letters of an alphabet, else words)"
+        None, "tokens need --checkpoint (default: tokens for an alphabet and up to 20 MB of files, else words)"
     )
     checkpoint: Path | None = option(None, "normalise the text as this recogniser does (default: as fine-tuning would)")
     language: str | None = option(None, "without --checkpoint: a code such as tr, for that language's rules of case")
@@ -111,7 +112,8 @@ def _splitter(settings: LmSettings) -> tuple[str, Splitter]:
         record = load_model(settings.checkpoint).record
         normalisation, tokenizer = record.normalisation, record.tokenizer
         is_alphabet = not tokenizer.is_subword and tokenizer.vocab_size <= MOST_TABLE_TOKENS
-        if settings.units == "tokens" or (is_alphabet and not settings.units):
+        is_small = sum(path.stat().st_size for path in settings.text) <= _MOST_BYTES_FOR_LETTERS
+        if settings.units == "tokens" or (is_alphabet and is_small and not settings.units):
             return "tokens", lambda line: [tokenizer.symbols[token] for token in tokenizer.encode(normalisation(line))]
     return "words", lambda line: mixed_units(normalisation(line))
 

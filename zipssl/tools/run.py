@@ -23,6 +23,8 @@ from zipssl.tools.stages import StageResult
 def run_pipeline(settings: PipelineSettings) -> StageResult:
     _check_flags(settings)
     corpus = prepare(settings)
+    if corpus.rounds == 1:  # --layer alone then has no model to apply to
+        parse_stage("kmeans", split(settings.kmeans_flags))
     say(find_command("prepare").describe(corpus.summary))
     result: StageResult = {"report": settings.out / "report.html"}
     if settings.teacher:  # before pretraining, so that a teacher that fails costs no time
@@ -66,7 +68,7 @@ def describe_pipeline(result: StageResult) -> str:
 
 def _check_flags(settings: PipelineSettings) -> None:
     """Those of every stage, now rather than hours into the run."""
-    parse_stage("kmeans", settings.kmeans_words(None) if (settings.rounds or 1) > 1 else split(settings.kmeans_flags))
+    parse_stage("kmeans", split(settings.kmeans_flags) if settings.rounds in (0, 1) else settings.kmeans_words(None))
     parse_stage("kmeans", settings.kmeans_words("pretrain.pt"))
     parse_stage("pretrain", settings.pretrain_words)
     parse_stage("finetune", settings.finetune_words)
@@ -98,8 +100,8 @@ def _ask_teacher(settings: PipelineSettings, teacher: str) -> StageResult:
 def _train_recogniser(
     settings: PipelineSettings, corpus: Prepared, encoder: str | None, labels: StageResult | None
 ) -> StageResult:
-    recognisers, result = Recognisers(settings, corpus), {}
-    best = recognisers.score(recognisers.finetune(corpus.rounds, encoder, labels), labels)
+    recognisers, result = Recognisers(settings, corpus, encoder), {}
+    best = recognisers.first(corpus.rounds, labels)
     if corpus.self_training_rounds:
         best, result["self_training"] = self_train(recognisers, best)
     if scores := best.scores:

@@ -33,17 +33,17 @@ def advance_beams(
     rows = sorted((row for row, each in enumerate(log_probs) if len(each)), key=lambda row: -len(log_probs[row]))
     if not rows:
         return
-    fusion.table.trim()
     lengths = np.array([len(log_probs[row]) for row in rows])
     scores = np.zeros((lengths[0], len(rows), log_probs[0].shape[1]))
     for place, row in enumerate(rows):
         scores[: lengths[place], place] = log_probs[row]
-    beams = [_as_slots([states[row].prefixes for row in rows], beam_size, fusion)]
-    for frame, count in enumerate((lengths > np.arange(lengths[0])[:, None]).sum(axis=1).tolist()):
-        beams.append(_step(beams[-1][:count], scores[frame, :count], frame, fusion))
-    for place, row in enumerate(rows):
-        states[row].prefixes = _as_prefixes(beams[: lengths[place] + 1], place, states[row], fusion)
-        states[row].num_frames += int(lengths[place])
+    with fusion.table.in_use():
+        beams = [_as_slots([states[row].prefixes for row in rows], beam_size, fusion)]
+        for frame, count in enumerate((lengths > np.arange(lengths[0])[:, None]).sum(axis=1).tolist()):
+            beams.append(_step(beams[-1][:count], scores[frame, :count], frame, fusion))
+        for place, row in enumerate(rows):
+            states[row].prefixes = _as_prefixes(beams[: lengths[place] + 1], place, states[row], fusion)
+            states[row].num_frames += int(lengths[place])
 
 
 def _step(old: np.ndarray, scores: np.ndarray, frame: int, fusion: TokenFusion) -> np.ndarray:

@@ -1,6 +1,8 @@
 """An n-gram model of tokens as a table, which scores every next token of many hypotheses in one look-up."""
 
-from collections.abc import Sequence
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 
 import numpy as np
 
@@ -10,7 +12,6 @@ MOST_TABLE_TOKENS = 128  # With more, most cells are never read.
 TABLE_BEAM_SIZE = 32  # costs about as much as the encoder of a small model
 _EMPTY_CONTEXT, START_CONTEXT = 0, 1
 _UNSEEN = -1
-_FIRST_ROWS = 1024
 _MOST_CELLS = 2**24  # of 12 bytes
 
 
@@ -24,21 +25,24 @@ class TokenTable:
         self._model, self._symbols = model, [each if each in model.unigrams else UNKNOWN for each in symbols]
         self._tokens = {symbol: token for token, symbol in enumerate(self._symbols)}
         self._word_ids = np.array([model.word_id(each) for each in self._symbols], np.uint64)
-        width = len(symbols)
+        self._lock, width = threading.Lock(), len(symbols)
         links = [(name, np.int32) for name in ("length", "shorter", "parent", "token")]
         cells = [("log_probs", np.float64, (width,)), ("following", np.int32, (width,))]
-        self._rows = np.zeros(_FIRST_ROWS, np.dtype([("key", np.uint64), *cells, *links], align=True))
+        self._rows = np.zeros(START_CONTEXT + 1, np.dtype([("key", np.uint64), *cells, *links], align=True))
         self._count = START_CONTEXT + 1
         for context, history in ((_EMPTY_CONTEXT, ()), (START_CONTEXT, (START,))):
             self._rows["log_probs"][context] = [model.log_prob(history, each)[0] for each in self._symbols]
         self._rows["key"][START_CONTEXT], self._rows["length"][START_CONTEXT] = extended_key(0, model.word_id(START)), 1
         self._rows["following"] = _UNSEEN
 
-    def trim(self) -> None:
-        """Bound the memory. Any context that a caller holds is then void."""
-        if self._count * len(self._symbols) > _MOST_CELLS:
-            self._count = START_CONTEXT + 1
-            self._rows["following"][: self._count] = _UNSEEN
+    @contextmanager
+    def in_use(self) -> Iterator[None]:
+        """Contexts hold only inside this. It admits one thread at a time, and first forgets a table grown too large."""
+        with self._lock:
+            if self._count * len(self._symbols) > _MOST_CELLS:
+                self._count = START_CONTEXT + 1
+                self._rows["following"][: self._count] = _UNSEEN
+            yield
 
     def log_probs(self, contexts: np.ndarray) -> np.ndarray:
         """(...) -> (..., vocabulary)"""

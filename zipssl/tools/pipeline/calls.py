@@ -14,7 +14,7 @@ from zipssl.messages import say
 from zipssl.tools import stages
 from zipssl.tools.stages import StageResult
 
-_FORMAT_VERSION = 1
+_FORMAT_VERSION = 2
 
 
 def parse_stage(command: str, words: Sequence[object]) -> dict[str, Any]:

@@ -11,7 +11,8 @@ from zipssl.files import check_version, write_json
 from zipssl.messages import say
 from zipssl.paths import CHECKPOINTS_NAME, split_named_source
 from zipssl.tools import stages
-from zipssl.tools.pipeline.settings import PipelineSettings, optional, split
+from zipssl.tools.pipeline.calls import parse_stage
+from zipssl.tools.pipeline.settings import PipelineSettings, optional, split, take_flags
 from zipssl.tools.stages import StageResult
 from zipssl.urls import as_path
 
@@ -39,14 +40,19 @@ def prepare(settings: PipelineSettings) -> Prepared:
     summary, train = record["corpus"], record["corpus"]["train"]
     can_tune = _has_references(cuts_path_of(folder, "dev"))
     can_score = can_tune or any(map(_has_references, find_test_sets(folder).values()))
-    is_mostly_untranscribed = not settings.teacher and train["hours"] >= 2 * train["transcribed_hours"]
+    is_mostly_untranscribed = train["hours"] >= 2 * train["transcribed_hours"]
     clusters_recogniser = bool(record.get("clusters_recogniser") and (train["transcribed_cuts"] or settings.teacher))
     pretraining_rounds = settings.rounds
     if pretraining_rounds is None:
-        pretraining_rounds = record.get("rounds", 1) if clusters_recogniser and is_mostly_untranscribed else 1
+        pays = train["transcribed_cuts"] and is_mostly_untranscribed and not _names_own_files(settings)
+        pretraining_rounds = record.get("rounds", 1) if pays else 1
     rounds = settings.self_training_rounds
     if rounds is None:
-        rounds = record.get("self_training_rounds", 0) if can_tune and is_mostly_untranscribed else 0
+        rounds = (
+            record.get("self_training_rounds", 0)
+            if can_tune and is_mostly_untranscribed and not settings.teacher
+            else 0
+        )
     elif rounds and train["cuts"] == train["transcribed_cuts"]:
         raise UserError("self-training needs untranscribed audio", "Add some, or drop --self-training-rounds")
     elif rounds and not can_tune:
@@ -54,6 +60,22 @@ def prepare(settings: PipelineSettings) -> Prepared:
     if not (train["transcribed_cuts"] or settings.teacher or pretraining_rounds):
         raise UserError("with --rounds 0 and no transcripts, there is nothing to train", "Give --teacher")
     return Prepared(summary, pretraining_rounds, clusters_recogniser, rounds, can_tune, can_score)
+
+
+def _names_own_files(settings: PipelineSettings) -> bool:
+    """A second round would share such a folder with the first, or replace such labels or weights."""
+    words = {
+        "kmeans": settings.kmeans_words("x"),
+        "pretrain": settings.pretrain_words,
+        "finetune": settings.student_words,
+    }
+    given = [parse_stage(stage, each) for stage, each in words.items()]
+    usual = [parse_stage(stage, []) for stage in words]
+    return bool(take_flags(split(settings.kmeans_flags), "--teacher")[0].teacher) or any(
+        own.get(name) != default.get(name)
+        for own, default in zip(given, usual, strict=True)
+        for name in ("init", "exp_dir", "label_dir")
+    )
 
 
 def _record(settings: PipelineSettings) -> StageResult:

@@ -23,7 +23,8 @@ def pretrain(settings: PipelineSettings, corpus: Prepared, model_labelled: Stage
         if encoder or (number == 1 and not corpus.summary["labels"]):
             teacher = encoder
             if encoder and corpus.clusters_recogniser:
-                teacher = Recognisers(settings, corpus).finetune(number - 1, encoder, model_labelled)["checkpoint"]
+                recogniser = Recognisers(settings, corpus, encoder).first(number - 1, model_labelled)
+                teacher = encoder if recogniser.is_collapsed else recogniser.checkpoint
             call("kmeans", *settings.common_words, "--label-dir", label_dir, *settings.kmeans_words(teacher))
         init = folders[number - 1] / "pretrain.pt" if number > 1 else None
         paths = ["--label-dir", label_dir, "--exp-dir", folders[number], *optional("--init", init)]

@@ -10,11 +10,15 @@ from zipssl.data.mix_settings import MAIN, MixSettings
 from zipssl.tools.lm import LmResult, suits_wide_beam
 from zipssl.tools.pipeline.calls import call, call_once, parse_stage
 from zipssl.tools.pipeline.corpus import Prepared
-from zipssl.tools.pipeline.settings import PipelineSettings, optional, round_suffix, split
+from zipssl.tools.pipeline.settings import PipelineSettings, optional, round_suffix, split, take_flags
 from zipssl.tools.stages import StageResult
 
 _PSEUDO = "pseudo"
 _LEAST_REAL_SHARE = 0.2  # Drawn by their hours, the real transcripts would vanish in the mix.
+_COLLAPSED_LENGTH_SHARE = 0.5
+_TOKEN_FLAGS = ("--tokens", "--vocab-size", "--byte-fallback")
+# With any of these in --student-flags, a student cannot take its teacher's heads.
+_NEW_START = ("init", "output_rate", "tokens", "vocab_size", "byte_fallback", "bpe_model", "lang_dir", "text_case")
 _STUDENT_EPOCHS, _LEAST_STUDENT_HOURS = 2, 2.0
 
 
@@ -29,6 +33,15 @@ class Recogniser:
     def checkpoint(self) -> str:
         return str(self.training["checkpoint"])
 
+    @property
+    def is_collapsed(self) -> bool:
+        """Whether it writes far less than is said in dev."""
+        if not (self.scores and "dev" in self.scores["sets"]):
+            return False
+        counts = self.scores["sets"]["dev"]["cer_details"]
+        written = counts["reference_length"] - counts["deletions"] + counts["insertions"]
+        return bool(written < _COLLAPSED_LENGTH_SHARE * counts["reference_length"])
+
 
 def label(settings: PipelineSettings, name: str, teacher: str, *words: object) -> StageResult:
     out = settings.out / f"{_PSEUDO}{name}"
@@ -40,29 +53,39 @@ def label(settings: PipelineSettings, name: str, teacher: str, *words: object) -
 class Recognisers:
     settings: PipelineSettings
     corpus: Prepared
+    encoder: str | None
     _shared_lm: StageResult | None = None
 
-    def finetune(self, round_number: int, encoder: str | None, labels: StageResult | None) -> StageResult:
-        """The encoder of that round of pretraining, on the real transcripts and any of --teacher's."""
-        settings = self.settings
-        folder = settings.out / f"finetune{round_suffix(round_number)}{'-teacher' * bool(labels)}"
-        own = [*settings.student_words, *self._mix(labels)] if labels else settings.finetune_words
-        return call("finetune", *settings.training_words, *optional("--init", encoder), "--exp-dir", folder, *own)
+    def first(self, round_number: int, labels: StageResult | None) -> Recogniser:
+        """From the encoder of that round of pretraining, on the real transcripts and any of --teacher's."""
+        own = self.settings.student_words if labels else self.settings.finetune_words
+        return self._train(f"{round_suffix(round_number)}{'-teacher' * bool(labels)}", own, labels)
 
-    def train_on(self, teacher: Recogniser, name: str, labels: StageResult) -> StageResult:
-        """A student goes on from its teacher's weights, which takes a fraction of the time of a new start."""
-        settings, given = self.settings, parse_stage("finetune", self.settings.student_words)
-        start = ["--init", teacher.checkpoint]
-        if not self._builds_tokens:
-            start += ["--keep-heads", "1"]
+    def student(self, teacher: Recogniser, name: str, labels: StageResult) -> Recogniser:
+        """It goes on from its teacher's weights, which takes a fraction of the time of a new start."""
+        if (words := self._words_to_go_on()) is None:
+            return self._train(name, self.settings.student_words, labels)
+        given = parse_stage("finetune", words)
         if not (given["num_epochs"] or given["num_updates"]):
             hours = self.corpus.transcribed_hours + labels["kept"]["hours"]
-            start += ["--num-epochs", str(max(_STUDENT_EPOCHS, math.ceil(_LEAST_STUDENT_HOURS / hours)))]
-        words = [*settings.training_words, *settings.finetune_words, *start, *split(settings.student_flags)]
-        return call("finetune", *words, *self._mix(labels), "--exp-dir", settings.out / f"finetune{name}")
+            words += ["--num-epochs", str(max(_STUDENT_EPOCHS, math.ceil(_LEAST_STUDENT_HOURS / hours)))]
+        return self._train(name, [*words, "--init", teacher.checkpoint, "--keep-heads", "1"], labels)
 
-    def score(self, training: StageResult, labels: StageResult | None) -> Recogniser:
+    def _words_to_go_on(self) -> list[str] | None:
+        """A student's flags, without those that built its teacher's tokens. None if they ask for a new start."""
+        inherited, own = take_flags(self.settings.finetune_words, *_TOKEN_FLAGS)[1], split(self.settings.student_flags)
+        given, asked, usual = (parse_stage("finetune", words) for words in (inherited, own, []))
+        if asked["keep_heads"] is False or any(asked[name] != usual[name] for name in _NEW_START):
+            return None
+        # A --config may hold them too.
+        names = [flag[2:].replace("-", "_") for flag in _TOKEN_FLAGS]
+        return None if any(given[name] != usual[name] for name in names) else [*inherited, *own]
+
+    def _train(self, name: str, own: list[str], labels: StageResult | None) -> Recogniser:
         settings = self.settings
+        paths = [*optional("--init", self.encoder), "--exp-dir", settings.out / f"finetune{name}"]
+        mix = [*self._mix(labels), *paths[-2:]] if labels else []
+        training = call("finetune", *settings.training_words, *paths, *own, *mix)
         checkpoint = Path(training["checkpoint"])
         search = self._search(checkpoint)
         if not self.corpus.can_score:
@@ -87,18 +110,12 @@ class Recognisers:
         added = {_PSEUDO: sum(weights.values()) * (1 - share) / share} if weights else {MAIN: share, _PSEUDO: 1 - share}
         return words + [word for name, weight in added.items() for word in ("--corpus-weight", f"{name}={weight:.3g}")]
 
-    @property
-    def _builds_tokens(self) -> bool:
-        given = parse_stage("finetune", self.settings.student_words)
-        return bool(given["tokens"] != "auto" or given["vocab_size"] or given["byte_fallback"])
-
     def _search(self, checkpoint: Path) -> list[str]:
         settings = self.settings
         if not settings.lm_text:
             return settings.search_words(settings.lm)
         lm = self._shared_lm or self._build_lm(checkpoint)
-        # A student's tokens are its teacher's, unless the user's flags make others.
-        if lm["units"] == "words" or not (self._builds_tokens or settings.student_flags):
+        if lm["units"] == "words" or self._words_to_go_on() is not None:  # Else a student's tokens may differ.
             self._shared_lm = lm
         given = parse_stage("decode", settings.search_words(lm["lm"]))
         is_ctc = given["head"] == "ctc" or not parse_stage("finetune", settings.student_words)["use_transducer"]

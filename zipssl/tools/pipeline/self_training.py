@@ -20,7 +20,6 @@ STOPS: dict[Stop, str] = {
     "nothing_kept": "the filters kept no cut",
 }
 _LEAST_GAIN = 0.01  # of the errors
-_COLLAPSED_LENGTH_SHARE = 0.5
 
 
 def self_train(recognisers: Recognisers, first: Recogniser) -> tuple[Recogniser, StageResult]:
@@ -37,10 +36,10 @@ def self_train(recognisers: Recognisers, first: Recogniser) -> tuple[Recogniser,
         if labels["collapsed"] or not labels["kept"]["cuts"]:
             stop = "collapsed" if labels["collapsed"] else "nothing_kept"
         else:
-            models.append(recognisers.score(recognisers.train_on(teacher, name, labels), labels))
+            models.append(recognisers.student(teacher, name, labels))
             stop = _why_stop(models)
     (warn if stop == "collapsed" else say)(f"self-training stops, as {STOPS[stop]}")
-    sound = [number for number, model in enumerate(models) if not (number and _is_collapsed(model))]
+    sound = [number for number, model in enumerate(models) if not (number and model.is_collapsed)]
     best = min(sound, key=lambda number: _errors(models[number]))
     return models[best], {"rounds": list(map(_summary, models)), "best_round": best, "stopped": stop}
 
@@ -56,7 +55,7 @@ def _digest(words: list[str]) -> str:
 
 def _why_stop(models: list[Recogniser]) -> Stop:
     """Only the number of rounds, if the last model is fit to teach."""
-    if _is_collapsed(models[-1]):
+    if models[-1].is_collapsed:
         return "collapsed"
     if len(models) > 1 and _errors(models[-1]) > (1 - _LEAST_GAIN) * _errors(models[-2]):
         return "no_gain"
@@ -70,12 +69,6 @@ def _dev(model: Recogniser) -> StageResult:
 
 def _errors(model: Recogniser) -> float:
     return error_to_minimise(_dev(model)["cer"], _dev(model)["mer"])
-
-
-def _is_collapsed(model: Recogniser) -> bool:
-    counts = _dev(model)["cer_details"]
-    written = counts["reference_length"] - counts["deletions"] + counts["insertions"]
-    return bool(written < _COLLAPSED_LENGTH_SHARE * counts["reference_length"])
 
 
 def _summary(model: Recogniser) -> StageResult:

@@ -89,13 +89,18 @@ class PipelineSettings:
     def kmeans_words(self, encoder: str | None) -> list[str]:
         """The first round clusters what the user chose. Later ones cluster `encoder`, from the round before."""
         words = split(self.kmeans_flags)
-        parser = argparse.ArgumentParser(allow_abbrev=False)
-        for name in ("--features", "--teacher", "--layer"):
-            parser.add_argument(name)
-        source, others = parser.parse_known_args(words)
+        source, others = take_flags(words, "--features", "--teacher", "--layer")
         if encoder is None:
             return words if source.teacher else [*others, *optional("--features", source.features)]
         return [*others, "--teacher", encoder, *optional("--layer", None if source.teacher else source.layer)]
+
+
+def take_flags(words: list[str], *names: str) -> tuple[argparse.Namespace, list[str]]:
+    """The values of these flags, and the other words."""
+    parser = argparse.ArgumentParser(allow_abbrev=False, add_help=False)
+    for name in names:
+        parser.add_argument(*dict.fromkeys([name, f"--{name[2:].replace('-', '_')}"]))
+    return parser.parse_known_args(words)
 
 
 def round_suffix(number: int) -> str:
