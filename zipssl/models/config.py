@@ -79,11 +79,6 @@ class EncoderConfig(FrontendConfig, ABC):
         """Whether `Encoder.converted_state` converts weights that were saved with this other value of a field."""
         return False
 
-    @property
-    def middle_dim(self) -> int | None:
-        """The width of `Encoder.middle`, if there is one."""
-        return None
-
     def remarks(self) -> list[str]:
         """What the plan says of this encoder, besides its size and front end."""
         return []

@@ -88,11 +88,6 @@ class Encoder(nn.Module, ABC):
     ) -> tuple[Tensor, Tensor]:
         """From the front end's frames and lengths to the output's: input dropout, `apply_masks`, then the layers."""
 
-    @property
-    def middle(self) -> nn.Module:
-        """The module whose output can take a second loss: at least T frames, of `config.middle_dim`."""
-        raise NotImplementedError
-
     def choose_chunking(self, size: int | None = None, left_context: int | None = None) -> Chunking:
         """Check a user's chunking, and fill in what they left out from that of validation."""
         raise UserError(

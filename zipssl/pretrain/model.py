@@ -1,7 +1,6 @@
 """The encoder with a linear classifier over the labels, and the masked-prediction loss."""
 
 from collections.abc import Mapping
-from contextlib import ExitStack
 
 from torch import Tensor, nn
 from torch.nn import functional
@@ -16,19 +15,14 @@ from zipssl.models.shapes import count_rows
 
 class PretrainModel(EncoderModel):
     def __init__(
-        self,
-        config: EncoderConfig,
-        num_classes: int,
-        logit_temp: float = 0.1,
-        penalty_weight: float = 10.0,
-        middle_loss_share: float = 0.0,
+        self, config: EncoderConfig, num_classes: int, logit_temp: float = 0.1, penalty_weight: float = 10.0
     ) -> None:
         super().__init__(build_encoder(config))
-        self.logit_temp, self.penalty_weight, self.middle_loss_share = logit_temp, penalty_weight, middle_loss_share
-        self.final_proj = self._classifier(config.output_dim, num_classes)
-        if middle_loss_share:
-            assert config.middle_dim
-            self.middle_proj = self._classifier(config.middle_dim, num_classes)
+        self.final_proj = nn.Linear(config.output_dim, num_classes)
+        # Without this the loss starts at five times that of guessing, and a short run spends a tenth undoing it.
+        for tensor in self.final_proj.parameters():
+            tensor.data *= logit_temp
+        self.logit_temp, self.penalty_weight = logit_temp, penalty_weight
 
     def forward(self, batch: Mapping[str, Tensor], regularisation: Regularisation | None) -> dict[str, Tensor]:
         """Sums over the batch, which holds `inputs`, `input_lengths` and `frame_mask` (B, T).
@@ -36,24 +30,20 @@ class PretrainModel(EncoderModel):
         Its `scored` (N,) are the indices, among the B x T frames, of those in the loss, with their `labels` and
         `weights`. The loader lists them: picking by a mask here would make the host wait for the GPU.
         """
-        middle: list[Tensor] = []
-        with ExitStack() as hooks:
-            if self.middle_loss_share:
-                hooks.enter_context(self.encoder.middle.register_forward_hook(lambda *call: middle.append(call[-1])))
-            encoded = self.encoder(
-                batch["inputs"],
-                batch["input_lengths"],
-                frame_mask=batch["frame_mask"],
-                channel_mask=batch.get("channel_mask"),
-                regularisation=regularisation,
-            )
+        encoded = self.encoder(
+            batch["inputs"],
+            batch["input_lengths"],
+            frame_mask=batch["frame_mask"],
+            channel_mask=batch.get("channel_mask"),
+            regularisation=regularisation,
+        )
         scored, labels = batch["scored"], batch["labels"]
-        logits, losses = self._predict(self.final_proj, encoded.frames, scored, labels)
-        mixed = losses
-        if middle:
-            _, earlier = self._predict(self.middle_proj, middle[0][:, : encoded.frames.shape[1]], scored, labels)
-            mixed = losses.lerp(earlier, self.middle_loss_share)
-        loss = (mixed * batch["weights"]).sum()
+        rows = encoded.frames.flatten(0, 1).index_select(0, scored)
+        rows = functional.pad(rows, (0, 0, 0, count_rows(rows) - len(rows)))
+        logits = aligned_logits(self.final_proj, rows)[: len(scored)].float() / self.logit_temp
+        # Not `cross_entropy`, which torch's deterministic mode may refuse on a GPU.
+        losses = -logits.log_softmax(1).gather(1, labels[:, None])[:, 0]
+        loss = (losses * batch["weights"]).sum()
         if encoded.feature_penalty is not None:
             owners = scored // encoded.frames.shape[1]
             loss = loss + self.penalty_weight * encoded.feature_penalty.float().index_select(0, owners).sum()
@@ -67,18 +57,3 @@ class PretrainModel(EncoderModel):
             "masked_loss": (losses.detach() * masked).sum(),
             "correct": (correct & masked).sum(),
         }
-
-    def _classifier(self, dim: int, num_classes: int) -> nn.Linear:
-        classifier = nn.Linear(dim, num_classes)
-        # Without this the loss starts at five times that of guessing, and a short run spends a tenth undoing it.
-        for tensor in classifier.parameters():
-            tensor.data *= self.logit_temp
-        return classifier
-
-    def _predict(self, classifier: nn.Linear, frames: Tensor, scored: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
-        """The logits (N, classes) and losses (N,) of the scored frames."""
-        rows = frames.flatten(0, 1).index_select(0, scored)
-        rows = functional.pad(rows, (0, 0, 0, count_rows(rows) - len(rows)))
-        logits = aligned_logits(classifier, rows)[: len(scored)].float() / self.logit_temp
-        # Not `cross_entropy`, which torch's deterministic mode may refuse on a GPU.
-        return logits, -logits.log_softmax(1).gather(1, labels[:, None])[:, 0]

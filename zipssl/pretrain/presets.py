@@ -21,7 +21,6 @@ class PretrainPreset(Preset):
     augment: AugmentConfig = AugmentConfig(mask_prob=0.67)  # half of the frames, as k2SSL's runs really masked
     max_lr: float = PUBLISHED_LR
     unmasked_weight: float = 0.0
-    middle_loss_share: float = 0.0
 
     def schedule_defaults(self, corpus_hours: float, epoch_s: float) -> ScheduleDefaults:
         updates = self.updates_for_an_hour * corpus_hours**self.length_exponent
@@ -43,7 +42,6 @@ _TINY = PretrainPreset(
     *(40, 80, 0.05, 1400, 0.75, 5.12, AugmentConfig(0.67, 4, spectral_jitter=1)),
     max_lr=0.1,
     unmasked_weight=1.0,
-    middle_loss_share=0.5,
     rubik_lr_factor=1.5,
 )
 PRESETS = {

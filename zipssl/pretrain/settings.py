@@ -33,13 +33,6 @@ class PretrainSettings:
     pred_nomask_weight: float | None = option(
         None, "weight of the other frames (default: 1 for tiny and mini, else 0)", "loss", at_least=0
     )
-    middle_loss_share: float | None = option(
-        None,
-        "of the loss, taken after a Zipformer's middle stack (default: 0.5 for tiny and mini, else 0)",
-        "loss",
-        at_least=0,
-        at_most=0.9,
-    )
     loss_weights: float = option(10.0, "weight of the waveform front end's feature penalty", "loss", at_least=0)
     encoder: EncoderSettings = field(default_factory=EncoderSettings)
 

@@ -31,7 +31,6 @@ from zipssl.train.task import LoopTask, StepContext
 
 # WavLM's. Covering under half of the utterance leaves no doubt about which speaker is to be predicted.
 _OVERLAP_SNR_DB, _NOISE_SNR_DB, _MAX_COVERED_SHARE = (-5.0, 5.0), (-5.0, 20.0), 0.5
-_LOSS_FLAGS = ("pred_nomask_weight", "middle_loss_share")
 
 
 class PretrainTask(LoopTask):
@@ -46,13 +45,10 @@ class PretrainTask(LoopTask):
         corpus_s = sum(map(total_duration_s, corpora.train.values()))
         config, self.preset = self.choose_model(settings, resumed, corpus_s, PRESETS)
         self.encoder_config = replace(config, output_downsampling_factor=1)
-        if resumed:  # A run from before these defaults has none in its saved preset.
-            unmasked, middle = (cast(float, resumed.settings.get(name, 0.0)) for name in _LOSS_FLAGS)
-            self.preset = replace(self.preset, unmasked_weight=unmasked, middle_loss_share=middle)
-        given = settings.pred_nomask_weight
-        self._unmasked_weight = self.preset.unmasked_weight if given is None else given
-        self._middle_share = self._choose_middle_share(resumed)
-        self.chosen_flags = dict(zip(_LOSS_FLAGS, (self._unmasked_weight, self._middle_share), strict=True))
+        # A resume goes by its flags, as a run from before this default has none in its saved preset.
+        usual = cast(float, resumed.settings["pred_nomask_weight"]) if resumed else self.preset.unmasked_weight
+        self._unmasked_weight = usual if settings.pred_nomask_weight is None else settings.pred_nomask_weight
+        self.chosen_flags = {"pred_nomask_weight": self._unmasked_weight}
         by_corpus = self._with_noise(self._datasets("train", corpora.train))
         parts = train_parts(by_corpus, training.mix)
         dev = {name: dataset.for_validation() for name, dataset in self._datasets("dev", corpora.dev).items()}
@@ -77,18 +73,6 @@ class PretrainTask(LoopTask):
         for name, dataset in by_corpus.items():
             with corpora.naming(name):
                 self.notes += _describe(dataset, crop_s)
-
-    def _choose_middle_share(self, resumed: Checkpoint | None) -> float:
-        given, has_middle = self._settings.middle_loss_share, self.encoder_config.middle_dim is not None
-        if given and not has_middle:
-            raise UserError("--middle-loss-share needs a Zipformer of two stacks or more", "Drop it")
-        share = self.preset.middle_loss_share * has_middle if given is None else given
-        if resumed and bool(share) != bool(saved := self.preset.middle_loss_share):
-            raise UserError(
-                f"the run has --middle-loss-share {saved}, and a resume cannot add or drop that loss's classifier",
-                f"Give --middle-loss-share {saved}, or another --exp-dir and this model as --init",
-            )
-        return share
 
     def _datasets(self, split: Split, corpora: Mapping[str, Corpus]) -> dict[str, PretrainDataset]:
         limits_s = self._settings.durations.limits_s(2 / self.encoder_config.input_spec.rate_hz)
@@ -141,9 +125,7 @@ class PretrainTask(LoopTask):
 
     def build_model(self) -> EncoderModel:
         settings = self._settings
-        return PretrainModel(
-            self.encoder_config, self._num_classes, settings.logit_temp, settings.loss_weights, self._middle_share
-        )
+        return PretrainModel(self.encoder_config, self._num_classes, settings.logit_temp, settings.loss_weights)
 
     def losses(self, model: EncoderModel, tensors: Mapping[str, Tensor], step: StepContext) -> dict[str, Tensor]:
         masked = tensors["frame_mask"].flatten().index_select(0, tensors["scored"])

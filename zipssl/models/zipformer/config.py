@@ -85,14 +85,6 @@ class ZipformerConfig(StackedConfig):
     def output_dim(self) -> int:
         return max(self.encoder_dim)
 
-    @property
-    def middle_stack(self) -> int:
-        return (len(self.encoder_dim) - 1) // 2
-
-    @property
-    def middle_dim(self) -> int | None:
-        return self.encoder_dim[self.middle_stack] if len(self.encoder_dim) > 1 else None
-
     def layer_dim(self, layer: int) -> int:
         stacks = zip(self.encoder_dim, self.num_encoder_layers, strict=True)
         return [self.input_dim, *(dim for dim, count in stacks for _ in range(count))][layer]

@@ -46,10 +46,6 @@ class Zipformer(Encoder):
         if config.causal:
             self.chunking = Chunking.widest(config.chunk_size, config.left_context_frames)
 
-    @property
-    def middle(self) -> nn.Module:
-        return self.stacks[self.config.middle_stack]
-
     def choose_chunking(self, size: int | None = None, left_context: int | None = None) -> Chunking:
         if not self.config.causal:
             return super().choose_chunking(size, left_context)

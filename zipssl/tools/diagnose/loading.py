@@ -18,7 +18,7 @@ from zipssl.pretrain.settings import PretrainSettings
 from zipssl.tools.diagnose.groups import tensors_by_module
 
 _DEFAULT_NUM_CLASSES = 500
-_LOSS_FLAGS = ("middle_loss_share", "logit_temp", "loss_weights")
+_LOSS_FLAGS = ("logit_temp", "loss_weights")
 
 
 class InspectedModel:
@@ -61,8 +61,7 @@ def _build_model(saved: SavedEncoder, stage: str) -> tuple[EncoderModel, int]:
     if saved.checkpoint and stage == "pretrain":
         flags = {name: value for name, value in saved.checkpoint.settings.items() if name in _LOSS_FLAGS}
         settings, count = unflatten(PretrainSettings, flags), cast(int, saved.checkpoint.task["num_classes"])
-        weights = settings.logit_temp, settings.loss_weights, settings.middle_loss_share or 0.0
-        return PretrainModel(saved.config, count, *weights), count
+        return PretrainModel(saved.config, count, settings.logit_temp, settings.loss_weights), count
     count = len(saved.head_state.get("final_proj.bias", ())) or _DEFAULT_NUM_CLASSES
     return PretrainModel(saved.config, count), count
 
