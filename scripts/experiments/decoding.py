@@ -1,6 +1,6 @@
-"""What the search and self-training add: `python -m scripts.experiments.decoding LIBRISPEECH_DIR OUT [TRIAL...]`
+"""What the search adds: `python -m scripts.experiments.decoding LIBRISPEECH_DIR OUT [TRIAL...]`
 
-The recogniser is the `default` of the longer trials. Weights are tuned on three training speakers whose
+The recogniser is `plain` of the longer trials. Weights are tuned on three training speakers whose
 transcripts it never sees, and scores are on dev/. LIBRISPEECH_DIR also holds lm-text.txt.gz.
 """
 
@@ -26,6 +26,7 @@ from zipssl.tools.stages import StageResult
 
 BEAM = ("--decoding-method", "beam_search")
 TRANSDUCER = "--use-transducer 1 --use-ctc 1 --num-updates 800"
+LM_SEARCHES = (("words", 4), ("tokens", 4), ("tokens", 32))
 HOT_WORD_SCORES = (0.5, 1.5, 3.0)
 MOST_IN_TEXT, FEWEST_LETTERS = 2, 5  # what makes a word rare
 
@@ -56,19 +57,19 @@ class Trials:
         words = (*sets, "--cuts", cuts_path_of(self.audio, "dev"), "--checkpoint", model["checkpoint"], *words)
         return call_once(out, "decode", *words, "--out", out)
 
-    def with_lm(self, model: Result) -> tuple[StageResult, list[object]]:
-        """The scores, and the flags of the tuned search."""
-        folder = self.runner.folder / "lm"
-        lm = call_once(folder, "lm", self.librispeech / "lm-text.txt.gz", "--out", folder / "words.lm")["lm"]
-        scores = self.decode(model, "lm", *BEAM, "--lm", lm, "--tune-lm", 1)
-        return scores, [*BEAM, "--lm", lm, "--lm-scale", scores["lm_scale"], "--lm-bonus", scores["lm_bonus"]]
+    def lm(self, model: Result, units: str) -> list[object]:
+        """The flags of a search with it."""
+        folder, text = self.runner.folder / f"lm-{units}", self.librispeech / "lm-text.txt.gz"
+        words = ["--units", units, "--checkpoint", model["checkpoint"], "--out", folder / "text.lm"]
+        return [*BEAM, "--lm", call_once(folder, "lm", text, *words)["lm"]]
 
     def searches(self, head: str) -> None:
         model = self.model(head)
         _show(f"{head}, greedy", self.decode(model, "greedy"))
         _show(f"{head}, beam", self.decode(model, "beam", *BEAM))
-        scores, search = self.with_lm(model)
-        _show(f"{head}, {' '.join(map(str, search[-4:]))}", scores)
+        for units, beam_size in LM_SEARCHES if head == "ctc" else ():
+            search = [*self.lm(model, units), "--beam-size", beam_size, "--tune-lm", 1]
+            _show(f"{head}, {units}, beam of {beam_size}", self.decode(model, f"{units}-{beam_size}", *search))
 
     def hot_words(self, head: str) -> None:
         model, normalise, dev = self.model(head), Normalisation(), Corpus.of_split(self.audio, "dev")
@@ -79,15 +80,6 @@ class Trials:
         for score in HOT_WORD_SCORES:
             scores = self.decode(model, f"hot-{score}", *BEAM, "--hotwords-file", path, "--hotwords-score", score)
             show_recall(f"{head}, score {score}", _pairs(scores), rare)
-
-    def student(self) -> None:
-        """The first round of `zipssl run`, on an hour of audio, with its teacher's updates and search."""
-        teacher, out = self.model(), self.runner.folder / "pseudo-5"
-        words = ["--teacher", teacher["checkpoint"], "--manifest-dir", self.tuning, "--out", out, "--max-hours", 1]
-        call_once(out, "pseudolabel", *words, *(search := self.with_lm(teacher)[1]), "--keep-share", 0.5)
-        model = self.runner.finetune(self.tuning, self.encoder, f"{FINETUNING} --corpus pseudo={out}")
-        _show("student, greedy", self.decode(model, "greedy"))
-        _show("student, language model", self.decode(model, "lm", *search))
 
 
 def _show(title: str, scores: StageResult) -> None:
@@ -126,7 +118,6 @@ def main(librispeech: str, out: str, *names: str) -> None:
         "searches": lambda: trials.searches("ctc"),
         "transducer-hot-words": lambda: trials.hot_words("transducer"),
         "transducer-searches": lambda: trials.searches("transducer"),
-        "student": trials.student,
     }
     if unknown := set(names) - set(known):
         sys.exit(f"There is no trial {min(unknown)}. Give some of: {' '.join(known)}")

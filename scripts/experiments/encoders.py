@@ -13,7 +13,7 @@ from functools import cached_property
 from pathlib import Path
 
 from scripts.experiments.corpora import read_speech
-from scripts.experiments.runner import Result, StageRunner, rate_with_interval
+from scripts.experiments.runner import PLAIN_TINY, Result, StageRunner, rate_with_interval
 from zipssl.tools.diagnose.data import load_probe_data
 from zipssl.tools.diagnose.loading import InspectedModel
 from zipssl.tools.diagnose.stats import ForwardBackward, TensorStats
@@ -101,7 +101,7 @@ class Cell:
 
     def _pretrain(self, flags: str) -> Result:
         audio, flags = self._cuts(tuning=False), f"--encoder {self.encoder} --optimizer {self.optimizer} {flags}"
-        return self.runner.pretrain(audio, self.runner.labels(audio), flags)
+        return self.runner.pretrain(audio, self.runner.labels(audio), f"{PLAIN_TINY} {flags}")
 
     def _updates_in_time(self, many: Result) -> int:
         """The difference from a short run leaves out starting, validating and saving."""

@@ -17,7 +17,7 @@ from typing import Literal
 
 from scripts.experiments.corpora import digits, tuning_speakers, utterances, write_table
 from scripts.experiments.length_plot import plot_lengths
-from scripts.experiments.runner import Measure, Result, StageRunner, children_cpu_s, rate_with_interval
+from scripts.experiments.runner import PLAIN_TINY, Measure, Result, StageRunner, children_cpu_s, rate_with_interval
 from zipssl.command import reporting_errors
 from zipssl.config import REQUIRED, option, parse
 from zipssl.files import write_json
@@ -51,7 +51,7 @@ def digits_row(fsdd: Path, runner: StageRunner) -> None:
     pairs = []
     for seed in SEEDS:
         flags = f"--seed {seed}"
-        encoder = runner.pretrain(manifests, runner.labels(manifests, flags), flags)
+        encoder = runner.pretrain(manifests, runner.labels(manifests, flags), f"{PLAIN_TINY} {flags}")
         pretrained = runner.finetune(manifests, encoder, flags)
         scratch = runner.finetune(manifests, None, f"{flags} --num-updates {_updates_in_equal_time(pretrained)}")
         _show(f"digits, seed {seed}", "wer", pretrained, scratch)

@@ -16,6 +16,8 @@ Measure = Literal["wer", "cer"]
 # None of these changes the weights. They keep each command on one core, so that two experiments can share two.
 _TRAINING = "--num-workers 0 --tensorboard 0 --valid-interval 100000"
 _ONE_CORE = {"kmeans": "--num-workers 0", "pretrain": _TRAINING, "finetune": _TRAINING}
+# The trials were run against this, whatever the defaults are.
+PLAIN_TINY = "--model tiny --pred-nomask-weight 0"
 
 
 class _Details(TypedDict):

@@ -9,13 +9,13 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from scripts.experiments.corpora import read_speech
-from scripts.experiments.runner import Result, StageRunner, rate_with_interval
+from scripts.experiments.runner import PLAIN_TINY, Result, StageRunner, rate_with_interval
 
 # A later flag wins, so each trial names only what it changes.
 _START = "--output-rate 25 --base-lr 0.06 --mask-prob 0.3 --mask-length 4 --spectral-jitter 1 --num-updates 600"
 _LIGHT = "--mask-prob 0.1 --mask-length 5"
 _SCALE = "--encoder-lr-scale 0.5"
-_PRETRAINING, _SHORT_PRETRAINING = "--num-updates 5000", "--num-updates 1000"
+_PRETRAINING, _SHORT_PRETRAINING = f"{PLAIN_TINY} --num-updates 5000", f"{PLAIN_TINY} --num-updates 1000"
 _PROBE = (
     "--num-updates 200 --freeze-encoder-updates 200 --mask-prob 0 --spectral-jitter 0 --speed-perturb 0 "
     "--regularisers 0 --base-lr 0.1 --warmup-batches 10"
