@@ -14,6 +14,7 @@ from tests.support import refusal, succeeding
 from tests.train.kit import QUIET, SIZES
 from zipssl.asr.loading import load_model
 from zipssl.asr.search.ngrams import open_model
+from zipssl.checkpoint import load_checkpoint
 from zipssl.cli import find_command, main
 from zipssl.tools import run, stages
 
@@ -90,7 +91,7 @@ def test_a_round_trains_a_student_on_both_kinds_of_text_and_a_worse_one_is_not_r
     log = Path(account["rounds"][1]["checkpoint"]).with_name("metrics.jsonl").read_text()
     assert "main/hours" in log and "pseudo/hours" in log
     assert json.loads(next(Path("out").glob("pseudo-*/pseudolabel.json")).read_text())["kept"]["cuts"] == 11
-    assert "--lm-scale" in calls.of("pseudolabel")[0] and len(calls.of("lm")) == 2  # one for each case of letters
+    assert "--lm" not in calls.of("pseudolabel")[0] and len(calls.of("lm")) == 2  # one for each case of letters
 
     usage = next(line for line in run.COMMAND.describe(result).splitlines() if line.startswith("to use it"))
     assert "--lm-bonus" in usage and succeeding(main, *shlex.split(usage)[4:-1], "dev/dev0.wav").output == "ab ba\n"
@@ -134,6 +135,7 @@ def test_a_student_goes_on_from_its_teacher_with_a_model_of_letters(calls, deaf_
     students = [find_command("finetune").parse(each, "")[0] for each in calls.of("finetune")[1:]]
     teachers = [each["checkpoint"] for each in result["self_training"]["rounds"][:-1]]
     assert [(str(each.training.init), each.keep_heads) for each in students] == [(each, True) for each in teachers]
+    assert all(each.relabel for each in students)
     assert not any(each.text.builds_tokens for each in students) and students[0].training.num_epochs
     assert "▁" in open_model(Path(result["lm"])).words and len(calls.of("lm")) == 1
     assert "--beam-size 32" in shlex.join(result["search"])
@@ -168,6 +170,13 @@ def test_a_run_from_before_that_default_keeps_to_its_own_rounds(calls):
     assert run_with(*words).result["checkpoint"] == "out/finetune/finetune.pt"
     run_with(*words, "--rounds", 2)
     assert json.loads(Path("out/labels-2/report.json").read_text())["teacher"].endswith("out/pretrain/pretrain.pt")
+
+
+def test_a_student_relabels_for_real_and_keeps_what_its_teacher_knew(calls, checkpoint):
+    words = ["real", "audio", "--dev", "dev", "--rounds", 0, "--self-training-rounds", 1, "--finetune-flags"]
+    rounds = run_with(*words, f"{BRIEFLY} --init {checkpoint} --keep-heads 1").result["self_training"]["rounds"]
+    assert load_checkpoint(Path(rounds[1]["checkpoint"])).settings["relabel"]
+    assert rounds[1]["wer"] == rounds[0]["wer"] == 12.5
 
 
 def test_a_teacher_that_has_changed_starts_its_round_anew(calls, deaf_to):

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import cast
 
+from zipssl.asr.config import Head
 from zipssl.asr.search.token_table import TABLE_BEAM_SIZE
 from zipssl.data.mix_settings import MAIN, MixSettings
 from zipssl.tools.lm import LmResult, suits_wide_beam
@@ -49,6 +50,13 @@ def label(settings: PipelineSettings, name: str, teacher: str, *words: object) -
     return call_once(out, "pseudolabel", *words, *split(settings.pseudolabel_flags), *paths)
 
 
+def _heads(checkpoint: Path | str) -> tuple[Head, ...]:
+    from zipssl.asr.record import AsrRecord
+    from zipssl.checkpoint import load_checkpoint  # It imports torch, which --help should not wait for.
+
+    return AsrRecord.from_dict(load_checkpoint(Path(checkpoint)).task).heads.names
+
+
 @dataclass
 class Recognisers:
     settings: PipelineSettings
@@ -69,6 +77,8 @@ class Recognisers:
         if not (given["num_epochs"] or given["num_updates"]):
             hours = self.corpus.transcribed_hours + labels["kept"]["hours"]
             words += ["--num-epochs", str(max(_STUDENT_EPOCHS, math.ceil(_LEAST_STUDENT_HOURS / hours)))]
+        if "ctc" in _heads(teacher.checkpoint) and given["use_ctc"] is not False:
+            words = ["--relabel", "1", *words]
         return self._train(name, [*words, "--init", teacher.checkpoint, "--keep-heads", "1"], labels)
 
     def _words_to_go_on(self) -> list[str] | None:
@@ -118,7 +128,7 @@ class Recognisers:
         if lm["units"] == "words" or self._words_to_go_on() is not None:  # Else a student's tokens may differ.
             self._shared_lm = lm
         given = parse_stage("decode", settings.search_words(lm["lm"]))
-        is_ctc = given["head"] == "ctc" or not parse_stage("finetune", settings.student_words)["use_transducer"]
+        is_ctc = (given["head"] or _heads(checkpoint)[0]) == "ctc"
         is_quick = is_ctc and suits_wide_beam(cast(LmResult, lm)) and not given["hotwords_file"]
         return settings.search_words(lm["lm"], TABLE_BEAM_SIZE if is_quick else None)
 

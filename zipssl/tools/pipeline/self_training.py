@@ -8,7 +8,7 @@ from typing import Literal
 from zipssl.asr.scoring import error_to_minimise
 from zipssl.messages import say, warn
 from zipssl.tools.pipeline.recognisers import Recogniser, Recognisers, label
-from zipssl.tools.pipeline.settings import split
+from zipssl.tools.pipeline.settings import optional, split, take_flags
 from zipssl.tools.stages import StageResult
 
 Stop = Literal["rounds", "no_gain", "no_errors", "collapsed", "nothing_kept"]
@@ -30,9 +30,12 @@ def self_train(recognisers: Recognisers, first: Recogniser) -> tuple[Recogniser,
             break
         say(f"\n== self-training, round {number}")
         teacher = models[-1]
-        asked = [teacher.checkpoint, *teacher.search, *split(recognisers.settings.pseudolabel_flags)]
-        name = f"-self-{number}-{_digest(asked)}"
-        labels = label(recognisers.settings, name, teacher.checkpoint, *teacher.search)
+        # Greedy: a student learns a language model's guesses, and then gains little from searching with that model.
+        search = optional("--head", take_flags(teacher.search, "--head")[0].head)
+        name = (
+            f"-self-{number}-{_digest([teacher.checkpoint, *search, *split(recognisers.settings.pseudolabel_flags)])}"
+        )
+        labels = label(recognisers.settings, name, teacher.checkpoint, *search)
         if labels["collapsed"] or not labels["kept"]["cuts"]:
             stop = "collapsed" if labels["collapsed"] else "nothing_kept"
         else:
@@ -45,7 +48,7 @@ def self_train(recognisers: Recognisers, first: Recogniser) -> tuple[Recogniser,
 
 
 def _digest(words: list[str]) -> str:
-    """With a file's content for its name. So a teacher that trains on, or gets other text, starts a round anew."""
+    """With a file's content for its name. So a teacher that trains on, or gets another search, starts a round anew."""
     digest = hashlib.sha256()
     for word in words:
         with open(word, "rb") if os.path.isfile(word) else io.BytesIO(os.fsencode(word)) as content:

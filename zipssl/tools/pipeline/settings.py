@@ -39,7 +39,7 @@ class PipelineSettings:
         None, "first transcribe the untranscribed audio with this, such as openai/whisper-small", _MORE
     )
     lm_text: tuple[Path, ...] = option(
-        (), "text for a language model, to label and score with; may be repeated", _MORE, repeatable=True
+        (), "text for a language model, to score with; may be repeated", _MORE, repeatable=True
     )
     lm: Path | None = option(None, "a finished language model instead: from `zipssl lm`, or ARPA", _MORE)
     prepare_flags: str = option("", "for `zipssl prepare`", _GROUP)
@@ -49,7 +49,7 @@ class PipelineSettings:
     student_flags: str = option("", "and then for those that train on model-labelled cuts", _GROUP)
     pseudolabel_flags: str = option("", "for `zipssl pseudolabel`", _GROUP)
     lm_flags: str = option("", "for `zipssl lm`", _GROUP)
-    search_flags: str = option("", "the search with which this run's models label and are scored", _GROUP)
+    search_flags: str = option("", "the search with which this run's models are scored", _GROUP)
 
     def __post_init__(self) -> None:
         if self.lm and self.lm_text:
