@@ -25,7 +25,6 @@ class AsrDataset(UtteranceDataset):
     speeds: tuple[float, ...]
     noise: NoiseSource | None = None
     pause_prob: float = 0.0
-    marks_model_labelled: bool = False
 
     def num_frames(self, epoch: int, rows: IntArray) -> IntArray:
         return self.inputs.num_frames(rows, self.speeds_of(epoch, rows)) + self.pauses_of(epoch, rows).sum(axis=1)
@@ -72,6 +71,4 @@ class AsrDataset(UtteranceDataset):
             batch.arrays.update(draw_noise([self.noise], builder, rng, batch.skipped))
         batch.arrays.update(builder.build(self.augment, self.num_channels, rng))
         batch.arrays.update(tokens=tokens[None], token_lengths=np.array([len(tokens)]))
-        if self.marks_model_labelled:
-            batch.arrays["is_model_labelled"] = np.array([all(corpus.cut(row).model_labelled for row in rows)])
         return batch

@@ -84,9 +84,6 @@ class FinetuneSettings:
     keep_heads: bool | None = option(
         None, "go on with the heads and tokens of --init (default: 1 for icefall's, if they can spell the text)"
     )
-    relabel: bool = option(
-        False, "at each update, a moving average of the model writes new text for the model-labelled cuts"
-    )
     output_rate: Literal[25, 50] | None = option(
         None, "frames a second (default: 25 for subwords, and for characters that fit in tiny or mini; else 50)"
     )

@@ -13,7 +13,6 @@ from finetune.dataset import AsrDataset
 from finetune.error_counts import ERROR_SUMS, error_rates, error_sums
 from finetune.pairs import SPEEDS, PairRule
 from finetune.references import cut_hashes
-from finetune.relabelling import LEAST_MASK_PROB, check_relabelling, relabelled
 from finetune.settings import MAX_DROPPED_SHARE, FinetuneSettings
 from finetune.start import Start
 from finetune.transcribed import Transcribed, all_texts, read_transcribed, with_texts
@@ -40,6 +39,7 @@ from zipssl.train.presets import FINETUNE_PRESETS, FinetunePreset
 from zipssl.train.task import LoopTask, StepContext
 
 _BREAK_PROB, _PAUSE_PROB = 0.4, 0.2
+_STUDENT_MASK_PROB = 0.25  # A model learns from its own text only if it now hears less than when it wrote it.
 _SHORTEST_S = 0.04
 _TRANSDUCER_WARMUP_UPDATES = 2000
 _REMEMBERED_CUTS = 20_000  # the lowest hashes are a random sample, enough to show any large overlap
@@ -61,11 +61,11 @@ class FinetuneTask(LoopTask):
         config, self.preset = self.choose_model(settings, resumed, corpus_s, FINETUNE_PRESETS)
         if config.frontend == "conv2d" and not resumed:
             self.preset = replace(self.preset, augment=_SPEC_AUGMENT)
-        if settings.relabel and not resumed:
-            masks = replace(self.preset.augment, mask_prob=max(self.preset.augment.mask_prob, LEAST_MASK_PROB))
-            self.preset = replace(self.preset, augment=masks)
         start = Start(settings, self.init, resumed, all_texts(cuts))
         self.init, self._vocabulary = start.init, (vocabulary := start.vocabulary)
+        if start.kept and not resumed and any(each.is_model_labelled for each in cuts.values()):
+            mask_prob = max(self.preset.augment.mask_prob, _STUDENT_MASK_PROB)
+            self.preset = replace(self.preset, augment=replace(self.preset.augment, mask_prob=mask_prob))
         self._heads = heads = settings.heads.over(start.kept.heads if start.kept else None)
         switches = {name: value for name, value in vars(heads).items() if name.startswith("use_")}
         self.chosen_flags = switches | {"keep_heads": bool(start.kept)}
@@ -85,13 +85,7 @@ class FinetuneTask(LoopTask):
         by_corpus = self._datasets("train", corpora, cuts)
         dev = self._datasets("dev", corpora, with_texts(dev_cuts, map(vocabulary.normalisation, all_texts(dev_cuts))))
         noise, mix = self._noise(), settings.training.mix
-        self.has_teacher = settings.relabel
-        if settings.relabel:
-            check_relabelling(start.kept, heads, cuts.values())
-        by_corpus = {
-            name: replace(each, noise=noise, pause_prob=_PAUSE_PROB, marks_model_labelled=settings.relabel)
-            for name, each in by_corpus.items()
-        }
+        by_corpus = {name: replace(each, noise=noise, pause_prob=_PAUSE_PROB) for name, each in by_corpus.items()}
         parts = train_parts(by_corpus, mix)
         train = as_dataset(parts)
         self.datasets = {"train": train, "dev": dev_dataset(dev, mix, len(corpora.dirs) > 1)}
@@ -116,7 +110,6 @@ class FinetuneTask(LoopTask):
         self.identity_flags = {
             "speed_perturb": settings.speed_perturb,
             "output_rate": rate_hz,
-            "relabel": settings.relabel,
             "keep_heads": bool(start.kept),
             **vocabulary.identity_flags,
             **{name: value for name, value in asdict(heads).items() if name in SHAPE_SETTINGS},
@@ -167,8 +160,6 @@ class FinetuneTask(LoopTask):
 
     def losses(self, model: EncoderModel, tensors: Mapping[str, Tensor], step: StepContext) -> dict[str, Tensor]:
         assert isinstance(model, AsrModel)
-        if isinstance(step.teacher, AsrModel):
-            tensors = relabelled(tensors, step.teacher, self.datasets["train"].make_inputs)
         frames = self.encode(model, tensors, step).frames
         lengths = self.encoder_config.output_lengths(tensors["input_lengths"])  # on the host, unlike the encoder's
         tokens, token_lengths = tensors["tokens"], tensors["token_lengths"]

@@ -20,6 +20,11 @@ class Transcribed(NamedTuple):
     rows: IntArray
     texts: list[str]
 
+    @property
+    def is_model_labelled(self) -> bool:
+        """Judged by one cut, as `zipssl pseudolabel` writes a corpus of its own."""
+        return bool(len(self.rows) and self.corpus.cut(int(self.rows[0])).model_labelled)
+
 
 def read_transcribed(
     corpora: Corpora, split: Split, limits_s: tuple[float, float], notes: list[str]

@@ -51,7 +51,6 @@ class ResumeState:
     optimizer: str
     optimizer_states: Mapping[str, Mapping[str, object]]  # by parameter group
     average: Tensor  # the running average of the flat weights
-    teacher: Tensor | None = None  # the flat weights of a `MovingTeacher`
 
 
 @dataclass(frozen=True)

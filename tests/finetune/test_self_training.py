@@ -135,7 +135,6 @@ def test_a_student_goes_on_from_its_teacher_with_a_model_of_letters(calls, deaf_
     students = [find_command("finetune").parse(each, "")[0] for each in calls.of("finetune")[1:]]
     teachers = [each["checkpoint"] for each in result["self_training"]["rounds"][:-1]]
     assert [(str(each.training.init), each.keep_heads) for each in students] == [(each, True) for each in teachers]
-    assert all(each.relabel for each in students)
     assert not any(each.text.builds_tokens for each in students) and students[0].training.num_epochs
     assert "▁" in open_model(Path(result["lm"])).words and len(calls.of("lm")) == 1
     assert "--beam-size 32" in shlex.join(result["search"])
@@ -172,10 +171,12 @@ def test_a_run_from_before_that_default_keeps_to_its_own_rounds(calls):
     assert json.loads(Path("out/labels-2/report.json").read_text())["teacher"].endswith("out/pretrain/pretrain.pt")
 
 
-def test_a_student_relabels_for_real_and_keeps_what_its_teacher_knew(calls, checkpoint):
+def test_a_student_is_masked_more_and_keeps_what_its_teacher_knew(calls, checkpoint):
     words = ["real", "audio", "--dev", "dev", "--rounds", 0, "--self-training-rounds", 1, "--finetune-flags"]
     rounds = run_with(*words, f"{BRIEFLY} --init {checkpoint} --keep-heads 1").result["self_training"]["rounds"]
-    assert load_checkpoint(Path(rounds[1]["checkpoint"])).settings["relabel"]
+    folders = (Path(each["checkpoint"]).with_name("checkpoints") for each in rounds)
+    presets = [load_checkpoint(max(folder.glob("*.pt"))).training.preset for folder in folders]
+    assert [each["augment"]["mask_prob"] for each in presets] == [0.1, 0.25]
     assert rounds[1]["wer"] == rounds[0]["wer"] == 12.5
 
 

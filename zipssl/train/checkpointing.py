@@ -146,8 +146,7 @@ class CheckpointManager:
             progress.rollback_points.append(update)
         if self._ranks.is_first:
             self.flush()  # before copying, so that the host never holds two copies
-            teacher = state.teacher.values if state.teacher else None
-            tensors = _copy_to_host((state.optimizer_states(), state.average, teacher))
+            tensors = _copy_to_host(state.optimizer_states()), _copy_to_host(state.average)
             training = ResumeState(
                 self._identity, asdict(progress), self._preset, progress.schedule.optimizer, *tensors
             )

@@ -26,7 +26,6 @@ from zipssl.train.hardware import Hardware
 from zipssl.train.inf_check import InfCheckHook, hooked, locate_non_finite
 from zipssl.train.memory import choose_caps
 from zipssl.train.metrics import MetricsLogger
-from zipssl.train.moving_teacher import MovingTeacher
 from zipssl.train.result import TrainResult
 from zipssl.train.rollback import roll_back
 from zipssl.train.setup import Run
@@ -64,8 +63,6 @@ class Trainer:
         tail_size = len(task.sum_names) + len(_STATUS_NAMES)
         is_trained = run.identity.init_checksum is not None
         self.state = TrainState(model, run.progress, tail_size, hardware.compiles, hardware.dtype, is_trained)
-        if task.has_teacher:
-            self.state.teacher = MovingTeacher(task.build_model().to(hardware.device), model, self.state.flat)
         if hardware.compiles:
             model.encoder.compile_layers(self.state.flat.values, self.state.flat.grads, hardware.dtype)
         self.accumulator = GradAccumulator(
@@ -97,8 +94,6 @@ class Trainer:
         if run.resumed is None:
             for tensor in (self.state.flat.values, *self.state.model.buffers()):
                 self.ranks.broadcast_(tensor)
-            if self.state.teacher:
-                self.state.teacher.start_from(self.state.flat.values)
         else:
             self.state.restore_tensors(run.resumed)
             run.resumed = None
@@ -165,8 +160,7 @@ class Trainer:
         schedule, audio_s = self.progress.schedule, self.progress.position.audio_s
         clock = self.run.task.first_clock + audio_s / schedule.regulariser_tick_s
         regularisation = Regularisation(clock, 0, scale) if self.run.settings.regularisers else None
-        teacher = self.state.teacher.model if self.state.teacher else None
-        return StepContext(regularisation, schedule.loss_warmup(audio_s), audio_s < schedule.freeze_s, teacher)
+        return StepContext(regularisation, schedule.loss_warmup(audio_s), audio_s < schedule.freeze_s)
 
     def _all_reduce(self, result: StepResult, scale: float) -> tuple[dict[str, float], list[float]]:
         """The update's sums and status, and the gradients' norms. Only this waits for the device."""

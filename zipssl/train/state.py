@@ -9,7 +9,6 @@ from zipssl.checkpoint import Checkpoint
 from zipssl.models.encoder import EncoderModel
 from zipssl.optim.build import Optimizer, build_optimizer
 from zipssl.optim.flat import FlatParameters
-from zipssl.train.moving_teacher import MovingTeacher
 from zipssl.train.progress import Progress
 
 # The n-th snapshot weighs about n^8, which centres the average on the last tenth of a run of any length.
@@ -34,7 +33,6 @@ class TrainState:
             groups["encoder" if name.startswith("encoder.") else "head"].append((name, weight))
         self.flat = FlatParameters(groups, tail_size)
         self.average = torch.zeros_like(self.flat.values)
-        self.teacher: MovingTeacher | None = None
         self._optimizers = {name: self._new_optimizer(name, takes_over=is_trained) for name in groups}
 
     @property
@@ -50,8 +48,6 @@ class TrainState:
         self._optimizers["head"].step(head_lr, grad_norms[0])
         if encoder_lr is not None:
             self._optimizers["encoder"].step(encoder_lr, grad_norms[1])
-        if self.teacher:
-            self.teacher.follow(self.progress.schedule)
 
     def add_to_average(self) -> None:
         self.average.lerp_(self.flat.values, (_AVERAGE_POWER + 1) / (self.progress.num_averaged + _AVERAGE_POWER + 1))
@@ -68,8 +64,6 @@ class TrainState:
         assert checkpoint.training
         self.model.load_state_dict(checkpoint.model)
         self.average.copy_(checkpoint.training.average)
-        if self.teacher and checkpoint.training.teacher is not None:
-            self.teacher.start_from(checkpoint.training.teacher)
         is_same = checkpoint.training.optimizer == self.progress.schedule.optimizer
         self._rebuild_optimizers(checkpoint.training.optimizer_states if is_same else {})
 

@@ -35,7 +35,6 @@ class StepContext:
     regularisation: Regularisation | None = None
     loss_warmup: float = 1.0
     freeze_encoder: bool = False
-    teacher: EncoderModel | None = None
 
 
 class LoopTask(ABC):
@@ -51,7 +50,6 @@ class LoopTask(ABC):
     identity_flags: Mapping[str, Json]
     identity_data: Mapping[str, Json]
     chosen_flags: Mapping[str, Json] = {}  # what flags that were left open became, to be saved in their place
-    has_teacher = False  # whether each update is to get a moving average of the model
 
     def __init__(self, settings: StageSettings, resumed: Checkpoint | None) -> None:
         init = settings.training.init

@@ -77,8 +77,6 @@ class Recognisers:
         if not (given["num_epochs"] or given["num_updates"]):
             hours = self.corpus.transcribed_hours + labels["kept"]["hours"]
             words += ["--num-epochs", str(max(_STUDENT_EPOCHS, math.ceil(_LEAST_STUDENT_HOURS / hours)))]
-        if "ctc" in _heads(teacher.checkpoint) and given["use_ctc"] is not False:
-            words = ["--relabel", "1", *words]
         return self._train(name, [*words, "--init", teacher.checkpoint, "--keep-heads", "1"], labels)
 
     def _words_to_go_on(self) -> list[str] | None:
