@@ -26,7 +26,7 @@ from zipssl.tools.stages import StageResult
 
 BEAM = ("--decoding-method", "beam_search")
 TRANSDUCER = "--use-transducer 1 --use-ctc 1 --num-updates 800"
-LM_SEARCHES = (("words", 4), ("tokens", 4), ("tokens", 32))
+LM_SEARCHES = (("words", 4), ("tokens", 32))
 HOT_WORD_SCORES = (0.5, 1.5, 3.0)
 MOST_IN_TEXT, FEWEST_LETTERS = 2, 5  # what makes a word rare
 
