@@ -3,6 +3,7 @@
 import math
 import statistics
 from dataclasses import asdict, dataclass
+from typing import cast
 
 from zipssl.tools.diagnose.data import ProbeData
 from zipssl.tools.diagnose.groups import marked_groups, members, parts_of
@@ -64,7 +65,10 @@ class Diagnosis:
 
     def size_is_needed(self, module: ModuleStats) -> bool:
         rise = (module.loss_if_resized or 0.0) - self.measured.loss
-        return self.loss_over_guessing < _HAS_LEARNT and rise > max(_CLEAR_RISE * self.measured.loss, _MIN_RISE_NATS)
+        # The loss is given per masked frame, and may also hold that of about as many unmasked ones.
+        flags = self.inspected.header.settings if self.inspected.header else {}
+        least_nats = _MIN_RISE_NATS * (1 + cast(float, flags.get("pred_nomask_weight") or 0))
+        return self.loss_over_guessing < _HAS_LEARNT and rise > max(_CLEAR_RISE * self.measured.loss, least_nats)
 
     def module(self, name: str) -> ModuleStats:
         if name in self.leaves:
