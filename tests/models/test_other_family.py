@@ -71,7 +71,7 @@ def test_every_stage_works(recurrent, tmp_path, monkeypatch):
     make_corpus(tmp_path / "data")
     monkeypatch.chdir(tmp_path)
     short = f"{QUIET} --batch-duration 12 --num-updates"
-    pretrained = command(f"pretrain {short} 60 --mask-length 2")
+    pretrained = command(f"pretrain {short} 60 --mask-length 2 --pred-nomask-weight 0")
     assert pretrained["valid_masked_accuracy"] > pretrained["valid_commonest_accuracy"] + 0.2
     assert zipssl.load_encoder("pretrain.pt")(torch.zeros(16000))[0].shape == (1, 25, 24)
     assert command("kmeans --teacher pretrain.pt --num-clusters 8 --label-dir second")["rate_hz"] == 25
