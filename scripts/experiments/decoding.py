@@ -26,7 +26,7 @@ from zipssl.tools.stages import StageResult
 
 BEAM = ("--decoding-method", "beam_search")
 TRANSDUCER = "--use-transducer 1 --use-ctc 1 --num-updates 800"
-LM_SEARCHES = (("words", 4), ("tokens", 32))
+LM_SEARCHES = {"ctc": [("words", 4), ("tokens", 32)], "transducer": [("words", 4)]}  # units and beam size
 HOT_WORD_SCORES = (0.5, 1.5, 3.0)
 MOST_IN_TEXT, FEWEST_LETTERS = 2, 5  # what makes a word rare
 
@@ -67,7 +67,7 @@ class Trials:
         model = self.model(head)
         _show(f"{head}, greedy", self.decode(model, "greedy"))
         _show(f"{head}, beam", self.decode(model, "beam", *BEAM))
-        for units, beam_size in LM_SEARCHES if head == "ctc" else ():
+        for units, beam_size in LM_SEARCHES[head]:
             search = [*self.lm(model, units), "--beam-size", beam_size, "--tune-lm", 1]
             _show(f"{head}, {units}, beam of {beam_size}", self.decode(model, f"{units}-{beam_size}", *search))
 

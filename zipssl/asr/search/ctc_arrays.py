@@ -23,7 +23,8 @@ _SLOT = np.dtype(
         *((name, np.int32) for name in ("token", "frame", "previous", "context")),
     ]
 )
-_NO_KEY = 1  # of an empty slot, and 2 of a missing parent; the empty sequence has 0
+_NO_KEY, _NO_PARENT_KEY = 1, 2  # They must not match each other, or the empty sequence's 0.
+_EMPTY_SLOT = (-math.inf, -math.inf, 0.0, 0.0, _NO_KEY, _NO_PARENT_KEY, BLANK_ID, 0, 0, 0)
 
 
 def advance_beams(
@@ -83,22 +84,18 @@ def _step(old: np.ndarray, scores: np.ndarray, frame: int, fusion: TokenFusion) 
     grown["key"] = extended_key(grown["key"], token.astype(np.uint64))
     grown["token"], grown["frame"], grown["previous"] = token, frame, frame * size + source
     grown["context"] = fusion.contexts_after(grown["context"], token)
-    new[row, slot], new[is_empty] = grown, _empty_slot()
+    new[row, slot], new[is_empty] = grown, _EMPTY_SLOT
     return new
 
 
-def _empty_slot() -> tuple[float, ...]:
-    return (-math.inf, -math.inf, 0.0, 0.0, _NO_KEY, _NO_KEY + 1, BLANK_ID, 0, 0, 0)
-
-
 def _as_slots(beams: Sequence[list[Prefix]], size: int, fusion: TokenFusion) -> np.ndarray:
-    slots = np.array([[_empty_slot()] * size] * len(beams), _SLOT)
+    slots = np.array([[_EMPTY_SLOT] * size] * len(beams), _SLOT)
     histories = [cast(LmState, each.guide_state[0]).history for beam in beams for each in beam]
     contexts = iter(fusion.table.contexts_of(histories).tolist())
     for row, beam in enumerate(beams):
         for slot, each in enumerate(beam):
             last, scores = each.last, (each.in_blank, each.in_token, each.guide_score, each.last.log_prob)
-            parent_key = last.previous.key if last.length and last.previous else _NO_KEY + 1
+            parent_key = last.previous.key if last.length and last.previous else _NO_PARENT_KEY
             slots[row, slot] = (*scores, last.key, parent_key, last.token, 0, -1 - slot, next(contexts))
     return slots
 

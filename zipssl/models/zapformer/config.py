@@ -71,7 +71,6 @@ class ZapformerConfig(StackedConfig):
         return super().with_flags(self._for_each_stack({name: given[name] for name in given if name != "causal"}))
 
 
-# Each has about as many parameters as the Zipformer of its name.
 _TINY = ZapformerConfig(
     downsampling_factor=(2, 4, 2),
     num_encoder_layers=(1, 3, 1),
@@ -86,6 +85,7 @@ _TINY = ZapformerConfig(
     extractor_dim=64,
     first_weights="quick",
 )
+# Each has about as many parameters as the Zipformer of its name.
 PRESETS = {
     "tiny": _TINY,
     "mini": replace(_TINY, encoder_dim=(192,) * 3, feedforward_dim=(576, 768, 576), residual_dim=192),

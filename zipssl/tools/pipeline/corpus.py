@@ -48,11 +48,8 @@ def prepare(settings: PipelineSettings) -> Prepared:
         pretraining_rounds = record.get("rounds", 1) if pays else 1
     rounds = settings.self_training_rounds
     if rounds is None:
-        rounds = (
-            record.get("self_training_rounds", 0)
-            if can_tune and is_mostly_untranscribed and not settings.teacher
-            else 0
-        )
+        pays = can_tune and is_mostly_untranscribed and not settings.teacher
+        rounds = record.get("self_training_rounds", 0) if pays else 0
     elif rounds and train["cuts"] == train["transcribed_cuts"]:
         raise UserError("self-training needs untranscribed audio", "Add some, or drop --self-training-rounds")
     elif rounds and not can_tune:

@@ -50,11 +50,11 @@ def label(settings: PipelineSettings, name: str, teacher: str, *words: object) -
     return call_once(out, "pseudolabel", *words, *split(settings.pseudolabel_flags), *paths)
 
 
-def _heads(checkpoint: Path | str) -> tuple[Head, ...]:
+def _heads(checkpoint: Path) -> tuple[Head, ...]:
     from zipssl.asr.record import AsrRecord
     from zipssl.checkpoint import load_checkpoint  # It imports torch, which --help should not wait for.
 
-    return AsrRecord.from_dict(load_checkpoint(Path(checkpoint)).task).heads.names
+    return AsrRecord.from_dict(load_checkpoint(checkpoint).task).heads.names
 
 
 @dataclass
@@ -91,9 +91,10 @@ class Recognisers:
 
     def _train(self, name: str, own: list[str], labels: StageResult | None) -> Recogniser:
         settings = self.settings
-        paths = [*optional("--init", self.encoder), "--exp-dir", settings.out / f"finetune{name}"]
-        mix = [*self._mix(labels), *paths[-2:]] if labels else []
-        training = call("finetune", *settings.training_words, *paths, *own, *mix)
+        words = [*settings.training_words, *optional("--init", self.encoder)]
+        place = ["--exp-dir", settings.out / f"finetune{name}"]
+        # The last flag wins, so a user's --exp-dir holds only for the model of the real transcripts.
+        training = call("finetune", *words, *([*own, *self._mix(labels), *place] if labels else [*place, *own]))
         checkpoint = Path(training["checkpoint"])
         search = self._search(checkpoint)
         if not self.corpus.can_score:

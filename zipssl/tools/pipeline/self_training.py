@@ -32,9 +32,8 @@ def self_train(recognisers: Recognisers, first: Recogniser) -> tuple[Recogniser,
         teacher = models[-1]
         # Greedy: a student learns a language model's guesses, and then gains little from searching with that model.
         search = optional("--head", take_flags(teacher.search, "--head")[0].head)
-        name = (
-            f"-self-{number}-{_digest([teacher.checkpoint, *search, *split(recognisers.settings.pseudolabel_flags)])}"
-        )
+        asked = [teacher.checkpoint, *search, *split(recognisers.settings.pseudolabel_flags)]
+        name = f"-self-{number}-{_digest(asked)}"
         labels = label(recognisers.settings, name, teacher.checkpoint, *search)
         if labels["collapsed"] or not labels["kept"]["cuts"]:
             stop = "collapsed" if labels["collapsed"] else "nothing_kept"
