@@ -4,19 +4,23 @@ import copy
 import json
 import shlex
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 import soundfile
+import torch
 
 from tests.finetune import tones
 from tests.support import refusal, succeeding
 from tests.train.kit import QUIET, SIZES
 from zipssl.asr.loading import load_model
 from zipssl.asr.search.ngrams import open_model
-from zipssl.checkpoint import load_checkpoint
+from zipssl.checkpoint import load_checkpoint, save_checkpoint
 from zipssl.cli import find_command, main
 from zipssl.tools import run, stages
+from zipssl.tools.pipeline.averaging import write_average
+from zipssl.tools.pipeline.calls import parse_stage
 
 BRIEFLY = f"{QUIET} --num-updates 1 --batch-duration 4"
 DEV = [("ab ba", "ab ba"), ("cab c", "cab c"), ("ba ƒa", "ba ƒa"), ("c ab", "c ba")]  # The last is an error to keep.
@@ -66,10 +70,10 @@ def deaf_to(checkpoint):
     """The model that knows the tones, without some letters."""
     good = load_model(checkpoint).model
 
-    def build(letters):
+    def build(letters, penalty=1000):
         model = copy.deepcopy(good)
         bias = [tensor for name, tensor in model.ctc.state_dict().items() if name.endswith("bias")][-1]
-        bias[[tones.TOKENIZER.symbols.index(letter) for letter in letters]] = -1000
+        bias[[tones.TOKENIZER.symbols.index(letter) for letter in letters]] -= penalty
         return model
 
     return build
@@ -138,6 +142,37 @@ def test_a_student_goes_on_from_its_teacher_with_a_model_of_letters(calls, deaf_
     assert not any(each.text.builds_tokens for each in students) and students[0].training.num_epochs
     assert "▁" in open_model(Path(result["lm"])).words and len(calls.of("lm")) == 1
     assert "--beam-size 32" in shlex.join(result["search"])
+
+
+def test_the_mean_of_a_student_and_its_teacher_is_returned_if_it_beats_both(calls, deaf_to):
+    calls.models = [deaf_to("ƒ", 18), deaf_to("c", 18)]
+    words = ["real", "audio", "--dev", "dev", "--rounds", 0, "--search-flags", "--head ctc"]
+    result = run_with(*words, "--self-training-rounds", 1).result
+    assert Path(result["checkpoint"]) == Path(result["finetune"]["checkpoint"]).parent / "averaged/finetune.pt"
+    assert result["wer"] == 12.5
+    torch.testing.assert_close(load_checkpoint(Path(result["checkpoint"])).model, deaf_to("cƒ", 9).state_dict())
+    calls.clear()
+    assert run_with(*words, "--self-training-rounds", 1).result == result and not calls.of("decode")
+    calls.clear()
+    calls.models += [deaf_to("ƒ")]
+    run_with(*words, "--self-training-rounds", 2)
+    assert result["checkpoint"] in calls.of("pseudolabel")[0] and result["checkpoint"] in calls.of("finetune")[2]
+
+
+def test_a_student_with_other_shapes_is_not_averaged(tmp_path, checkpoint):
+    teacher = load_checkpoint(checkpoint)
+    fewer = {name: tensor for name, tensor in teacher.model.items() if not name.startswith("ctc")}
+    save_checkpoint(tmp_path / "finetune.pt", replace(teacher, model=fewer))
+    assert write_average(checkpoint, tmp_path / "finetune.pt") is None
+
+
+@pytest.mark.parametrize(("units", "beam_size"), [("tokens", 32), ("words", 4)])
+def test_a_finished_model_of_letters_gets_the_wide_beam_too(calls, deaf_to, checkpoint, units, beam_size):
+    calls.models = [deaf_to("ƒ")]
+    Path("text.txt").write_text("\n".join(tones.WORDS), "utf-8")
+    succeeding(main, "lm", "text.txt", "--units", units, "--checkpoint", checkpoint, "--out", "mine.lm")
+    run_with("real", "--dev", "dev", "--rounds", 0, "--lm", "mine.lm", "--search-flags", "--head ctc")
+    assert parse_stage("decode", calls.of("decode")[0])["beam_size"] == beam_size
 
 
 def test_the_second_round_clusters_the_recogniser_and_keeps_those_labels(calls):

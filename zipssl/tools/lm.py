@@ -77,11 +77,6 @@ def build_lm(settings: LmSettings) -> LmResult:
     return {"lm": str(out), "units": units, "vocabulary": vocabulary, "ngrams": ngrams, "bytes": out.stat().st_size}
 
 
-def suits_wide_beam(result: LmResult) -> bool:
-    """Whether CTC's search takes this model on arrays."""
-    return result["units"] == "tokens" and result["vocabulary"] + len(MARKS) <= MOST_TABLE_TOKENS
-
-
 def is_model(path: Path) -> bool:
     return not path.is_dir() and (TextFile(path).head().startswith(MAGIC) or is_arpa(path))
 
@@ -130,7 +125,8 @@ def _sentences(path: Path) -> Iterator[str]:
 def describe(result: LmResult) -> str:
     counts = f"{format_count(sum(result['ngrams']), 'n-gram')} up to order {len(result['ngrams'])}"
     search = f"--decoding-method beam_search --lm {shlex.quote(result['lm'])}"
-    search += f" --beam-size {TABLE_BEAM_SIZE}" * suits_wide_beam(result)
+    if result["units"] == "tokens" and result["vocabulary"] + len(MARKS) <= MOST_TABLE_TOKENS:
+        search += f" --beam-size {TABLE_BEAM_SIZE}"
     return (
         f"{result['lm']}: {counts}, a vocabulary of {result['vocabulary']:,}, {format_bytes(result['bytes'])}\n"
         f"to tune its weights: zipssl decode {search} --tune-lm 1"

@@ -3,12 +3,11 @@
 import math
 from dataclasses import dataclass
 from pathlib import Path
-from typing import cast
 
-from zipssl.asr.config import Head
-from zipssl.asr.search.token_table import TABLE_BEAM_SIZE
+from zipssl.asr.scoring import error_to_minimise
+from zipssl.asr.search.token_table import MOST_TABLE_TOKENS, TABLE_BEAM_SIZE
 from zipssl.data.mix_settings import MAIN, MixSettings
-from zipssl.tools.lm import LmResult, suits_wide_beam
+from zipssl.tools.pipeline.averaging import write_average
 from zipssl.tools.pipeline.calls import call, call_once, parse_stage
 from zipssl.tools.pipeline.corpus import Prepared
 from zipssl.tools.pipeline.settings import PipelineSettings, optional, round_suffix, split, take_flags
@@ -25,21 +24,27 @@ _STUDENT_EPOCHS, _LEAST_STUDENT_HOURS = 2, 2.0
 
 @dataclass(frozen=True)
 class Recogniser:
+    checkpoint: str
     training: StageResult
     search: list[str]  # flags, with the tuned weights of any language model
     scores: StageResult | None  # of `decode`
     labels: StageResult | None  # of the `pseudolabel` that it learnt from
 
     @property
-    def checkpoint(self) -> str:
-        return str(self.training["checkpoint"])
+    def dev(self) -> StageResult:
+        assert self.scores
+        return dict(self.scores["sets"]["dev"])
+
+    @property
+    def dev_errors(self) -> float:
+        return error_to_minimise(self.dev["cer"], self.dev["mer"])
 
     @property
     def is_collapsed(self) -> bool:
         """Whether it writes far less than is said in dev."""
         if not (self.scores and "dev" in self.scores["sets"]):
             return False
-        counts = self.scores["sets"]["dev"]["cer_details"]
+        counts = self.dev["cer_details"]
         written = counts["reference_length"] - counts["deletions"] + counts["insertions"]
         return bool(written < _COLLAPSED_LENGTH_SHARE * counts["reference_length"])
 
@@ -50,11 +55,17 @@ def label(settings: PipelineSettings, name: str, teacher: str, *words: object) -
     return call_once(out, "pseudolabel", *words, *split(settings.pseudolabel_flags), *paths)
 
 
-def _heads(checkpoint: Path) -> tuple[Head, ...]:
+def _searches_on_arrays(checkpoint: Path, search: list[str]) -> bool:
+    # These import torch, which --help should not wait for.
     from zipssl.asr.record import AsrRecord
-    from zipssl.checkpoint import load_checkpoint  # It imports torch, which --help should not wait for.
+    from zipssl.asr.search.fusion import TokenFusion, read_fusion
+    from zipssl.checkpoint import load_checkpoint
 
-    return AsrRecord.from_dict(load_checkpoint(checkpoint).task).heads.names
+    given, record = parse_stage("decode", search), AsrRecord.from_dict(load_checkpoint(checkpoint).task)
+    is_ctc = (given["head"] or record.heads.names[0]) == "ctc"
+    if not (given["lm"] and is_ctc) or given["hotwords_file"] or record.tokenizer.vocab_size > MOST_TABLE_TOKENS:
+        return False
+    return isinstance(read_fusion(given["lm"], record.tokenizer, record.normalisation, 0, 0), TokenFusion)
 
 
 @dataclass
@@ -77,7 +88,12 @@ class Recognisers:
         if not (given["num_epochs"] or given["num_updates"]):
             hours = self.corpus.transcribed_hours + labels["kept"]["hours"]
             words += ["--num-epochs", str(max(_STUDENT_EPOCHS, math.ceil(_LEAST_STUDENT_HOURS / hours)))]
-        return self._train(name, [*words, "--init", teacher.checkpoint, "--keep-heads", "1"], labels)
+        student = self._train(name, [*words, "--init", teacher.checkpoint, "--keep-heads", "1"], labels)
+        # A student grows sure of its teacher's misspellings, and then gains less from a language model than their mean.
+        if student.is_collapsed or not (path := write_average(Path(teacher.checkpoint), Path(student.checkpoint))):
+            return student
+        average = self._scored(path, student.training, labels)
+        return average if average.dev_errors < student.dev_errors and not average.is_collapsed else student
 
     def _words_to_go_on(self) -> list[str] | None:
         """A student's flags, without those that built its teacher's tokens. None if they ask for a new start."""
@@ -95,17 +111,19 @@ class Recognisers:
         place = ["--exp-dir", settings.out / f"finetune{name}"]
         # The last flag wins, so a user's --exp-dir holds only for the model of the real transcripts.
         training = call("finetune", *words, *([*own, *self._mix(labels), *place] if labels else [*place, *own]))
-        checkpoint = Path(training["checkpoint"])
-        search = self._search(checkpoint)
+        return self._scored(Path(training["checkpoint"]), training, labels)
+
+    def _scored(self, checkpoint: Path, training: StageResult, labels: StageResult | None) -> Recogniser:
+        settings, search = self.settings, self._search(checkpoint)
         if not self.corpus.can_score:
-            return Recogniser(training, search, None, labels)
+            return Recogniser(str(checkpoint), training, search, None, labels)
         given = {word.partition("=")[0].replace("_", "-") for word in search}
         tunes = self.corpus.can_tune and "--lm" in given and not given & {"--lm-scale", "--lm-bonus"}
         words = ["--manifest-dir", str(settings.manifest_dir), "--checkpoint", str(checkpoint), *search]
         scores = call_once(checkpoint.parent, "decode", *words, *["--tune-lm", "1"] * tunes)
         if tunes:
             search += ["--lm-scale", f"{scores['lm_scale']:g}", "--lm-bonus", f"{scores['lm_bonus']:g}"]
-        return Recogniser(training, search, scores, labels)
+        return Recogniser(str(checkpoint), training, search, scores, labels)
 
     def _mix(self, labels: StageResult) -> list[str]:
         """A mix of the user's own that has no weights is left to go by hours."""
@@ -120,16 +138,14 @@ class Recognisers:
         return words + [word for name, weight in added.items() for word in ("--corpus-weight", f"{name}={weight:.3g}")]
 
     def _search(self, checkpoint: Path) -> list[str]:
-        settings = self.settings
-        if not settings.lm_text:
-            return settings.search_words(settings.lm)
-        lm = self._shared_lm or self._build_lm(checkpoint)
-        if lm["units"] == "words" or self._words_to_go_on() is not None:  # Else a student's tokens may differ.
-            self._shared_lm = lm
-        given = parse_stage("decode", settings.search_words(lm["lm"]))
-        is_ctc = (given["head"] or _heads(checkpoint)[0]) == "ctc"
-        is_quick = is_ctc and suits_wide_beam(cast(LmResult, lm)) and not given["hotwords_file"]
-        return settings.search_words(lm["lm"], TABLE_BEAM_SIZE if is_quick else None)
+        settings, path = self.settings, self.settings.lm
+        if settings.lm_text:
+            lm = self._shared_lm or self._build_lm(checkpoint)
+            if lm["units"] == "words" or self._words_to_go_on() is not None:  # Else a student's tokens may differ.
+                self._shared_lm = lm
+            path = lm["lm"]
+        is_quick = _searches_on_arrays(checkpoint, settings.search_words(path))
+        return settings.search_words(path, TABLE_BEAM_SIZE if is_quick else None)
 
     def _build_lm(self, checkpoint: Path) -> StageResult:
         settings = self.settings

@@ -5,7 +5,6 @@ import io
 import os
 from typing import Literal
 
-from zipssl.asr.scoring import error_to_minimise
 from zipssl.messages import say, warn
 from zipssl.tools.pipeline.recognisers import Recogniser, Recognisers, label
 from zipssl.tools.pipeline.settings import optional, split, take_flags
@@ -42,7 +41,7 @@ def self_train(recognisers: Recognisers, first: Recogniser) -> tuple[Recogniser,
             stop = _why_stop(models)
     (warn if stop == "collapsed" else say)(f"self-training stops, as {STOPS[stop]}")
     sound = [number for number, model in enumerate(models) if not (number and model.is_collapsed)]
-    best = min(sound, key=lambda number: _errors(models[number]))
+    best = min(sound, key=lambda number: models[number].dev_errors)
     return models[best], {"rounds": list(map(_summary, models)), "best_round": best, "stopped": stop}
 
 
@@ -59,21 +58,12 @@ def _why_stop(models: list[Recogniser]) -> Stop:
     """Only the number of rounds, if the last model is fit to teach."""
     if models[-1].is_collapsed:
         return "collapsed"
-    if len(models) > 1 and _errors(models[-1]) > (1 - _LEAST_GAIN) * _errors(models[-2]):
+    if len(models) > 1 and models[-1].dev_errors > (1 - _LEAST_GAIN) * models[-2].dev_errors:
         return "no_gain"
-    return "rounds" if _errors(models[-1]) else "no_errors"
-
-
-def _dev(model: Recogniser) -> StageResult:
-    assert model.scores
-    return dict(model.scores["sets"]["dev"])
-
-
-def _errors(model: Recogniser) -> float:
-    return error_to_minimise(_dev(model)["cer"], _dev(model)["mer"])
+    return "rounds" if models[-1].dev_errors else "no_errors"
 
 
 def _summary(model: Recogniser) -> StageResult:
-    rates = {name: _dev(model)[name] for name in ("wer", "cer")}
+    rates = {name: model.dev[name] for name in ("wer", "cer")}
     hours = model.labels["kept"]["hours"] if model.labels else 0.0
     return {"checkpoint": model.checkpoint, **rates, "model_labelled_hours": hours}
