@@ -1,12 +1,13 @@
 """What untranscribed audio is worth: `python -m scripts.experiments.payoff CORPUS OUT ROW...`
 
-A ROW is `digits`, with the Free Spoken Digit Dataset's recordings as CORPUS; or `twentieth`, `fifth`, `teacher` or
-`lengths`, with a folder that holds Mini LibriSpeech as train/ and dev/, and lm-text.txt.gz. Those go through
-`zipssl run`. dev/ is its test set. Its dev set, which makes every choice, is some untranscribed audio of three
+A ROW is `digits`, with the Free Spoken Digit Dataset's recordings as CORPUS; or `twentieth`, `fifth`, `teacher`,
+`lengths` or `labels`, with a folder that holds Mini LibriSpeech as train/ and dev/, and lm-text.txt.gz. Those go
+through `zipssl run`. dev/ is its test set. Its dev set, which makes every choice, is some untranscribed audio of three
 training speakers, with its transcripts restored.
 """
 
 import json
+import shlex
 import shutil
 import statistics
 import sys
@@ -27,6 +28,7 @@ SEEDS = (1, 2, 3)
 TRANSCRIBED_EVERY = {"fifth": 5, "twentieth": 20}
 _DEV_EVERY, _DEV_PLACE = 5, 2  # never an utterance that a row transcribes
 _LEAST_GAIN = 0.01
+_NO_STUDENTS = ("--self-training-rounds", 0)
 
 
 @dataclass(frozen=True)
@@ -35,7 +37,7 @@ class PayoffSettings:
 
     corpus: Path = option(REQUIRED, "the speech", positional=True)
     out: Path = option(REQUIRED, "a repeat skips what is finished there", positional=True)
-    row: tuple[Literal["digits", "twentieth", "fifth", "teacher", "lengths"], ...] = option(
+    row: tuple[Literal["digits", "twentieth", "fifth", "teacher", "lengths", "labels"], ...] = option(
         REQUIRED, "to measure", positional=True
     )
     teacher: str = option("openai/whisper-small", "for the row `teacher`")
@@ -69,12 +71,15 @@ def transcribed_row(settings: PayoffSettings, row: str) -> None:
 
 def recipe_steps(settings: PayoffSettings, row: str) -> dict[str, StageResult]:
     """They share a folder, so each only adds to the one before."""
-    every, alone = TRANSCRIBED_EVERY[row], ("--self-training-rounds", 0)
-    return {
-        "one round of pretraining": _ours(settings, row, every, f"{row}-one-round", "--rounds", 1, *alone),
-        "pretraining alone": _ours(settings, row, every, f"{row}-pretrained", *alone),
-        "the whole recipe": _ours(settings, row, every, f"{row}-whole"),
-    }
+    steps = {f"round {number} of pretraining": _after_round(settings, row, number) for number in (1, 2, 3)}
+    return steps | {"the whole recipe": _ours(settings, row, TRANSCRIBED_EVERY[row], f"{row}-whole")}
+
+
+def _after_round(settings: PayoffSettings, row: str, number: int) -> StageResult:
+    """The earlier rounds are scored first, as a run does not go back to them."""
+    if number > 1:
+        _after_round(settings, row, number - 1)
+    return _ours(settings, row, TRANSCRIBED_EVERY[row], f"{row}-round-{number}", "--rounds", number, *_NO_STUDENTS)
 
 
 def teacher_row(settings: PayoffSettings) -> None:
@@ -85,15 +90,24 @@ def teacher_row(settings: PayoffSettings) -> None:
 
 def lengths_row(settings: PayoffSettings) -> None:
     """One round, with one transcript in twenty."""
-    every, alone = TRANSCRIBED_EVERY["twentieth"], ("--rounds", 1, "--self-training-rounds", 0)
+    every, alone = TRANSCRIBED_EVERY["twentieth"], ("--rounds", 1, *_NO_STUDENTS)
     runs = [
         _run(settings, f"length-{count}", every, f"length-{count}", *alone, f"--pretrain-flags=--num-updates {count}")
         for count in settings.lengths
     ]
-    runs.append(_ours(settings, "twentieth", every, "twentieth-one-round", *alone))
+    runs.append(_after_round(settings, "twentieth", 1))
     for run in runs:
         _show_run(f"{run['pretrain']['updates']:,} updates of pretraining", run)
     plot_lengths(runs, best_baseline(settings, "twentieth"), settings.out / "lengths.svg")
+
+
+def labels_row(settings: PayoffSettings) -> None:
+    """What better labels are worth at equal time: the second encoder of `fifth`, fine-tuned as that of `twentieth`."""
+    own, other = (_after_round(settings, row, 2) for row in ("twentieth", "fifth"))
+    flags = "--rounds", 0, *_NO_STUDENTS, f"--finetune-flags=--init {shlex.quote(other['pretrain']['checkpoint'])}"
+    better = _run(settings, "better-labels", TRANSCRIBED_EVERY["twentieth"], "better-labels", *flags)
+    _show_run("labels from the recogniser of one transcript in twenty", own)
+    _show_run("from that of one in five", better, own)
 
 
 def best_baseline(settings: PayoffSettings, row: str) -> StageResult:
@@ -101,7 +115,7 @@ def best_baseline(settings: PayoffSettings, row: str) -> StageResult:
     runs: list[StageResult] = []
     for epochs in settings.baseline_epochs:
         name = f"{row}-scratch-{epochs}"
-        flags = ["--model", "mini", f"--finetune-flags=--num-epochs {epochs}", "--self-training-rounds", "0"]
+        flags = ["--model", "mini", f"--finetune-flags=--num-epochs {epochs}", *_NO_STUDENTS]
         runs.append(_run(settings, name, TRANSCRIBED_EVERY[row], name, "--rounds", 0, *flags))
         if len(runs) > 1 and runs[-1]["cer"] > (1 - _LEAST_GAIN) * runs[-2]["cer"]:
             break
@@ -171,6 +185,8 @@ def measure(settings: PayoffSettings) -> None:
             teacher_row(settings)
         elif row == "lengths":
             lengths_row(settings)
+        elif row == "labels":
+            labels_row(settings)
         else:
             transcribed_row(settings, row)
 
