@@ -28,6 +28,7 @@ SEEDS = (1, 2, 3)
 TRANSCRIBED_EVERY = {"fifth": 5, "twentieth": 20}
 _DEV_EVERY, _DEV_PLACE = 5, 2  # never an utterance that a row transcribes
 _LEAST_GAIN = 0.01
+_ROUNDS = 3  # the default of `zipssl run`
 _NO_STUDENTS = ("--self-training-rounds", 0)
 
 
@@ -71,12 +72,14 @@ def transcribed_row(settings: PayoffSettings, row: str) -> None:
 
 def recipe_steps(settings: PayoffSettings, row: str) -> dict[str, StageResult]:
     """They share a folder, so each only adds to the one before."""
-    steps = {f"round {number} of pretraining": _after_round(settings, row, number) for number in (1, 2, 3)}
-    return steps | {"the whole recipe": _ours(settings, row, TRANSCRIBED_EVERY[row], f"{row}-whole")}
+    steps = {f"round {number} of pretraining": _after_round(settings, row, number) for number in range(1, _ROUNDS + 1)}
+    return steps | {
+        "the whole recipe": _ours(settings, row, TRANSCRIBED_EVERY[row], f"{row}-whole", "--rounds", _ROUNDS)
+    }
 
 
 def _after_round(settings: PayoffSettings, row: str, number: int) -> StageResult:
-    """The earlier rounds are scored first, as a run does not go back to them."""
+    """The earlier rounds are run first, so that its time is that of this round alone."""
     if number > 1:
         _after_round(settings, row, number - 1)
     return _ours(settings, row, TRANSCRIBED_EVERY[row], f"{row}-round-{number}", "--rounds", number, *_NO_STUDENTS)
@@ -104,7 +107,8 @@ def lengths_row(settings: PayoffSettings) -> None:
 def labels_row(settings: PayoffSettings) -> None:
     """What better labels are worth at equal time: the second encoder of `fifth`, fine-tuned as that of `twentieth`."""
     own, other = (_after_round(settings, row, 2) for row in ("twentieth", "fifth"))
-    flags = "--rounds", 0, *_NO_STUDENTS, f"--finetune-flags=--init {shlex.quote(other['pretrain']['checkpoint'])}"
+    start = f"{settings.finetune_flags} --init {shlex.quote(other['pretrain']['checkpoint'])}"
+    flags = "--rounds", 0, *_NO_STUDENTS, f"--finetune-flags={start}"
     better = _run(settings, "better-labels", TRANSCRIBED_EVERY["twentieth"], "better-labels", *flags)
     _show_run("labels from the recogniser of one transcript in twenty", own)
     _show_run("from that of one in five", better, own)

@@ -2,6 +2,7 @@
 
 import copy
 import json
+import os
 import shlex
 import shutil
 from dataclasses import replace
@@ -166,21 +167,41 @@ def test_a_student_with_other_shapes_is_not_averaged(tmp_path, checkpoint):
     assert write_average(checkpoint, tmp_path / "finetune.pt") is None
 
 
-@pytest.mark.parametrize(("units", "beam_size"), [("tokens", 32), ("words", 4)])
-def test_a_finished_model_of_letters_gets_the_wide_beam_too(calls, deaf_to, checkpoint, units, beam_size):
+def test_the_mean_follows_its_student_and_is_mended(tmp_path, checkpoint, deaf_to):
+    student = tmp_path / "finetune.pt"
+    for penalty in (2, 8):
+        os.utime(tones.save(deaf_to("c", penalty), student), (0, 0))
+        write_average(checkpoint, student).write_bytes(b"PK, cut short")
+        mean = load_checkpoint(write_average(checkpoint, student)).model
+        torch.testing.assert_close(mean, deaf_to("c", penalty / 2).state_dict())
+
+
+@pytest.mark.parametrize(
+    ("units", "name", "search", "beam_size"),
+    [
+        ("tokens", "mine.lm", "--head ctc", 32),
+        ("tokens", "mine.arpa.gz", "--decoding-method prefix_beam_search", 32),
+        ("tokens", "mine.lm", "", 4),  # the transducer
+        ("words", "mine.arpa", "--head ctc", 4),
+    ],
+)
+def test_ctc_gets_a_wide_beam_with_a_finished_model_of_letters(
+    calls, deaf_to, checkpoint, units, name, search, beam_size
+):
     calls.models = [deaf_to("ƒ")]
     Path("text.txt").write_text("\n".join(tones.WORDS), "utf-8")
-    succeeding(main, "lm", "text.txt", "--units", units, "--checkpoint", checkpoint, "--out", "mine.lm")
-    run_with("real", "--dev", "dev", "--rounds", 0, "--lm", "mine.lm", "--search-flags", "--head ctc")
+    succeeding(main, "lm", "text.txt", "--units", units, "--checkpoint", checkpoint, "--out", name)
+    run_with("real", "--dev", "dev", "--rounds", 0, "--lm", name, f"--search-flags={search}")
     assert parse_stage("decode", calls.of("decode")[0])["beam_size"] == beam_size
 
 
-def test_the_second_round_clusters_the_recogniser_and_keeps_those_labels(calls):
+def test_each_later_round_clusters_the_recogniser_before_it_and_keeps_those_labels(calls):
     words = ["real", "audio", "--dev", "dev", "--kmeans-flags", "--num-clusters 4", "--self-training-rounds", 0]
     words += ["--pretrain-flags", f"{SIZES} {BRIEFLY}", "--finetune-flags"]
     result = run_with(*words, BRIEFLY).result
-    assert result["checkpoint"] == "out/finetune-2/finetune.pt"
-    assert json.loads(Path("out/labels-2/report.json").read_text())["teacher"].endswith("out/finetune/finetune.pt")
+    assert result["checkpoint"] == "out/finetune-3/finetune.pt"
+    for labels, teacher in (("labels-2", "finetune"), ("labels-3", "finetune-2")):
+        assert json.loads(Path("out", labels, "report.json").read_text())["teacher"].endswith(f"/{teacher}/finetune.pt")
     assert Path("out/finetune/decode-dev.json").exists()
     calls.clear()
     assert run_with(*words, f"{BRIEFLY} --num-updates 2").result["finetune"]["updates"] == 2

@@ -6,6 +6,7 @@ import re
 from array import array
 from collections import defaultdict
 from collections.abc import Iterator
+from itertools import dropwhile, islice, takewhile
 from pathlib import Path
 
 import numpy as np
@@ -66,6 +67,14 @@ def read_arpa(path: Path) -> NgramTable:
         logs = np.maximum(np.asarray(log10s.pop(order, array("f"))), _LOWEST_LOG10).reshape(-1, 2) * _LOG_10
         orders.append(Order(np.asarray(ids[order]).reshape(-1, order), *logs.T))
     return NgramTable(list(numbers), orders)
+
+
+def read_arpa_words(path: Path) -> list[str]:
+    """Those of the unigrams, without reading on or checking the file."""
+    lines = (line for _, line in TextFile(path).lines())
+    section = islice(dropwhile(lambda line: not _SECTION.fullmatch(line.strip()), lines), 1, None)
+    entries = (_parse_entry(line, 1) for line in takewhile(lambda line: not line.lstrip().startswith("\\"), section))
+    return [entry[0][0] for entry in entries if entry]
 
 
 def _parse_entry(line: str, order: int) -> tuple[list[str], tuple[float, float]] | None:

@@ -12,7 +12,7 @@ from typing import NamedTuple, Self, TypeVar
 
 import numpy as np
 
-from zipssl.asr.search.arpa import read_arpa
+from zipssl.asr.search.arpa import read_arpa, read_arpa_words
 from zipssl.asr.search.ngrams import END, MAGIC, MARKS, START, UNKNOWN, Ngram, NgramModel, NgramTable, open_model
 from zipssl.asr.search.token_table import START_CONTEXT, TokenTable
 from zipssl.asr.text import WORD_START, Normalisation, is_unspaced, mixed_units
@@ -77,18 +77,31 @@ def _read_ngrams(path: Path) -> NgramModel | NgramTable:
     return read_arpa(path)
 
 
-def read_fusion(path: Path, tokenizer: Tokenizer, normalisation: Normalisation, scale: float, bonus: float) -> Fusion:
-    ngrams = _read_ngrams(path)
+def _as_token(symbols: set[str], word: str) -> str:
+    if word in WORD_START_NAMES:
+        return WORD_START
+    return next((form for form in (word, word.lower(), word.upper()) if form in symbols), word)
+
+
+def _units(words: Iterable[str], symbols: set[str]) -> set[str]:
+    return {_as_token(symbols, word) for word in words if word not in MARKS}
+
+
+def _are_tokens(units: set[str], symbols: set[str]) -> bool:
+    return len(units & symbols) > 0.9 * min(len(units), len(symbols)) and len(units) < 2 * len(symbols)
+
+
+def is_model_of_tokens(path: Path, tokenizer: Tokenizer) -> bool:
+    """Whether `read_fusion` would give a `TokenFusion`. Only the vocabulary is read."""
+    words = open_model(path).words if TextFile(path).head().startswith(MAGIC) else read_arpa_words(path)
     symbols = set(tokenizer.symbols)
+    return _are_tokens(_units(words, symbols), symbols)
 
-    def as_token(word: str) -> str:
-        if word in WORD_START_NAMES:
-            return WORD_START
-        return next((form for form in (word, word.lower(), word.upper()) if form in symbols), word)
 
-    units = {as_token(word) for word in ngrams.words[len(MARKS) :]}
-    if len(units & symbols) > 0.9 * min(len(units), len(symbols)) and len(units) < 2 * len(symbols):
-        return TokenFusion(ngrams.respelled(as_token), tokenizer, scale, bonus)
+def read_fusion(path: Path, tokenizer: Tokenizer, normalisation: Normalisation, scale: float, bonus: float) -> Fusion:
+    ngrams, symbols = _read_ngrams(path), set(tokenizer.symbols)
+    if _are_tokens(units := _units(ngrams.words, symbols), symbols):
+        return TokenFusion(ngrams.respelled(functools.partial(_as_token, symbols)), tokenizer, scale, bonus)
     if sum(unit.startswith(WORD_START) for unit in units) > _STRAY_SHARE * len(units):
         raise UserError(f"{path} is a model of other tokens than the recogniser's.", "Give one of words, or of these.")
     model = ngrams.respelled(normalisation)

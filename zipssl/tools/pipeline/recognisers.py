@@ -5,7 +5,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from zipssl.asr.scoring import error_to_minimise
+from zipssl.asr.search.settings import SearchSettings
 from zipssl.asr.search.token_table import MOST_TABLE_TOKENS, TABLE_BEAM_SIZE
+from zipssl.config import parse
 from zipssl.data.mix_settings import MAIN, MixSettings
 from zipssl.tools.pipeline.averaging import write_average
 from zipssl.tools.pipeline.calls import call, call_once, parse_stage
@@ -55,17 +57,18 @@ def label(settings: PipelineSettings, name: str, teacher: str, *words: object) -
     return call_once(out, "pseudolabel", *words, *split(settings.pseudolabel_flags), *paths)
 
 
-def _searches_on_arrays(checkpoint: Path, search: list[str]) -> bool:
+def _searches_on_arrays(checkpoint: Path, words: list[str]) -> bool:
     # These import torch, which --help should not wait for.
     from zipssl.asr.record import AsrRecord
-    from zipssl.asr.search.fusion import TokenFusion, read_fusion
+    from zipssl.asr.search.fusion import is_model_of_tokens
     from zipssl.checkpoint import load_checkpoint
 
-    given, record = parse_stage("decode", search), AsrRecord.from_dict(load_checkpoint(checkpoint).task)
-    is_ctc = (given["head"] or record.heads.names[0]) == "ctc"
-    if not (given["lm"] and is_ctc) or given["hotwords_file"] or record.tokenizer.vocab_size > MOST_TABLE_TOKENS:
+    search = parse(SearchSettings, words, "zipssl decode", {})[0]
+    if not search.lm or search.hotwords_file:
         return False
-    return isinstance(read_fusion(given["lm"], record.tokenizer, record.normalisation, 0, 0), TokenFusion)
+    record = AsrRecord.from_dict(load_checkpoint(checkpoint).task)
+    is_ctc, tokenizer = search.choose_head(record.heads.names) == "ctc", record.tokenizer
+    return is_ctc and tokenizer.vocab_size <= MOST_TABLE_TOKENS and is_model_of_tokens(search.lm, tokenizer)
 
 
 @dataclass
