@@ -214,7 +214,7 @@ def _describe_set(name: str, result: SetResult) -> str:
     count = format_count(result["utterances"], "utterance")
     lines = [*_rate_lines(result), f"{count} of {name}, {result['head']} head, {result['decoding_method']}{left_out}"]
     if tuned_on := result["lm_tuned_on"]:
-        place = "this very set, which so scores a little too well" if tuned_on == result["cuts"] else "dev"
+        place = "this very set, so its score is too good" if tuned_on == result["cuts"] else "dev"
         lines.append(f"--lm-scale {result['lm_scale']:g} --lm-bonus {result['lm_bonus']:g}, tuned on {place}")
     if (wrong := result["errors_by_confidence"]) and result["mer"]:
         fifth, rest = wrong["least_confident_fifth"], wrong["rest"]

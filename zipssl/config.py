@@ -303,7 +303,7 @@ def _label(field: Field) -> str:
 
 
 def _default_note(default: object) -> str:
-    if default is REQUIRED or default is None or default == ():
+    if default is REQUIRED or default in (None, (), ""):
         return ""
     shown = ",".join(map(str, default)) if isinstance(default, tuple) else default
     return f" (default: {int(shown) if isinstance(shown, bool) else shown})"

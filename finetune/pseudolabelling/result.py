@@ -37,9 +37,10 @@ def describe(result: PseudolabelResult) -> str:
     ]
     if not result["kept"]["cuts"]:
         return "\n".join([*lines, "there is nothing to train on; loosen the filters, or use another teacher"])
-    return "\n".join(
-        [*lines, f"to train on them, give `zipssl finetune` --corpus pseudo={shlex.quote(result['manifest_dir'])}"]
-    )
+    if not result["collapsed"]:
+        corpus = f"--corpus pseudo={shlex.quote(result['manifest_dir'])}"
+        lines.append(f"to train on them, give `zipssl finetune` your --init, your --manifest-dir and {corpus}")
+    return "\n".join(lines)
 
 
 def _amount(amount: Amount) -> str:

@@ -208,6 +208,17 @@ def test_each_later_round_clusters_the_recogniser_before_it_and_keeps_those_labe
     assert [name for name, _ in calls] == ["pretrain", "finetune", "decode", "report"]
 
 
+def test_a_round_of_pretraining_that_did_harm_is_shown_and_can_be_undone(calls, deaf_to):
+    calls.models = [deaf_to("ƒ"), deaf_to(""), deaf_to("c")]
+    words = ["real", "audio", "--dev", "dev", "--kmeans-flags", "--num-clusters 4", "--self-training-rounds", 0]
+    words += ["--pretrain-flags", f"{SIZES} {BRIEFLY}", "--search-flags", "--head ctc"]
+    result = run_with(*words).result
+    assert [each["wer"] for each in result["pretraining_rounds"]] == [25, 12.5, result["wer"]]
+    assert "with --rounds 2" in run.COMMAND.describe(result) and run_with(*words).result == result
+    result = run_with(*words, "--rounds", 2).result
+    assert result["wer"] == 12.5 and "--rounds" not in run.COMMAND.describe(result)
+
+
 @pytest.mark.parametrize(
     "flags", ["--finetune-flags=--exp-dir mine", "--pretrain-flags=--init mine.pt", "--kmeans-flags=--teacher mine.pt"]
 )

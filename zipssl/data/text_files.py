@@ -74,4 +74,5 @@ class TextFile:
                 yield io.TextIOWrapper(data, self.encoding if marked == "utf-8" else marked, "surrogateescape")
         except (OSError, EOFError, zlib.error, UnicodeDecodeError) as error:
             reason = getattr(error, "strerror", None) or error
-            raise self.error(0, f"the file cannot be read ({reason}).", "Restore it, or write it again.") from error
+            remedy = "Check its path." if isinstance(error, FileNotFoundError) else "Restore it, or write it again."
+            raise self.error(0, f"the file cannot be read ({reason}).", remedy) from error

@@ -129,7 +129,7 @@ def describe(result: LmResult) -> str:
         search += f" --beam-size {TABLE_BEAM_SIZE}"
     return (
         f"{result['lm']}: {counts}, a vocabulary of {result['vocabulary']:,}, {format_bytes(result['bytes'])}\n"
-        f"to tune its weights: zipssl decode {search} --tune-lm 1"
+        f"to tune its weights, add to your `zipssl decode`: {search} --tune-lm 1"
     )
 
 

@@ -14,7 +14,7 @@ from zipssl.tools.lm import check_texts, is_model
 from zipssl.tools.pipeline.calls import parse_stage
 from zipssl.tools.pipeline.corpus import Prepared, prepare
 from zipssl.tools.pipeline.pretraining import pretrain
-from zipssl.tools.pipeline.recognisers import Recognisers, label
+from zipssl.tools.pipeline.recognisers import Recognisers, label, scores_by_round
 from zipssl.tools.pipeline.self_training import STOPS, self_train
 from zipssl.tools.pipeline.settings import PipelineSettings, optional, split
 from zipssl.tools.stages import StageResult
@@ -42,6 +42,8 @@ def describe_pipeline(result: StageResult) -> str:
     lines = [f"report: {result['report']}"]
     if "finetune" not in result:
         return "\n".join([*lines, f"encoder: {result['checkpoint']}; a recogniser needs transcripts, or --teacher"])
+    if rounds := result.get("pretraining_rounds"):
+        lines += _describe_rounds(rounds)
     if account := result.get("self_training"):
         lines.append(f"self-training stopped, as {STOPS[account['stopped']]}. On dev:")
         lines += [
@@ -64,6 +66,15 @@ def describe_pipeline(result: StageResult) -> str:
     else:
         lines += [f"{name}: CER {rates['cer']:.1f}%, WER {rates['wer']:.1f}%" for name, rates in sets.items()]
     return "\n".join(lines if sets else [*lines, "it is not scored, as no held-out cut has a real transcript"])
+
+
+def _describe_rounds(rounds: list[StageResult]) -> list[str]:
+    """An earlier round's model is not returned unasked, since it may have been trained with other flags."""
+    lines = ["after each round of pretraining, on dev:"]
+    lines += [f"  round {each['round']}: CER {each['cer']:.1f}%, WER {each['wer']:.1f}%" for each in rounds]
+    if (best := min(rounds, key=lambda each: each["cer"]))["cer"] < rounds[-1]["cer"]:
+        lines.append(f"the last is used; to go on from the best, repeat the command with --rounds {best['round']}")
+    return lines
 
 
 def _check_flags(settings: PipelineSettings) -> None:
@@ -100,8 +111,10 @@ def _ask_teacher(settings: PipelineSettings, teacher: str) -> StageResult:
 def _train_recogniser(
     settings: PipelineSettings, corpus: Prepared, encoder: str | None, labels: StageResult | None
 ) -> StageResult:
-    recognisers, result = Recognisers(settings, corpus, encoder), {}
+    recognisers, result = Recognisers(settings, corpus, encoder), StageResult()
     best = recognisers.first(corpus.rounds, labels)
+    if len(rounds := scores_by_round(settings, corpus, labels)) > 1:
+        result["pretraining_rounds"] = rounds
     if corpus.self_training_rounds:
         best, result["self_training"] = self_train(recognisers, best)
     if scores := best.scores:

@@ -32,7 +32,7 @@ def call_once(folder: Path, command: str, *words: object) -> StageResult:
 
     This also guards a resume: labels that were made again could differ, and their student would refuse them.
     """
-    path, texts = folder / f".run-{command}.json", list(map(str, words))
+    path, texts = _record_path(folder, command), list(map(str, words))
 
     def key() -> list[object]:
         return [_FORMAT_VERSION, texts, _stamps(texts)]
@@ -44,6 +44,17 @@ def call_once(folder: Path, command: str, *words: object) -> StageResult:
     result = call(command, *words)
     write_json(path, {"key": key(), "result": result})
     return result
+
+
+def last_result(folder: Path, command: str) -> StageResult | None:
+    """Of the latest `call_once` into `folder`, whatever its words."""
+    with suppress(OSError, ValueError, KeyError, TypeError):
+        return dict(json.loads(_record_path(folder, command).read_bytes())["result"])
+    return None
+
+
+def _record_path(folder: Path, command: str) -> Path:
+    return folder / f".run-{command}.json"
 
 
 def _described(command: str, result: StageResult) -> StageResult:

@@ -26,6 +26,8 @@ def pretrain(settings: PipelineSettings, corpus: Prepared, model_labelled: Stage
                 recogniser = Recognisers(settings, corpus, encoder).first(number - 1, model_labelled)
                 teacher = encoder if recogniser.is_collapsed else recogniser.checkpoint
             call("kmeans", *settings.common_words, "--label-dir", label_dir, *settings.kmeans_words(teacher))
+        if corpus.rounds > 1:
+            say(f"\n== pretraining, round {number} of {corpus.rounds}")
         init = folders[number - 1] / "pretrain.pt" if number > 1 else None
         paths = ["--label-dir", label_dir, "--exp-dir", folders[number], *optional("--init", init)]
         result = call("pretrain", *settings.training_words, *paths, *settings.pretrain_words)

@@ -10,7 +10,7 @@ from zipssl.asr.search.token_table import MOST_TABLE_TOKENS, TABLE_BEAM_SIZE
 from zipssl.config import parse
 from zipssl.data.mix_settings import MAIN, MixSettings
 from zipssl.tools.pipeline.averaging import write_average
-from zipssl.tools.pipeline.calls import call, call_once, parse_stage
+from zipssl.tools.pipeline.calls import call, call_once, last_result, parse_stage
 from zipssl.tools.pipeline.corpus import Prepared
 from zipssl.tools.pipeline.settings import PipelineSettings, optional, round_suffix, split, take_flags
 from zipssl.tools.stages import StageResult
@@ -57,6 +57,20 @@ def label(settings: PipelineSettings, name: str, teacher: str, *words: object) -
     return call_once(out, "pseudolabel", *words, *split(settings.pseudolabel_flags), *paths)
 
 
+def _first_name(round_number: int, labels: StageResult | None) -> str:
+    return f"{round_suffix(round_number)}{'-teacher' * bool(labels)}"
+
+
+def scores_by_round(settings: PipelineSettings, corpus: Prepared, labels: StageResult | None) -> list[StageResult]:
+    """On dev, for each round of pretraining that has a recogniser, as it was last scored."""
+    scores = []
+    for number in range(1, corpus.rounds + 1):
+        result = last_result(settings.out / f"finetune{_first_name(number, labels)}", "decode")
+        if result and (dev := result["sets"].get("dev")):
+            scores.append({"round": number, "wer": dev["wer"], "cer": dev["cer"]})
+    return scores
+
+
 def _searches_on_arrays(checkpoint: Path, words: list[str]) -> bool:
     # These import torch, which --help should not wait for.
     from zipssl.asr.record import AsrRecord
@@ -81,7 +95,7 @@ class Recognisers:
     def first(self, round_number: int, labels: StageResult | None) -> Recogniser:
         """From the encoder of that round of pretraining, on the real transcripts and any of --teacher's."""
         own = self.settings.student_words if labels else self.settings.finetune_words
-        return self._train(f"{round_suffix(round_number)}{'-teacher' * bool(labels)}", own, labels)
+        return self._train(_first_name(round_number, labels), own, labels)
 
     def student(self, teacher: Recogniser, name: str, labels: StageResult) -> Recogniser:
         """It goes on from its teacher's weights, which takes a fraction of the time of a new start."""

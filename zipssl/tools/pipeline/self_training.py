@@ -18,6 +18,7 @@ STOPS: dict[Stop, str] = {
     "collapsed": "a model writes far less than is said",
     "nothing_kept": "the filters kept no cut",
 }
+_COLLAPSE_REMEDY = "It labels greedily, without any language model; train it for longer, or on more transcripts"
 _LEAST_GAIN = 0.01  # of the errors
 
 
@@ -39,7 +40,10 @@ def self_train(recognisers: Recognisers, first: Recogniser) -> tuple[Recogniser,
         else:
             models.append(recognisers.student(teacher, name, labels))
             stop = _why_stop(models)
-    (warn if stop == "collapsed" else say)(f"self-training stops, as {STOPS[stop]}")
+    if stop == "collapsed":
+        warn(f"self-training stops, as {STOPS[stop]}: {models[-1].checkpoint}. {_COLLAPSE_REMEDY}")
+    else:
+        say(f"self-training stops, as {STOPS[stop]}")
     sound = [number for number, model in enumerate(models) if not (number and model.is_collapsed)]
     best = min(sound, key=lambda number: models[number].dev_errors)
     return models[best], {"rounds": list(map(_summary, models)), "best_round": best, "stopped": stop}
