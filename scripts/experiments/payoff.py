@@ -28,7 +28,7 @@ SEEDS = (1, 2, 3)
 TRANSCRIBED_EVERY = {"fifth": 5, "twentieth": 20}
 _DEV_EVERY, _DEV_PLACE = 5, 2  # never an utterance that a row transcribes
 _LEAST_GAIN = 0.01
-_ROUNDS = 3  # the default of `zipssl run`
+_ROUNDS = 2  # the default of `zipssl run`
 _NO_STUDENTS = ("--self-training-rounds", 0)
 
 
@@ -105,13 +105,14 @@ def lengths_row(settings: PayoffSettings) -> None:
 
 
 def labels_row(settings: PayoffSettings) -> None:
-    """What better labels are worth at equal time: the second encoder of `fifth`, fine-tuned as that of `twentieth`."""
+    """Better labels against more time: `fifth`'s second encoder, and a third round, for one transcript in twenty."""
     own, other = (_after_round(settings, row, 2) for row in ("twentieth", "fifth"))
     start = f"{settings.finetune_flags} --init {shlex.quote(other['pretrain']['checkpoint'])}"
     flags = "--rounds", 0, *_NO_STUDENTS, f"--finetune-flags={start}"
     better = _run(settings, "better-labels", TRANSCRIBED_EVERY["twentieth"], "better-labels", *flags)
     _show_run("labels from the recogniser of one transcript in twenty", own)
     _show_run("from that of one in five", better, own)
+    _show_run("a third round instead", _after_round(settings, "twentieth", 3), own)
 
 
 def best_baseline(settings: PayoffSettings, row: str) -> StageResult:

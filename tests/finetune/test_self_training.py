@@ -195,13 +195,12 @@ def test_ctc_gets_a_wide_beam_with_a_finished_model_of_letters(
     assert parse_stage("decode", calls.of("decode")[0])["beam_size"] == beam_size
 
 
-def test_each_later_round_clusters_the_recogniser_before_it_and_keeps_those_labels(calls):
+def test_the_second_round_clusters_the_recogniser_and_keeps_those_labels(calls):
     words = ["real", "audio", "--dev", "dev", "--kmeans-flags", "--num-clusters 4", "--self-training-rounds", 0]
     words += ["--pretrain-flags", f"{SIZES} {BRIEFLY}", "--finetune-flags"]
     result = run_with(*words, BRIEFLY).result
-    assert result["checkpoint"] == "out/finetune-3/finetune.pt"
-    for labels, teacher in (("labels-2", "finetune"), ("labels-3", "finetune-2")):
-        assert json.loads(Path("out", labels, "report.json").read_text())["teacher"].endswith(f"/{teacher}/finetune.pt")
+    assert result["checkpoint"] == "out/finetune-2/finetune.pt"
+    assert json.loads(Path("out/labels-2/report.json").read_text())["teacher"].endswith("out/finetune/finetune.pt")
     assert Path("out/finetune/decode-dev.json").exists()
     calls.clear()
     assert run_with(*words, f"{BRIEFLY} --num-updates 2").result["finetune"]["updates"] == 2
@@ -211,8 +210,9 @@ def test_each_later_round_clusters_the_recogniser_before_it_and_keeps_those_labe
 def test_a_round_of_pretraining_that_did_harm_is_shown_and_can_be_undone(calls, deaf_to):
     calls.models = [deaf_to("ƒ"), deaf_to(""), deaf_to("c")]
     words = ["real", "audio", "--dev", "dev", "--kmeans-flags", "--num-clusters 4", "--self-training-rounds", 0]
-    words += ["--pretrain-flags", f"{SIZES} {BRIEFLY}", "--search-flags", "--head ctc"]
+    words += ["--pretrain-flags", f"{SIZES} {BRIEFLY}", "--search-flags", "--head ctc", "--rounds", 3]
     result = run_with(*words).result
+    assert json.loads(Path("out/labels-3/report.json").read_text())["teacher"].endswith("out/finetune-2/finetune.pt")
     assert [each["wer"] for each in result["pretraining_rounds"]] == [25, 12.5, result["wer"]]
     assert "with --rounds 2" in run.COMMAND.describe(result) and run_with(*words).result == result
     result = run_with(*words, "--rounds", 2).result

@@ -18,7 +18,7 @@ from zipssl.urls import as_path
 
 _FORMAT_VERSION = 1
 # Saved with a run, so that one from a release that lacked them goes on as it began.
-_RECIPE = {"rounds": 3, "clusters_recogniser": True, "self_training_rounds": 3}
+_RECIPE = {"rounds": 2, "clusters_recogniser": True, "self_training_rounds": 3}
 
 
 @dataclass(frozen=True)

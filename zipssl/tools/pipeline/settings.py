@@ -27,7 +27,7 @@ class PipelineSettings:
     rounds: int | None = option(
         None,
         "rounds of labelling and pretraining; each clusters the previous encoder, fine-tuned if it can be. "
-        "0 trains from scratch (default: 3 if some audio is transcribed but most is not, else 1)",
+        "0 trains from scratch (default: 2 if some audio is transcribed but most is not, else 1)",
         at_least=0,
     )
     world_size: int | None = option(None, "ranks, one per GPU", at_least=1)
