@@ -13,6 +13,7 @@ import torch
 from finetune.pseudolabelling.settings import PseudolabelSettings
 from zipssl.asr.loading import load_model
 from zipssl.asr.recognizer import Recognizer
+from zipssl.asr.transcript import Word
 from zipssl.errors import UserError
 
 _LOWEST_CONFIDENCE = 1e-300
@@ -44,7 +45,12 @@ class CheckpointTeacher:
 
     def transcribe(self, clips: Iterable[np.ndarray]) -> Iterator[Heard]:
         for each in self._recognizer.recognize_all([clip] for clip in clips):
-            yield Heard(each.text, sum(math.log(max(word.confidence, _LOWEST_CONFIDENCE)) for word in each.words))
+            yield Heard(each.text, sum(map(self._log_prob, each.words)))
+
+    def _log_prob(self, word: Word) -> float:
+        """With a language model, a word's confidence is for each of its characters."""
+        count = len(word.word) if self._recognizer.settings.lm else 1
+        return count * math.log(max(word.confidence, _LOWEST_CONFIDENCE))
 
 
 def _content(value: object) -> object:

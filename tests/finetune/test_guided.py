@@ -80,3 +80,14 @@ def test_mistakes_with_hot_words_and_tuning_are_refused(checkpoint, cuts, tmp_pa
     assert "Give --lm" in refusal_of(decode.COMMAND, *flags, "--tune-lm", 1)
     with pytest.raises(zipssl.UserError, match="only to a beam search"):
         zipssl.load_recognizer(checkpoint).transcribe(tones.speak("c")[0], hotwords=["ab"])
+
+
+def test_a_stream_has_a_whole_clips_confidences_under_a_language_model(tmp_path, causal_checkpoint, result_of):
+    (tmp_path / "text.txt").write_text("ab ba\nab c\nab ab", "utf-8")
+    result_of(lm.COMMAND, tmp_path / "text.txt", "--out", tmp_path / "lm")
+    samples, search = tones.speak("ab ba c")[0], {"decoding_method": "beam_search", "head": "ctc", "chunk_size": 8}
+    plain, guided = (zipssl.load_recognizer(causal_checkpoint, **search, lm=path) for path in (None, tmp_path / "lm"))
+    stream = guided.stream()
+    streamed = [word.confidence for word in [*stream.accept(samples), *stream.finish()][-1].words]
+    whole, unguided = ([word.confidence for word in each.recognize(samples).words] for each in (guided, plain))
+    assert len(whole) == 3 and streamed == pytest.approx(whole, rel=0.01) and max(whole) < min(unguided)

@@ -11,8 +11,10 @@ from finetune import decode
 from finetune.transcribe import COMMAND
 from tests.finetune import tones
 from zipssl.asr import scoring
+from zipssl.asr.search.fusion import read_fusion
 from zipssl.asr.search.hypothesis import Hypothesis
 from zipssl.asr.segmentation import pieces
+from zipssl.asr.text import Normalisation
 from zipssl.asr.tokens import build_tokenizer
 from zipssl.asr.transcript import Word, join_texts, timed_words, to_srt
 
@@ -137,6 +139,24 @@ def test_a_words_confidence_is_the_product_of_its_own_tokens():
     tokenizer, probs = build_tokenizer(["ab"]), (0.9, 0.5, 1.0, 0.1, 0.2)
     hypothesis = Hypothesis(tuple(tokenizer.encode("ab a")), tuple(range(5)), 0.0, tuple(np.log(probs)))
     assert [word.confidence for word in timed_words(hypothesis, tokenizer, 0.1, 0, 1)] == [0.45, 0.02]
+
+
+@pytest.mark.parametrize(
+    ("unigrams", "lm_probs"),
+    [
+        ({"ab": 0.1, "a": 0.01, "abba": 0.2, "baba": 0.2}, (0.1, 0.01)),
+        ({"a": 0.4, "b": 0.1, "▁": 0.5}, (0.4 * 0.1 * 0.5, 0.4)),  # a mark counts for the word before it
+    ],
+)
+def test_with_a_language_model_it_takes_in_that_and_is_per_character(tmp_path, unigrams, lm_probs):
+    entries = [f"{np.log10(prob)} {unit}" for unit, prob in unigrams.items()]
+    lines = ["\\data\\", f"ngram 1={len(entries)}", "\\1-grams:", *entries, "\\end\\"]
+    (tmp_path / "lm.arpa").write_text("\n".join(lines), "utf-8")
+    tokenizer, probs = build_tokenizer(["ab"]), (0.9, 0.5, 1.0, 0.1, 0.2)
+    hypothesis = Hypothesis(tuple(tokenizer.encode("ab a")), tuple(range(5)), 0.0, tuple(np.log(probs)))
+    lm = read_fusion(tmp_path / "lm.arpa", tokenizer, Normalisation(), scale=0.3, bonus=7)
+    found = [word.confidence for word in timed_words(hypothesis, tokenizer, 0.1, 0, 1, lm)]
+    assert found == pytest.approx([(0.45 * lm_probs[0]) ** (1 / 3), (0.02 * lm_probs[1]) ** (1 / 2)], rel=1e-3)
 
 
 @pytest.mark.parametrize("head", ["ctc", "transducer"])

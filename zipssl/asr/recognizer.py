@@ -138,7 +138,7 @@ class Recognizer:
             for ((start, is_last), samples), best in zip(batch, found, strict=True):
                 texts.append(self.tokenizer.decode(best.tokens))
                 start_s, end_s = start / SAMPLE_RATE, (start + len(samples)) / SAMPLE_RATE
-                words += timed_words(best, self.tokenizer, self._frame_s, start_s, end_s)
+                words += timed_words(best, self.tokenizer, self._frame_s, start_s, end_s, self._fusion)
                 if is_last:
                     yield Transcript(join_texts(texts), tuple(words), end_s)
                     texts, words = [], []
@@ -153,7 +153,7 @@ class Recognizer:
     ) -> Stream:
         """A stream that takes audio as it arrives. The model must be causal. None turns an endpoint rule off."""
         endpoints = Endpoints(endpoint_silence_s, longest_segment_s)
-        return Stream(self._stream_decoder, sample_rate, self.guides(hotwords), endpoints)
+        return Stream(self._stream_decoder, sample_rate, self.guides(hotwords), endpoints, self._fusion)
 
     def accept(self, pieces: Mapping[Stream, Piece | None]) -> dict[Stream, list[Segment]]:
         """`Stream.accept` for many streams, in one batch. None finishes a stream."""

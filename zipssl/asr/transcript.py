@@ -6,6 +6,7 @@ import textwrap
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
+from zipssl.asr.search.fusion import Fusion, WordSpan
 from zipssl.asr.search.hypothesis import Hypothesis
 from zipssl.asr.text import is_unspaced
 from zipssl.asr.tokens import Tokenizer
@@ -25,7 +26,7 @@ class Word:
     word: str
     start: float
     end: float
-    confidence: float = 1.0  # from 0 to 1: the product of its tokens' probabilities
+    confidence: float = 1.0  # from 0 to 1; see `timed_words`
 
 
 @dataclass(frozen=True)
@@ -36,21 +37,35 @@ class Transcript:
 
 
 def timed_words(
-    hypothesis: Hypothesis, tokenizer: Tokenizer, frame_s: float, start_s: float, end_s: float
+    hypothesis: Hypothesis, tokenizer: Tokenizer, frame_s: float, start_s: float, end_s: float, lm: Fusion | None = None
 ) -> Iterator[Word]:
+    """A confidence is the product of the tokens' probabilities.
+
+    With `lm` it is multiplied by that model's, and is per character, since the product would mostly measure length.
+    """
+    spans, scored = list(_spans(hypothesis, tokenizer)), 0
+    lm_log_probs = lm.word_log_probs(hypothesis.tokens, spans) if lm else None
+    for word, first, last in spans:
+        start, end = start_s + hypothesis.frames[first] * frame_s, start_s + (hypothesis.frames[last] + 1) * frame_s
+        log_prob = sum(hypothesis.log_probs[min(scored, first) : last + 1])  # with the mark that starts the word
+        if lm_log_probs:
+            log_prob = min(0.0, log_prob + next(lm_log_probs)) / (len(word) + 1)
+        yield Word(word, round(start, 3), round(min(end, end_s), 3), float(f"{math.exp(log_prob):.4g}"))
+        scored = last + 1
+
+
+def _spans(hypothesis: Hypothesis, tokenizer: Tokenizer) -> Iterator[WordSpan]:
     characters = codecs.getincrementaldecoder("utf-8")(errors="replace")  # A byte token is part of a character.
     spelled = [
         (character, index)
         for index, token in enumerate(hypothesis.tokens[: len(hypothesis.frames)])
         for character in characters.decode(tokenizer.spellings[token])
     ]
-    word, first, last, scored = "", 0, 0, 0
+    word, first, last = "", 0, 0
     for character, index in [*spelled, (" ", 0)]:
         if word and (character.isspace() or is_unspaced(character) or is_unspaced(word[-1])):
-            start, end = start_s + hypothesis.frames[first] * frame_s, start_s + (hypothesis.frames[last] + 1) * frame_s
-            log_prob = sum(hypothesis.log_probs[min(scored, first) : last + 1])  # with the mark that starts the word
-            yield Word(word, round(start, 3), round(min(end, end_s), 3), float(f"{math.exp(log_prob):.4g}"))
-            word, scored = "", last + 1
+            yield WordSpan(word, first, last)
+            word = ""
         if not character.isspace():
             word, first, last = word + character, first if word else index, index
 

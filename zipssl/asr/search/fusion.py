@@ -5,7 +5,7 @@ import copy
 import functools
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple, Self, TypeVar
@@ -35,6 +35,12 @@ class LmState(NamedTuple):
     look_ahead: float = 0.0  # the score given so far for that word
 
 
+class WordSpan(NamedTuple):
+    word: str
+    first: int  # the index of the token that holds its first character
+    last: int
+
+
 @dataclass
 class Fusion(ABC):
     """A `Guide`, whose scores add up to the sentence's, with scale and bonus applied."""
@@ -61,6 +67,10 @@ class Fusion(ABC):
         """Those that the model does not list, and the number of all."""
         counts = Counter(unit for text in texts for unit in self.units(text))
         return Counter({unit: n for unit, n in counts.items() if unit not in self.model.unigrams}), counts.total()
+
+    @abstractmethod
+    def word_log_probs(self, tokens: Sequence[int], spans: Sequence[WordSpan]) -> Iterator[float]:
+        """For each word of a hypothesis, without scale or bonus."""
 
     @abstractmethod
     def advance(self, state: LmState, token: int) -> tuple[LmState, float]: ...
@@ -136,6 +146,16 @@ class TokenFusion(Fusion):
         log_prob, history = self._log_prob(state.history, self.tokenizer.symbols[token])
         return LmState(history), self.scale * log_prob + self.bonus
 
+    def word_log_probs(self, tokens: Sequence[int], spans: Sequence[WordSpan]) -> Iterator[float]:
+        """A mark counts for the word that it ends, as only then does a part of a word show as unlikely."""
+        plain, state, log_probs = self.reweighted(1, 0), self.start, []
+        for token in tokens:
+            state, log_prob = plain.advance(state, token)
+            log_probs.append(log_prob)
+        for _, first, last in spans:
+            is_marked = last + 1 < len(tokens) and tokens[last + 1] == self._word_start
+            yield sum(log_probs[first : last + 1 + is_marked])
+
     def scores_after(self, contexts: np.ndarray) -> np.ndarray:
         """The scores of `advance`, for contexts of `table` (...) and every token: (..., vocabulary)."""
         scores = self.scale * self.table.log_probs(contexts) + self.bonus
@@ -173,6 +193,16 @@ class WordFusion(Fusion):
     def units(self, text: str) -> list[str]:
         return mixed_units(text)
 
+    def word_log_probs(self, tokens: Sequence[int], spans: Sequence[WordSpan]) -> Iterator[float]:
+        history = self.start.history
+        for span in spans:
+            log_prob, history = self._word_log_prob(history, span.word)
+            yield log_prob
+
+    def _word_log_prob(self, history: Ngram, word: str) -> tuple[float, Ngram]:
+        log_prob, history = self._log_prob(history, word)
+        return log_prob + UNKNOWN_WORD_LOG_PROB * (word not in self.model.unigrams), history
+
     def advance(self, state: LmState, token: int) -> tuple[LmState, float]:
         spelling = self.tokenizer.spellings[token]
         return self._append(state, b" " + spelling + b" " if self._is_whole_word[token] else spelling)
@@ -185,7 +215,7 @@ class WordFusion(Fusion):
         history, score = state.history, -state.look_ahead
         *ended, partial = (state.partial + spelling).split(b" ")
         for word in (each.decode(errors="replace") for each in ended if each):
-            log_prob, history = self._log_prob(history, word)
-            score += self.scale * (log_prob + UNKNOWN_WORD_LOG_PROB * (word not in self.model.unigrams)) + self.bonus
+            log_prob, history = self._word_log_prob(history, word)
+            score += self.scale * log_prob + self.bonus
         look_ahead = self.scale * self._best_completion(partial) if partial else 0.0
         return LmState(history, partial, look_ahead), score + look_ahead

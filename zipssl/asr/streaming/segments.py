@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterable
 from dataclasses import dataclass
 
+from zipssl.asr.search.fusion import Fusion
 from zipssl.asr.search.hypothesis import Hypothesis
 from zipssl.asr.search.state import SearchState
 from zipssl.asr.tokens import Tokenizer
@@ -47,8 +48,10 @@ class Endpoints:
 class Segmenter:
     """Reads one stream's search after each step, and restarts it at the endpoints."""
 
-    def __init__(self, state: SearchState, tokenizer: Tokenizer, frame_s: float, endpoints: Endpoints) -> None:
-        self._state, self._tokenizer, self._frame_s = state, tokenizer, frame_s
+    def __init__(
+        self, state: SearchState, tokenizer: Tokenizer, frame_s: float, endpoints: Endpoints, lm: Fusion | None = None
+    ) -> None:
+        self._state, self._tokenizer, self._frame_s, self._lm = state, tokenizer, frame_s, lm
         self._silence_frames, self._longest_frames = (
             math.inf if seconds is None else max(round(seconds / frame_s), 1)
             for seconds in (endpoints.silence_s, endpoints.longest_s)
@@ -93,7 +96,7 @@ class Segmenter:
 
     def _segment(self, best: Hypothesis, end_frame: int, is_final: bool, heard_s: float) -> Segment:
         start_s, end_s = self._first_frame * self._frame_s, min(end_frame * self._frame_s, heard_s)
-        words = tuple(timed_words(best, self._tokenizer, self._frame_s, 0.0, heard_s))
+        words = tuple(timed_words(best, self._tokenizer, self._frame_s, 0.0, heard_s, self._lm))
         text = self._tokenizer.decode(best.tokens)
         return Segment(text, words, round(min(start_s, end_s), 3), round(end_s, 3), is_final, round(heard_s, 3))
 

@@ -6,6 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from zipssl.asr.search.fusion import Fusion
 from zipssl.asr.search.guide import Guides
 from zipssl.asr.search.state import FrameSearch
 from zipssl.asr.streaming.audio import Piece, PieceReader, Windows
@@ -22,13 +23,15 @@ from zipssl.models.encoder import Encoder
 class Stream:
     """One speaker's audio as it arrives. Its results do not depend on how that is split, or on other streams."""
 
-    def __init__(self, decoder: "StreamDecoder", sample_rate: int, guides: Guides, endpoints: Endpoints) -> None:
+    def __init__(
+        self, decoder: "StreamDecoder", sample_rate: int, guides: Guides, endpoints: Endpoints, lm: Fusion | None
+    ) -> None:
         self._decoder, steps = decoder, decoder.steps
         self._reader = PieceReader(sample_rate)
         self._windows = Windows(decoder.config.input_spec, steps.window, steps.shift)
         self._caches = steps.initial_state(1)
         self._search = decoder.search.start(guides)
-        self._segmenter = Segmenter(self._search, decoder.tokenizer, decoder.config.output_frame_s, endpoints)
+        self._segmenter = Segmenter(self._search, decoder.tokenizer, decoder.config.output_frame_s, endpoints, lm)
 
     def accept(self, audio: Piece, sample_rate: int | None = None) -> list[Segment]:
         """The new results, oldest first. `audio` is an array or 16-bit bytes, by default at the rate of the last."""
