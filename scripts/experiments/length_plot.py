@@ -18,6 +18,6 @@ def plot_lengths(runs: Sequence[StageResult], baseline: StageResult, path: Path)
     axes.set(xscale="log", xlabel="updates of pretraining", ylabel="CER (%), with 16 min transcribed")
     axes.set_xticks(updates, [f"{count:,}" for count in updates])
     axes.set_xticks([], minor=True)
-    axes.legend(fontsize="small")
+    figure.legend(loc="outside upper center", ncols=2, fontsize="small")
     with rc_context({"svg.fonttype": "none", "svg.hashsalt": "zipssl"}):
         figure.savefig(path, metadata={"Date": None})
