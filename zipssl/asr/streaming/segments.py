@@ -49,7 +49,7 @@ class Segmenter:
     """Reads one stream's search after each step, and restarts it at the endpoints."""
 
     def __init__(
-        self, state: SearchState, tokenizer: Tokenizer, frame_s: float, endpoints: Endpoints, lm: Fusion | None = None
+        self, state: SearchState, tokenizer: Tokenizer, frame_s: float, endpoints: Endpoints, lm: Fusion | None
     ) -> None:
         self._state, self._tokenizer, self._frame_s, self._lm = state, tokenizer, frame_s, lm
         self._silence_frames, self._longest_frames = (
